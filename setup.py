@@ -1,0 +1,33 @@
+"""Builds the C++ kernel. Everything else is in pyproject.toml."""
+
+import sys
+from glob import glob
+
+from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+from setuptools.errors import CCompilerError, ExecError, PlatformError
+
+# No -ffast-math: the kernel rounds by adding a constant, and must see NaN. No -march: it picks at run time.
+FLAGS = ["-std=c++17", "-O3", "-g0", "-fno-math-errno", "-fno-strict-aliasing", "-ffp-contract=fast", "-Wno-psabi"]
+
+
+class BuildKernel(build_ext):
+    def build_extension(self, ext: Extension) -> None:
+        # On macOS a second OpenMP runtime beside torch's aborts the process.
+        for threading in ["-fopenmp", "-pthread"] if sys.platform == "linux" else ["-pthread"]:
+            ext.extra_compile_args, ext.extra_link_args = [*FLAGS, threading], [threading]
+            try:
+                return super().build_extension(ext)
+            except (CCompilerError, ExecError, PlatformError, OSError) as error:
+                self.warn(f"could not build the INT8 kernel with {threading}: {error}")
+        self.warn("visualgen will work without it, with attention in float32 at less than half the speed")
+
+
+kernel = Extension(
+    "visualgen.kernels._int8",
+    sources=sorted(glob("visualgen/kernels/csrc/*.cpp")),
+    depends=sorted(glob("visualgen/kernels/csrc/*.h")),
+    optional=True,
+    py_limited_api=True,
+)
+setup(ext_modules=[kernel], cmdclass={"build_ext": BuildKernel})

@@ -1,0 +1,2 @@
+class VisualGenError(Exception):
+    pass

@@ -1,0 +1,91 @@
+// K and V, quantized once per call and shared by all the query heads of a group.
+
+constexpr int kMaxDim = 256;
+constexpr int kBlockKeys = kRun;  // so that P times V is a single run
+constexpr int kQueryOffset = 64;  // the instruction wants one side unsigned: Q's 7-bit codes are shifted up
+
+// One block of keys of one head. A "panel" is eight lines.
+struct Block {
+  Quads* k;         // [key panel][quad]
+  Quads* k_undo;    // [key panel][run]: sums start here, which cancels kQueryOffset
+  Floats* k_step;   // [key panel]
+  Quads* v;         // [channel panel][kRunQuads]
+  Floats* v_step;   // [channel panel]
+  int keys;
+};
+
+class KeyValues {
+ public:
+  const int quads, runs, v_panels;
+  const int64_t blocks;
+
+  explicit KeyValues(const Problem& p)
+      : quads(ceil_div(p.dim, 4)),
+        runs(ceil_div(quads, kRunQuads)),
+        v_panels(ceil_div(p.value_dim, kLanes)),
+        blocks(ceil_div(p.keys, kBlockKeys)),
+        p_(p),
+        cells_per_block_(kPanels * (quads + runs + 1) + v_panels * (kRunQuads + 1)),
+        cells_(p.batch * p.kv_heads * blocks * cells_per_block_),
+        means_(p.batch * p.kv_heads * 2 * kMaxDim) {}
+
+  // `head` counts KV heads across the whole batch.
+  const float* k_mean(int64_t head) const { return &means_[2 * head * kMaxDim]; }
+  const float* v_mean(int64_t head) const { return k_mean(head) + kMaxDim; }
+
+  Block block(int64_t head, int64_t index) const {
+    Quads* k = cells_.at((head * blocks + index) * cells_per_block_);
+    Quads* k_undo = k + kPanels * quads;
+    Quads* k_step = k_undo + kPanels * runs;
+    Quads* v = k_step + kPanels;
+    const int keys = std::min<int64_t>(kBlockKeys, p_.keys - index * kBlockKeys);
+    return {k, k_undo, (Floats*)k_step, v, (Floats*)(v + v_panels * kRunQuads), keys};
+  }
+
+  // Softmax ignores a shift of K, and a shift of V is added back, so both can spend their codes on what varies.
+  void find_mean(int64_t head, bool of_values) {
+    if (!of_values && !p_.smooth_k) return;
+    const View& view = of_values ? p_.v : p_.k;
+    const int dim = of_values ? p_.value_dim : p_.dim;
+    double sums[kMaxDim] = {};
+    for (int64_t key = 0; key < p_.keys; ++key) {
+      const float* row = view.at(head / p_.kv_heads, head % p_.kv_heads, key);
+      for (int d = 0; d < dim; ++d) sums[d] += row[d];
+    }
+    for (int d = 0; d < dim; ++d) means_[(2 * head + of_values) * kMaxDim + d] = sums[d] / p_.keys;
+  }
+
+  // Returns false if the block holds NaN or infinity.
+  bool fill(int64_t head, int64_t index) const {
+    const Block out = block(head, index);
+    const int64_t b = head / p_.kv_heads, h = head % p_.kv_heads, first = index * kBlockKeys;
+    Floats terms[kMaxDim], all_steps = {};
+    for (int panel = 0; panel * kLanes < out.keys; ++panel) {
+      const int key = panel * kLanes;
+      gather_rows(p_.k.at(b, h, first + key), p_.k.row, out.keys - key, p_.dim, k_mean(head), terms);
+      Quads* codes = out.k + panel * quads;
+      all_steps += out.k_step[panel] = quantize(terms, quads, 127, 0, codes);
+      Sums undo[kMaxDim / kRun] = {};
+      for (int quad = 0; quad < quads; ++quad) {
+        undo[quad / kRunQuads] -= multiply_pairs(splat_quad(0x01010101u * kQueryOffset), codes[quad]);
+      }
+      for (int run = 0; run < runs; ++run) out.k_undo[panel * runs + run] = (Quads)undo[run];
+    }
+    for (int panel = 0; panel < v_panels; ++panel) {
+      const int channel = panel * kLanes;
+      const Floats mean = load(v_mean(head) + channel, kLanes);
+      for (int key = 0; key < kBlockKeys; ++key) {
+        terms[key] = key < out.keys ? load(p_.v.at(b, h, first + key) + channel, p_.value_dim - channel) - mean : Floats{};
+      }
+      all_steps += out.v_step[panel] = quantize(terms, kRunQuads, 127, 0, out.v + panel * kRunQuads);
+    }
+    return !any_nan(all_steps);
+  }
+
+ private:
+  static constexpr int kPanels = kBlockKeys / kLanes;
+  const Problem& p_;
+  const int64_t cells_per_block_;
+  Buffer<Quads> cells_;
+  std::vector<float> means_;
+};

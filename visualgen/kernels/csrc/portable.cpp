@@ -1,0 +1,24 @@
+// The kernel for any CPU: the same integer arithmetic as avx2.cpp, without intrinsics.
+#include "support.h"
+
+namespace {
+
+using Shorts = int16_t __attribute__((vector_size(32)));
+
+inline Sums multiply_pairs(Quads positive, Quads any) {
+  const Sums a = (Sums)positive, b = (Sums)any;
+  return (a & 0xff) * (Sums)((Shorts)(b << 8) >> 8) + (a >> 8) * (Sums)((Shorts)b >> 8);
+}
+
+inline Ints widen(Sums sums) { return ((Ints)((Quads)sums << 16) >> 16) + ((Ints)sums >> 16); }
+
+inline Floats maximum(Floats a, Floats b) {
+  for (int lane = 0; lane < kLanes; ++lane) a[lane] = a[lane] > b[lane] ? a[lane] : b[lane];
+  return a;
+}
+
+#include "attention.h"
+
+}  // namespace
+
+Status attend_portable(const Problem& problem) { return attend(problem); }

@@ -1,0 +1,80 @@
+// Turning float32 into 8-bit codes whose dot products fit in 16 bits.
+//
+// A "line" is one side of a dot product: a query or a key along its channels, or a row of P or a
+// channel of V along the keys. Eight lines lie side by side, one to a lane, so nothing ever sums
+// across lanes. Four consecutive terms of a line make a quad.
+//
+// Summing in 16 bits is what makes the kernel fast. Terms 0 and 1 of each quad go to one sum, and
+// terms 2 and 3 to another; a run of kRun terms puts 64 in each. If those 64 codes have an L2 norm
+// of at most 181 on both sides, Cauchy-Schwarz keeps the sum within 181^2 < 2^15, and wrapping on
+// the way there does no harm.
+
+constexpr int kRun = 128;
+constexpr int kRunQuads = kRun / 4;
+constexpr float kNormLimit = 176.9f;    // rounding 64 terms adds at most sqrt(64) / 2 = 4
+constexpr float kRounder = 12582912.f;  // adding 1.5 x 2^23 leaves the nearest integer in the low bits
+
+inline Floats splat(float x) { return Floats{x, x, x, x, x, x, x, x}; }
+inline Quads splat_quad(uint32_t x) { return Quads{x, x, x, x, x, x, x, x}; }
+inline Floats to_floats(Sums sums) { return __builtin_convertvector(widen(sums), Floats); }
+
+// What to multiply a line by, given that its largest term is 1 and its worst sum of squares.
+inline Floats gain_for(Floats squares, float largest_code) {
+  Floats needed = maximum(squares * (1 / (kNormLimit * kNormLimit)), splat(1 / (largest_code * largest_code)));
+  for (int lane = 0; lane < kLanes; ++lane) needed[lane] = __builtin_sqrtf(needed[lane]);
+  return 1 / needed;
+}
+
+inline Quads pack(const Floats* terms, Floats gain, float offset) {
+  Quads quad = {};
+  for (int i = 0; i < 4; ++i) quad |= ((Quads)(terms[i] * gain + (kRounder + offset)) & 0xff) << (8 * i);
+  return quad;
+}
+
+// Writes round(term / step) + offset, and returns each line's step: NaN if a term is not finite.
+inline Floats quantize(const Floats* terms, int quads, float largest_code, float offset, Quads* codes) {
+  Floats largest = splat(1e-30f), poison = {};
+  for (int i = 0; i < 4 * quads; ++i) {
+    largest = maximum(largest, (Floats)((Quads)terms[i] & 0x7fffffff));
+    poison += terms[i] * 0;
+  }
+  const Floats unit = 1 / largest;  // squares of the raw terms could overflow
+  Floats worst = {};
+  for (int start = 0; start < quads; start += kRunQuads) {
+    Floats squares[2] = {};
+    for (int quad = start; quad < std::min(quads, start + kRunQuads); ++quad) {
+      for (int i = 0; i < 4; ++i) {
+        const Floats term = terms[4 * quad + i] * unit;
+        squares[i / 2] += term * term;
+      }
+    }
+    worst = maximum(worst, maximum(squares[0], squares[1]));
+  }
+  const Floats gain = gain_for(worst, largest_code) * unit;
+  for (int quad = 0; quad < quads; ++quad) codes[quad] = pack(terms + 4 * quad, gain, offset);
+  return 1 / gain + poison;
+}
+
+// Lays up to eight rows side by side, less `centre`. What is missing is zero.
+inline void gather_rows(const float* first, int64_t stride, int64_t rows, int dim, const float* centre, Floats* terms) {
+  std::memset(terms, 0, sizeof(Floats) * 4 * ceil_div(dim, 4));
+  for (int lane = 0; lane < std::min<int64_t>(rows, kLanes); ++lane) {
+    for (int d = 0; d < dim; ++d) terms[d][lane] = first[lane * stride + d] - centre[d];
+  }
+}
+
+inline Floats load(const float* source, int count) {
+  Floats x = {};
+  if (count >= kLanes) {
+    std::memcpy(&x, source, sizeof x);
+  } else {
+    std::memcpy(&x, source, sizeof(float) * count);
+  }
+  return x;
+}
+
+inline bool any_nan(Floats x) {
+  bool found = false;
+  for (int lane = 0; lane < kLanes; ++lane) found |= x[lane] != x[lane];
+  return found;
+}

@@ -1,0 +1,85 @@
+"""Loads the compiled C++ and calls it. The structs mirror csrc/problem.h."""
+
+import ctypes
+import importlib.util
+import math
+import os
+from functools import cache
+
+import torch
+from torch import Tensor
+
+NOT_FINITE, OUT_OF_MEMORY = 1, 2
+NOT_BUILT = (
+    "the INT8 kernel was not built, so attention runs in float32 SDPA at less than half the speed: "
+    "install g++ or clang++, then reinstall visualgen"
+)
+
+
+class View(ctypes.Structure):
+    _fields_ = (("data", ctypes.c_void_p), *((name, ctypes.c_int64) for name in ("batch", "head", "row", "column")))
+
+
+class Problem(ctypes.Structure):
+    _fields_ = (
+        *((name, View) for name in ("q", "k", "v", "mask", "out", "lse")),
+        *((name, ctypes.c_int64) for name in ("batch", "heads", "kv_heads", "queries", "keys", "dim", "value_dim")),
+        *((name, ctypes.c_int64) for name in ("causal", "smooth_k", "threads")),
+        ("scale", ctypes.c_double),
+    )
+
+
+@cache
+def load() -> ctypes.CDLL | None:
+    spec = importlib.util.find_spec("visualgen.kernels._int8")
+    return ctypes.CDLL(spec.origin) if spec else None
+
+
+def instruction_set() -> str | None:
+    """The path that will run here, or None if the kernel was not built. VISUALGEN_CPU_ISA forces one."""
+    library = load()
+    if library is None:
+        return None
+    usable = ["avx2", "portable"] if library.visualgen_has_avx2() else ["portable"]
+    chosen = os.environ.get("VISUALGEN_CPU_ISA") or usable[0]
+    if chosen not in usable:
+        raise ValueError(f"VISUALGEN_CPU_ISA is {chosen!r}, but this CPU can run only {' or '.join(usable)}")
+    return chosen
+
+
+def view(tensor: Tensor | None) -> View:
+    return View() if tensor is None else View(tensor.data_ptr(), *tensor.stride())
+
+
+def empty_results(q: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+    """Tokens come before heads in memory, so that the caller can merge heads without a copy."""
+    batch, heads, queries, _ = q.shape
+    return q.new_empty(batch, queries, heads, v.shape[3]).transpose(1, 2), q.new_empty(batch, heads, queries)
+
+
+@torch.library.custom_op("visualgen::int8_attention", mutates_args=(), device_types="cpu")
+def run(
+    q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, is_causal: bool, scale: float, smooth_k: bool
+) -> tuple[Tensor, Tensor]:
+    """Takes float32 tensors whose shapes `int8_attention` has checked."""
+    library = load()
+    assert library is not None
+    q, k, v = (x if x.stride(3) == 1 else x.contiguous() for x in (q, k, v))
+    out, lse = empty_results(q, v)
+    problem = Problem(
+        *map(view, (q, k, v, bias, out, lse[..., None])),
+        *(q.shape[0], q.shape[1], k.shape[1], q.shape[2], k.shape[2], q.shape[3], v.shape[3]),
+        *(is_causal, smooth_k, torch.get_num_threads(), scale),
+    )
+    status = library.visualgen_int8_attention(ctypes.byref(problem), instruction_set() == "avx2")
+    if status == OUT_OF_MEMORY:
+        raise MemoryError(f"no memory for the quantized copy of {k.shape[2]} keys")
+    if status == NOT_FINITE:  # integer codes would turn NaN into plausible numbers
+        out.fill_(math.nan)
+        lse.fill_(math.nan)
+    return out, lse
+
+
+@run.register_fake
+def _(q: Tensor, k: Tensor, v: Tensor, *options: object) -> tuple[Tensor, Tensor]:
+    return empty_results(q, v)
