@@ -1,2 +1,29 @@
+"""Everything that visualgen raises on purpose. Each message names its cause."""
+
+
 class VisualGenError(Exception):
-    pass
+    """The base of the errors below."""
+
+
+class ConfigError(VisualGenError, ValueError):
+    """A config is unreadable or invalid, or asks for something that is not built."""
+
+
+class CheckpointError(VisualGenError, ValueError):
+    """A model cannot be found, or its files cannot be run as they are."""
+
+
+class RequestError(VisualGenError, ValueError):
+    """A request was refused. Sending it again will not help."""
+
+    def __init__(self, message: str, *, status: int = 400) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class GenerationError(VisualGenError, RuntimeError):
+    """A valid request gave no usable result."""
+
+
+class ServerError(VisualGenError, RuntimeError):
+    """A server could not be started or reached."""

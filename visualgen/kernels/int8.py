@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from typing import Literal, overload
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -43,7 +43,9 @@ def as_bias(mask: Tensor, shape: tuple[int, ...]) -> Tensor:
     return (torch.where(mask, 0.0, -math.inf) if mask.dtype == torch.bool else mask).float().expand(shape)
 
 
-def in_float32(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, is_causal: bool, scale: float) -> tuple[Tensor, Tensor]:
+def in_float32(
+    q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, is_causal: bool, scale: float
+) -> tuple[Tensor, Tensor]:
     """The fall-back. SDPA's own CPU operator is called because it also returns the log-sum-exp."""
     warnings.warn(library.NOT_BUILT, RuntimeWarning, stacklevel=3)
     dim = max(q.shape[3], v.shape[3])
@@ -53,14 +55,6 @@ def in_float32(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, is_causal: 
     return out[..., : v.shape[3]], lse
 
 
-# fmt: off
-@overload
-def int8_attention(q: Tensor, k: Tensor, v: Tensor, *, attn_mask: Tensor | None = ..., is_causal: bool = ...,
-                   scale: float | None = ..., smooth_k: bool = ..., return_lse: Literal[False] = ...) -> Tensor: ...
-@overload
-def int8_attention(q: Tensor, k: Tensor, v: Tensor, *, attn_mask: Tensor | None = ..., is_causal: bool = ...,
-                   scale: float | None = ..., smooth_k: bool = ..., return_lse: bool) -> Tensor | tuple[Tensor, Tensor]: ...
-# fmt: on
 def int8_attention(
     q: Tensor,
     k: Tensor,
@@ -71,7 +65,7 @@ def int8_attention(
     scale: float | None = None,
     smooth_k: bool = True,
     return_lse: bool = False,
-) -> Tensor | tuple[Tensor, Tensor]:
+) -> Any:
     """softmax(q kᵀ scale) v with both products in 8-bit integers, on torch's CPU threads.
 
     Tensors are (batch, heads, tokens, head size); k and v may have fewer heads. `smooth_k` centres

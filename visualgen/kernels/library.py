@@ -14,6 +14,7 @@ NOT_BUILT = (
     "the INT8 kernel was not built, so attention runs in float32 SDPA at less than half the speed: "
     "install g++ or clang++, then reinstall visualgen"
 )
+SLOW_PATH = "the INT8 kernel is on its portable path, which is slower than dense attention: only AVX2 is tuned"
 
 
 class View(ctypes.Structure):

@@ -81,7 +81,8 @@ inline void hide_scores(const Problem& p, int64_t b, int64_t h, int64_t query, i
       const float* row = p.mask.at(b, h, query + lane) + first_key * p.mask.column;
       for (int key = 0; key < keys; ++key) {
         const float bias = row[key * p.mask.column];
-        s.scores[key][lane] += bias == -INFINITY ? bias : std::max(bias * kLog2E, kLowest);
+        const float scaled = bias == -INFINITY ? bias : std::max(bias * kLog2E, kLowest);
+        s.scores[key][lane] += std::isnan(bias) ? INFINITY : scaled;  // maximum() drops NaN, but keeps infinity
       }
     }
     if (p.causal) {

@@ -1,0 +1,1 @@
+"""Finding a model and reading its JSON files. No weights are touched."""

@@ -1,0 +1,39 @@
+"""trtllm-serve's `--visual_gen_args` file as typed models."""
+
+from visualgen.config.args import VisualGenArgs
+from visualgen.config.attention import (
+    AttentionConfig,
+    QuantAttentionConfig,
+    SkipSoftmaxAttentionConfig,
+    SolAttentionConfig,
+    VideoSparseAttentionConfig,
+)
+from visualgen.config.cache import CacheDiTConfig, TeaCacheConfig
+from visualgen.config.execution import (
+    CompilationConfig,
+    CpuOffloadConfig,
+    CudaGraphConfig,
+    ParallelConfig,
+    TorchCompileConfig,
+)
+from visualgen.config.weights import QuantAlgo, QuantConfig, RuntimeLoRAConfig, VAEConfig
+
+__all__ = [
+    "AttentionConfig",
+    "CacheDiTConfig",
+    "CompilationConfig",
+    "CpuOffloadConfig",
+    "CudaGraphConfig",
+    "ParallelConfig",
+    "QuantAlgo",
+    "QuantAttentionConfig",
+    "QuantConfig",
+    "RuntimeLoRAConfig",
+    "SkipSoftmaxAttentionConfig",
+    "SolAttentionConfig",
+    "TeaCacheConfig",
+    "TorchCompileConfig",
+    "VAEConfig",
+    "VideoSparseAttentionConfig",
+    "VisualGenArgs",
+]

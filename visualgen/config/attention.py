@@ -1,0 +1,123 @@
+"""`attention_config`: the backend, its quantized recipes, and sparsity."""
+
+from typing import Annotated, Literal, NamedTuple, Self
+
+from pydantic import Field, model_validator
+
+from visualgen.config.base import Bool, Count, Number, Section, Share
+
+
+class Recipe(NamedTuple):
+    qk_dtype: str
+    v_dtype: str
+    q_block_size: int = 0
+    k_block_size: int = 0
+    v_block_size: int = 0
+
+    def __str__(self) -> str:
+        return "{" + ", ".join(f"{key}: {value}" for key, value in self._asdict().items()) + "}"
+
+    def distance(self, other: "Recipe") -> tuple[bool, int]:
+        return self.qk_dtype != other.qk_dtype, sum(a != b for a, b in zip(self, other, strict=True))
+
+
+RECIPES = {
+    "TRTLLM": [
+        Recipe("int8", "fp8", 2, 16, 1),
+        *(Recipe(qk, "fp8", 1, k, 1) for qk in ("int8", "fp8") for k in (16, 4, 1)),
+        Recipe("bf16", "fp8"),
+        Recipe("fp8", "fp8"),
+    ],
+    "CUDNN": [Recipe("fp8", "fp8"), Recipe("mxfp8", "mxfp8")],
+    "CUTEDSL": [
+        Recipe("bf16", "fp8"),
+        Recipe("fp8", "fp8"),
+        *(Recipe(qk, "fp8", 0, 0, v) for qk in ("mxfp8", "nvfp4") for v in (0, 1)),
+    ],
+    "FLASHINFER": [Recipe("mxfp8", "fp8"), Recipe("nvfp4", "fp8"), Recipe("nvfp4", "nvfp4")],
+}
+
+
+class QuantAttentionConfig(Section):
+    qk_dtype: Literal["bf16", "int8", "fp8", "mxfp8", "nvfp4"] = "bf16"
+    """The number format of Q and K."""
+    v_dtype: Literal["fp8", "mxfp8", "nvfp4"] = "fp8"
+    """The number format of V."""
+    q_block_size: Count = 0
+    """Queries that share a scale, in the Sage recipes; otherwise 0."""
+    k_block_size: Count = 0
+    """Keys that share a scale, in the Sage recipes; otherwise 0."""
+    v_block_size: Count = 0
+    """1 gives each channel of V a scale; 0 gives the whole tensor one."""
+    smooth_k: Bool = False
+    """Centre K before rounding it. Softmax is unchanged, and the error is usually smaller."""
+
+
+class SkipSoftmaxAttentionConfig(Section):
+    algorithm: Literal["skip_softmax"] = "skip_softmax"
+    threshold_scale_factor: Number | None = None
+    """Divided by the key count, the weight below which a tile is dropped. It beats target_sparsity."""
+    target_sparsity: Share | None = None
+    """The share of tiles to drop, through the checkpoint's calibration formula."""
+    disabled_until_timestep: Share | None = None
+    """Attention stays dense while the timestep, from 1 down to 0, is at least this."""
+
+
+class VideoSparseAttentionConfig(Section):
+    algorithm: Literal["vsa"] = "vsa"
+    vsa_sparsity: Share = 0.9
+    """The share of 4x4x4 cubes that the fine stage drops."""
+
+
+class SolAttentionConfig(Section):
+    algorithm: Literal["sol_attn"] = "sol_attn"
+    tau: Number = 1.0
+    """A block is computed exactly if it scores this many standard deviations above the mean."""
+    thresh_type: Literal["diag", "exact"] = "diag"
+    """Whether that deviation uses the keys' variances alone, or their full covariance."""
+    dense_layers: list[Count] | None = None
+    """Layers that always stay dense."""
+    disabled_until_timestep: Annotated[Share, Field(gt=0)] | None = None
+    """Attention stays dense while the timestep, from 1 down to 0, is at least this."""
+
+
+Sparse = SkipSoftmaxAttentionConfig | VideoSparseAttentionConfig | SolAttentionConfig
+
+
+class AttentionConfig(Section):
+    backend: Literal["VANILLA", "TRTLLM", "CUDNN", "FLASHINFER", "CUTEDSL", "FA4"] = "VANILLA"
+    """Selects the table of recipes. Dense attention is torch's SDPA under every name."""
+    quant_attention_config: QuantAttentionConfig | None = None
+    sparse_attention_config: Annotated[Sparse, Field(discriminator="algorithm")] | None = None
+
+    @model_validator(mode="after")
+    def _check_recipe(self) -> Self:
+        quant = self.quant_attention_config
+        if quant is None:
+            return self
+        if self.backend not in RECIPES:
+            raise ValueError(
+                f"quant_attention_config needs one of the backends {', '.join(RECIPES)} (got {self.backend})"
+            )
+        recipe = Recipe(**quant.model_dump(exclude={"smooth_k"}))
+        if recipe not in RECIPES[self.backend]:
+            nearest = min(RECIPES[self.backend], key=recipe.distance)
+            raise ValueError(
+                f"quant_attention_config {recipe} is no recipe of {self.backend}; the nearest is {nearest}"
+            )
+        if quant.smooth_k and not quant.q_block_size:
+            raise ValueError(
+                "quant_attention_config.smooth_k needs a Sage recipe: backend TRTLLM, q_block_size above 0"
+            )
+        return self
+
+    @model_validator(mode="after")
+    def _check_sparsity(self) -> Self:
+        quant, sparse = self.quant_attention_config, self.sparse_attention_config
+        if sparse and self.backend not in ("TRTLLM", "CUTEDSL"):
+            raise ValueError(f"sparse_attention_config needs the backend TRTLLM or CUTEDSL (got {self.backend})")
+        if sparse and quant and sparse.algorithm != "skip_softmax" and not quant.q_block_size:
+            raise ValueError(
+                f"{sparse.algorithm} can be quantized only by a Sage recipe: backend TRTLLM, q_block_size above 0"
+            )
+        return self

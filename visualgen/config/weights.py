@@ -1,0 +1,85 @@
+"""The sections that change the weights: number formats and LoRA."""
+
+from enum import StrEnum
+from typing import Annotated, Any
+
+from pydantic import Field
+
+from visualgen.config.base import Bool, Int, Number, Section, Size
+
+
+class QuantAlgo(StrEnum):
+    W8A16 = "W8A16"
+    W4A16 = "W4A16"
+    W4A16_AWQ = "W4A16_AWQ"
+    W4A8_AWQ = "W4A8_AWQ"
+    W8A16_GPTQ = "W8A16_GPTQ"
+    W4A16_GPTQ = "W4A16_GPTQ"
+    W8A8_SQ_PER_CHANNEL = "W8A8_SQ_PER_CHANNEL"
+    W8A8_SQ_PER_TENSOR_PLUGIN = "W8A8_SQ_PER_TENSOR_PLUGIN"
+    W8A8_SQ_PER_CHANNEL_PER_TOKEN_PLUGIN = "W8A8_SQ_PER_CHANNEL_PER_TOKEN_PLUGIN"
+    W8A8_SQ_PER_CHANNEL_PER_TENSOR_PLUGIN = "W8A8_SQ_PER_CHANNEL_PER_TENSOR_PLUGIN"
+    W8A8_SQ_PER_TENSOR_PER_TOKEN_PLUGIN = "W8A8_SQ_PER_TENSOR_PER_TOKEN_PLUGIN"
+    W4A8_QSERVE_PER_GROUP = "W4A8_QSERVE_PER_GROUP"
+    W4A8_QSERVE_PER_CHANNEL = "W4A8_QSERVE_PER_CHANNEL"
+    FP8 = "FP8"
+    FP8_PER_CHANNEL_PER_TOKEN = "FP8_PER_CHANNEL_PER_TOKEN"
+    FP8_BLOCK_SCALES = "FP8_BLOCK_SCALES"
+    INT8 = "INT8"
+    MIXED_PRECISION = "MIXED_PRECISION"
+    NVFP4 = "NVFP4"
+    W4A8_NVFP4_FP8 = "W4A8_NVFP4_FP8"
+    W4A8_MXFP4_FP8 = "W4A8_MXFP4_FP8"
+    W4A8_MXFP4_MXFP8 = "W4A8_MXFP4_MXFP8"
+    W4A16_MXFP4 = "W4A16_MXFP4"
+    MXFP8 = "MXFP8"
+    W4A16_NVFP4 = "W4A16_NVFP4"
+    NVFP4_AWQ = "NVFP4_AWQ"
+    NVFP4_ARC = "NVFP4_ARC"
+    NO_QUANT = "NO_QUANT"
+
+
+class QuantConfig(Section):
+    """The typed form, which TensorRT-LLM shares with its language models."""
+
+    quant_algo: QuantAlgo | None = None
+    """The number format of weights and activations."""
+    exclude_modules: list[str] | None = None
+    """Patterns of the modules to leave as they are."""
+    group_size: Int | None = 128
+    """Weights that share a scale, in the grouped formats."""
+    has_zero_point: Bool = False
+    pre_quant_scale: Bool = False
+    smoothquant_val: Number = 0.5
+    clamp_val: list[Number] | None = None
+    use_meta_recipe: Bool = False
+    kv_cache_quant_algo: QuantAlgo | None = None
+    mamba_ssm_cache_dtype: str | None = None
+    mamba_ssm_stochastic_rounding: Bool = False
+    mamba_ssm_philox_rounds: Size = 10
+
+
+# As upstream, a mapping is kept as it is (ModelOpt's form), and only a QuantConfig object is typed.
+Quantization = Annotated[dict[str, Any] | QuantConfig, Field(union_mode="left_to_right")]
+
+
+class VAEConfig(Section):
+    quant_conv_config: Quantization | None = None
+    """The number format of the VAE's convolutions; null follows the checkpoint."""
+
+
+class RuntimeLoRAConfig(Section):
+    path: Annotated[str, Field(min_length=1)]
+    """A .safetensors file, or a folder of them."""
+    scale: Number = 1.0
+    """The adapter's strength, on top of alpha / rank."""
+    target_components: list[str] = []
+    """The transformers to change. A model with two must name them."""
+    strict: Bool = True
+    """Fail if any tensor fits no module."""
+    fuse_qkv: Bool = True
+    """Write separate Q, K and V adapters into a fused projection."""
+    strip_prefixes: list[str] = []
+    """More prefixes to drop from the adapter's names."""
+    key_map: dict[str, str] = {}
+    """Prefixes of the adapter's names, and what to replace each with."""

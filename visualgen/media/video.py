@@ -1,0 +1,45 @@
+"""H.264 in MP4, through PyAV's own FFmpeg libraries."""
+
+import io
+import tempfile
+from fractions import Fraction
+from pathlib import Path
+
+import av
+import numpy as np
+from av.video.reformatter import ColorRange, Colorspace, Interpolation
+
+CRF = 17  # upstream's 23 visibly smears small frames
+BT709 = 1
+# Without accurate rounding, swscale darkens every colour by a level or two.
+CAREFUL = Interpolation.BICUBIC | Interpolation.ACCURATE_RND | Interpolation.FULL_CHR_H_INT
+
+
+def encode_mp4(frames: np.ndarray, frame_rate: float) -> bytes:
+    """yuv420p tagged as BT.709, with its index first, so that browsers play it in the right colours."""
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder) / "clip.mp4"  # moving the index to the front needs a real file
+        with av.open(str(path), "w", options={"movflags": "+faststart"}) as container:
+            stream = container.add_stream("libx264", Fraction(frame_rate).limit_denominator(1001), {"crf": str(CRF)})
+            stream.height, stream.width = frames.shape[1:3]
+            stream.pix_fmt = "yuv420p"
+            codec = stream.codec_context
+            codec.colorspace = codec.color_primaries = codec.color_trc = BT709
+            codec.color_range = ColorRange.MPEG
+            for pixels in frames:
+                frame = av.VideoFrame.from_ndarray(pixels, format="rgb24").reformat(
+                    format="yuv420p",
+                    dst_colorspace=Colorspace.ITU709,
+                    dst_color_range=ColorRange.MPEG,
+                    interpolation=CAREFUL,
+                )
+                container.mux(stream.encode(frame))
+            container.mux(stream.encode())
+        return path.read_bytes()
+
+
+def decode_video(data: bytes) -> np.ndarray:
+    with av.open(io.BytesIO(data), "r") as container:
+        return np.stack(
+            [frame.to_ndarray(format="rgb24", interpolation=CAREFUL) for frame in container.decode(video=0)]
+        )

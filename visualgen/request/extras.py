@@ -1,0 +1,61 @@
+"""Cosmos3's `extra_params`."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from visualgen.hints import quote, suggest
+
+
+@dataclass(frozen=True)
+class ExtraParam:
+    type: str
+    default: Any
+    description: str
+    range: tuple[Any, ...] | None = None  # the choices for text; the least and the most for a number
+
+
+SPECS = {
+    "output_type": ExtraParam("str", "video", "image makes a still, with the image defaults", ("video", "image")),
+    "use_duration_template": ExtraParam("bool", True, "State the length and the frame rate in the prompt"),
+    "use_resolution_template": ExtraParam("bool", True, "State the size in the prompt"),
+    "use_system_prompt": ExtraParam("bool", None, "Put the system prompt first; null follows the checkpoint"),
+    "use_guardrails": ExtraParam("bool", True, "Check the prompts before generating"),
+    "enable_audio": ExtraParam("bool", False, "Sound is not built yet, so true is refused"),
+    "flow_shift": ExtraParam("float", None, "Moves a base model's steps towards high noise", (0.01, 1000.0)),
+}
+UNBUILT = {
+    "video-to-video": "condition_video_latent_indexes condition_video_keep condition_frame_indexes_vision",
+    "action generation": "action_mode domain_name domain_id raw_action_dim action_chunk_size action use_state "
+    "action_resolution action_fps view_point",
+    "transfer": "edge blur depth seg wsm control_guidance control_guidance_interval num_video_frames_per_chunk "
+    "num_conditional_frames num_first_chunk_conditional_frames max_frames show_control_condition show_input "
+    "share_vision_temporal_positions emphasize_control_in_prompt",
+}
+FEATURE_OF = {key: feature for feature, keys in UNBUILT.items() for key in keys.split()}
+# Upstream's defaults ask for nothing, and scripts send them back.
+HARMLESS = {"condition_video_latent_indexes": [0, 1], "condition_video_keep": "first"}
+TYPES = {"bool": (bool,), "str": (str,), "float": (float, int)}
+
+
+def find_problems(extras: Mapping[str, Any]) -> Iterator[str]:
+    if unknown := [key for key in extras if key not in SPECS and key not in FEATURE_OF]:
+        yield f"Unknown extra_params {quote(unknown)}. Supported: {sorted(SPECS)}{suggest(unknown[0], SPECS)}"
+    for key, value in extras.items():
+        if value is None or key in unknown:
+            continue
+        if key in FEATURE_OF:
+            if value is not False and value != HARMLESS.get(key):
+                yield f"extra_params.{key}: not built yet: {FEATURE_OF[key]}"
+            continue
+        spec = SPECS[key]
+        if type(value) not in TYPES[spec.type]:
+            yield f"extra_params.{key}: expected type {spec.type} (got {quote(value)})"
+        elif spec.range and not (
+            value in spec.range if spec.type == "str" else spec.range[0] <= value <= spec.range[1]
+        ):
+            yield f"extra_params.{key}: {quote(value)} is out of range {list(spec.range)}"
+
+
+def with_defaults(extras: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: spec.default if extras.get(key) is None else extras[key] for key, spec in SPECS.items()}

@@ -1,0 +1,70 @@
+"""A request as the user states it. None means the model's default."""
+
+import base64
+import binascii
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, PositiveInt
+from pydantic.dataclasses import dataclass
+
+from visualgen.errors import RequestError
+from visualgen.files import read_bytes
+from visualgen.media.images import MAX_IMAGE_BYTES
+
+Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+Seed = Annotated[int, Field(ge=0, lt=2**64)]
+
+
+@dataclass(frozen=True, config=ConfigDict(extra="forbid"))
+class MediaRef:
+    """An input file: its path, its bytes, or those in base64 (a `data:` URI will do)."""
+
+    content: str | bytes = Field(repr=False)
+    format: Literal["path", "url", "base64", "bytes"] = Field()
+    role: Literal["reference", "first_frame", "last_frame"] | None = None
+
+
+References = MediaRef | list[MediaRef] | None
+
+
+class VisualGenParams(BaseModel):
+    model_config = ConfigDict(extra="forbid", validate_assignment=True)
+
+    width: PositiveInt | None = None
+    height: PositiveInt | None = None
+    num_frames: PositiveInt | None = None
+    frame_rate: Positive | None = None
+    num_inference_steps: PositiveInt | None = None
+    guidance_scale: Positive | None = None
+    max_sequence_length: PositiveInt | None = None
+    seed: Seed | None = None
+    negative_prompt: str | None = None
+    image_reference: References = None
+    video_reference: References = None
+    audio_reference: References = None
+    num_images_per_prompt: PositiveInt = 1
+    extra_params: dict[str, Any] | None = None
+
+
+def as_list(references: References) -> list[MediaRef]:
+    return [references] if isinstance(references, MediaRef) else references or []
+
+
+def read_reference(reference: MediaRef) -> bytes:
+    content = reference.content
+    if reference.format == "url":
+        raise RequestError("image_reference: not built yet: the url format; send the file itself")
+    if (reference.format == "bytes") != isinstance(content, bytes):
+        raise RequestError(f"image_reference: the {reference.format} format cannot hold {type(content).__name__}")
+    if isinstance(content, bytes):
+        return content
+    if reference.format == "path":
+        try:
+            return read_bytes(content.removeprefix("file://"), MAX_IMAGE_BYTES)
+        except ValueError as error:
+            raise RequestError(f"image_reference: {error}") from None
+    payload = content.partition(",")[2] if content.startswith("data:") else content
+    try:
+        return base64.b64decode("".join(payload.split()), validate=True)  # `base64` wraps its lines
+    except (binascii.Error, ValueError):
+        raise RequestError("image_reference is not valid base64") from None

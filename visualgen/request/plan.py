@@ -1,0 +1,34 @@
+"""A request with every default filled in and every conflict refused."""
+
+from dataclasses import dataclass
+
+from visualgen.media.images import InputImage
+
+
+@dataclass(frozen=True)
+class Plan:
+    output_type: str
+    prompt: str
+    negative_prompt: str
+    width: int
+    height: int
+    num_frames: int
+    frame_rate: float
+    num_inference_steps: int
+    guidance_scale: float
+    guidance_interval: tuple[float, float]
+    flow_shift: float
+    seed: int
+    max_sequence_length: int
+    use_duration_template: bool
+    use_resolution_template: bool
+    use_system_prompt: bool
+    use_guardrails: bool
+    prompt_text: str  # the prompts as the model reads them, with the templates applied
+    negative_text: str
+    image: InputImage | None
+    warnings: tuple[str, ...]
+
+    @property
+    def task(self) -> str:
+        return "image-to-video" if self.image else "text-to-video" if self.num_frames > 1 else "text-to-image"

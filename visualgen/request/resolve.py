@@ -1,0 +1,184 @@
+"""`resolve`: the one place that fills in defaults and refuses conflicts."""
+
+import dataclasses
+import secrets
+from collections.abc import Iterator
+from typing import Any
+
+from visualgen.checkpoint.cosmos3 import Checkpoint
+from visualgen.checkpoint.profile import Defaults, Shape
+from visualgen.errors import RequestError
+from visualgen.media.images import InputImage, is_video, load_image
+from visualgen.request import extras as extra_params
+from visualgen.request import prompts
+from visualgen.request.params import VisualGenParams, as_list, read_reference
+from visualgen.request.plan import Plan
+
+MAX_SEQUENCE_LENGTH = 4096
+MAX_STEPS = 500
+FRAME_RATES = (0.1, 120)
+NO_VIDEO_INPUT = "video_reference: not built yet: video-to-video"
+
+
+def refuse(problems: list[str]) -> None:
+    if problems:
+        raise RequestError("Parameter validation failed:" + "".join(f"\n  - {problem}" for problem in problems))
+
+
+def defaults_for(checkpoint: Checkpoint, output_type: str) -> Defaults:
+    defaults = checkpoint.profile.image if output_type == "image" else checkpoint.profile.video
+    if checkpoint.distilled:
+        fixed = {"num_inference_steps": len(checkpoint.sigmas), "guidance_scale": 1.0, "guidance_interval": (0, 1000)}
+        return defaults.model_copy(update=fixed | {"flow_shift": None})
+    return defaults
+
+
+def shape_problems(shape: Shape, checkpoint: Checkpoint) -> Iterator[str]:
+    largest, step = checkpoint.profile.largest, checkpoint.pixels_per_latent
+    if shape.width > largest.width or shape.height > largest.height or shape.num_frames > largest.num_frames:
+        yield f"{shape} is beyond the limit of {checkpoint.name}, which is {largest}"
+    elif shape.width % step or shape.height % step:
+        below = [max(side - side % step, step) for side in (shape.width, shape.height)]
+        above = [side + -side % step for side in (shape.width, shape.height)]
+        nearest = " or ".join(dict.fromkeys(f"{width}x{height}" for width, height in (below, above)))
+        yield f"width and height must be multiples of {step} (got {shape.width}x{shape.height}): try {nearest}"
+
+
+def sampling_problems(params: VisualGenParams, checkpoint: Checkpoint) -> Iterator[str]:
+    steps, guidance, fixed = params.num_inference_steps, params.guidance_scale, len(checkpoint.sigmas)
+    distilled = f"{checkpoint.name} is a distilled Cosmos3 checkpoint"
+    if fixed and steps not in (None, fixed):
+        yield f"{distilled} with a fixed schedule: num_inference_steps must be {fixed} or left unset (got {steps})"
+    elif steps and steps > MAX_STEPS:
+        yield f"num_inference_steps can be {MAX_STEPS} at most (got {steps})"
+    if fixed and guidance not in (None, 1.0):
+        yield f"{distilled} with guidance trained in: guidance_scale must be 1.0 or left unset (got {guidance})"
+    if params.frame_rate and not FRAME_RATES[0] <= params.frame_rate <= FRAME_RATES[1]:
+        yield f"frame_rate must be from {FRAME_RATES[0]} to {FRAME_RATES[1]} (got {params.frame_rate})"
+    if params.max_sequence_length and params.max_sequence_length < 3:
+        yield f"max_sequence_length must be 3 or more, as 2 tokens end a prompt (got {params.max_sequence_length})"
+    if params.num_images_per_prompt > 1:
+        yield "n (num_images_per_prompt): not built yet: several images per request; send one request per seed"
+
+
+def input_problems(params: VisualGenParams, extras: dict[str, Any], frames: int, least_frames: int) -> Iterator[str]:
+    images = as_list(params.image_reference)
+    if params.video_reference:
+        yield NO_VIDEO_INPUT
+    if params.audio_reference:
+        yield "audio_reference: Cosmos3 takes no sound as input"
+    if extras["enable_audio"] and extras["output_type"] == "video":
+        yield "extra_params.enable_audio: not built yet: sound, so no audio tower is loaded"
+    if len(images) > 1:
+        yield f"image_reference: Cosmos3 takes one image (got {len(images)})"
+    if any(image.role == "last_frame" for image in images):
+        yield "image_reference: Cosmos3 starts from the image, so its role cannot be last_frame"
+    if images and extras["output_type"] == "image":
+        yield "image_reference: Cosmos3 cannot edit an image; it can start a video from one"
+    elif images and frames < least_frames:
+        yield f"image_reference needs num_frames of {least_frames} or more (got {frames})"
+
+
+def text_problems(**texts: str | None) -> Iterator[str]:
+    for field, text in texts.items():
+        if text and len(text) > prompts.MAX_PROMPT_CHARACTERS:
+            yield f"{field} has {len(text):,} characters; the limit is {prompts.MAX_PROMPT_CHARACTERS:,}"
+        elif text and text.encode(errors="ignore").decode() != text:
+            yield f"{field} is not valid Unicode: it holds half of a surrogate pair"
+
+
+def read_image(params: VisualGenParams, shape: Shape) -> InputImage | None:
+    for reference in as_list(params.image_reference):
+        data = read_reference(reference)
+        refuse([f"the reference is a video, not an image; {NO_VIDEO_INPUT}"] if is_video(data) else [])
+        return load_image(data, shape.width, shape.height)
+    return None
+
+
+def shift_is_idle(checkpoint: Checkpoint) -> bool:
+    karras = checkpoint.scheduler.get("use_karras_sigmas") and not checkpoint.native_flow_schedule
+    return checkpoint.distilled or bool(karras)
+
+
+def find_warnings(plan: Plan, params: VisualGenParams, extras: dict[str, Any], checkpoint: Checkpoint) -> Iterator[str]:
+    profile, shape = checkpoint.profile, Shape(width=plan.width, height=plan.height, num_frames=plan.num_frames)
+    if plan.output_type == "image":
+        unused = {
+            "num_frames": params.num_frames not in (None, 1),
+            "frame_rate": params.frame_rate,
+            "enable_audio": extras["enable_audio"],
+        }
+        yield from (f"{name} has no effect on an image" for name, given in unused.items() if given)
+    elif (asked := params.num_frames or profile.video.shape.num_frames) != plan.num_frames:
+        rule = f"clips have {checkpoint.frames_per_latent}k+1 frames"
+        yield f"num_frames was lowered from {asked} to {plan.num_frames}, as {rule}"
+    if params.negative_prompt and plan.guidance_scale == 1:
+        yield "negative_prompt has no effect, as guidance_scale is 1.0"
+    if extras["flow_shift"] and shift_is_idle(checkpoint):
+        yield f"flow_shift has no effect, as the schedule of {checkpoint.name} does not use it"
+    if profile.trained_shapes and shape not in profile.trained_shapes:
+        trained = " and ".join(map(str, profile.trained_shapes))
+        yield f"{checkpoint.name} was trained on {trained}, so {shape} may look wrong"
+    if plan.image:
+        (width, height), (left, top, right, bottom) = plan.image.size, plan.image.crop
+        if (lost := 1 - (right - left) * (bottom - top) / (width * height)) > 0.05:
+            yield f"{lost:.0%} of the {width}x{height} image was cropped away to fill {plan.width}x{plan.height}"
+
+
+def resolve(prompt: str, params: VisualGenParams, checkpoint: Checkpoint) -> Plan:
+    """Raises RequestError with a line for each problem."""
+    problems = list(extra_params.find_problems(params.extra_params or {}))
+    extras = extra_params.with_defaults(params.extra_params or {})
+    is_image = extras["output_type"] == "image"
+    defaults = defaults_for(checkpoint, extras["output_type"])
+    asked_frames = 1 if is_image else params.num_frames or defaults.shape.num_frames
+    shape = Shape(
+        width=params.width or defaults.shape.width,
+        height=params.height or defaults.shape.height,
+        num_frames=asked_frames - (asked_frames - 1) % checkpoint.frames_per_latent,
+    )
+    problems += sampling_problems(params, checkpoint)
+    problems += shape_problems(shape, checkpoint)
+    problems += input_problems(params, extras, asked_frames, checkpoint.frames_per_latent + 1)
+    problems += text_problems(prompt=prompt, negative_prompt=params.negative_prompt)
+    refuse(problems)
+
+    frame_rate, guidance = params.frame_rate or defaults.frame_rate, params.guidance_scale or defaults.guidance_scale
+    templates = prompts.Templates(
+        *(extras["output_type"], shape.width, shape.height, asked_frames, frame_rate),
+        duration=extras["use_duration_template"],
+        resolution=extras["use_resolution_template"],
+    )
+    warnings = []
+    try:
+        document = prompts.as_object(prompt)
+    except ValueError as error:
+        document = None
+        warnings.append(f"the prompt starts like JSON but was read as plain text: {error}")
+    negative = params.negative_prompt
+    if negative is None:
+        negative = "" if is_image or guidance == 1 else prompts.default_negative_prompt()
+    shift = None if shift_is_idle(checkpoint) else extras["flow_shift"] or defaults.flow_shift
+    system = extras["use_system_prompt"]
+    plan = Plan(
+        output_type=extras["output_type"],
+        prompt=prompt,
+        negative_prompt=negative,
+        **dict(shape),
+        frame_rate=frame_rate,
+        num_inference_steps=params.num_inference_steps or defaults.num_inference_steps,
+        guidance_scale=guidance,
+        guidance_interval=defaults.guidance_interval,
+        flow_shift=float(shift or checkpoint.scheduler.get("flow_shift") or 1),
+        seed=secrets.randbits(63) if params.seed is None else params.seed,
+        max_sequence_length=params.max_sequence_length or MAX_SEQUENCE_LENGTH,
+        use_duration_template=templates.duration,
+        use_resolution_template=templates.resolution,
+        use_system_prompt=checkpoint.use_system_prompt if system is None else system,
+        use_guardrails=extras["use_guardrails"],
+        prompt_text=templates.plain(prompt) if document is None else templates.structured(document),
+        negative_text=templates.plain(negative),
+        image=read_image(params, shape),
+        warnings=(),
+    )
+    return dataclasses.replace(plan, warnings=(*warnings, *find_warnings(plan, params, extras, checkpoint)))
