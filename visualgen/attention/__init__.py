@@ -1,0 +1,1 @@
+"""From `attention_config` to the function that the denoiser calls."""

@@ -1,0 +1,139 @@
+"""The offline API."""
+
+import itertools
+import logging
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, Self, overload
+
+import torch
+
+from visualgen.checkpoint.cosmos3 import open_checkpoint
+from visualgen.checkpoint.locate import BUNDLED
+from visualgen.config.args import ConfigLike
+from visualgen.engine.output import VisualGenOutput, VisualGenResult, make_output
+from visualgen.engine.runner import Runner
+from visualgen.errors import GenerationError, RequestError
+from visualgen.files import PathLike
+from visualgen.models.cosmos3.pipeline import OnStep
+from visualgen.request.extras import SPECS, ExtraParam
+from visualgen.request.params import VisualGenParams
+from visualgen.request.plan import Plan
+from visualgen.request.resolve import MAX_SEQUENCE_LENGTH, defaults_for
+from visualgen.request.service import open_service
+
+log = logging.getLogger(__name__)
+
+PUBLISHED = ("Nano", "Super", "Super-Text2Image-4Step", "Super-Image2Video-4Step")
+
+
+class VisualGen:
+    """Loads `model` (pocket, pocket-4step, a folder or a Hub id) and warms it up.
+
+    `args` is a VisualGenArgs, a dict or a YAML file. `device` is cpu or cuda.
+    """
+
+    def __init__(self, model: PathLike, args: ConfigLike = None, *, device: str | None = None) -> None:
+        self._service = open_service(model, args, device)
+        self._runner: Runner | None = Runner(self._service)
+        self._lock = threading.RLock()  # the VAE keeps state while it runs
+        self._background = ThreadPoolExecutor(1, "visualgen")
+        self._ids = itertools.count()
+
+    @classmethod
+    def supported_models(cls) -> list[str]:
+        return [*BUNDLED, *(f"nvidia/Cosmos3-{name}" for name in PUBLISHED)]
+
+    @classmethod
+    def pipeline_config(cls, model: PathLike) -> dict[str, Any]:
+        """The keys that `pipeline_config` takes for this model, with their defaults."""
+        open_checkpoint(model)
+        return {}
+
+    @property
+    def default_params(self) -> VisualGenParams:
+        """A fresh object with the defaults for video."""
+        defaults = defaults_for(self._service.checkpoint, "video")
+        return VisualGenParams(
+            **dict(defaults.shape),
+            **defaults.model_dump(include={"frame_rate", "num_inference_steps", "guidance_scale"}),
+            max_sequence_length=MAX_SEQUENCE_LENGTH,
+            extra_params={key: spec.default for key, spec in SPECS.items()},
+        )
+
+    @property
+    def extra_param_specs(self) -> dict[str, ExtraParam]:
+        return dict(SPECS)
+
+    @overload
+    def generate(
+        self, inputs: str, params: VisualGenParams | None = None, *, on_step: OnStep | None = None
+    ) -> VisualGenOutput: ...
+    @overload
+    def generate(
+        self, inputs: list[str], params: VisualGenParams | None = None, *, on_step: OnStep | None = None
+    ) -> list[VisualGenOutput]: ...
+    def generate(
+        self, inputs: str | list[str], params: VisualGenParams | None = None, *, on_step: OnStep | None = None
+    ) -> Any:
+        """One prompt gives one output, or raises. A list gives a list, whose failed items carry `error`.
+
+        `on_step` gets an object with `number`, `total`, `sigma` and `preview()` after each step.
+        """
+        return self._prepare(inputs, params, on_step)[1]()
+
+    def generate_async(
+        self, inputs: str | list[str], params: VisualGenParams | None = None, *, on_step: OnStep | None = None
+    ) -> VisualGenResult[Any]:
+        """As `generate`, on a background thread. Bad parameters still raise here."""
+        request_id, work = self._prepare(inputs, params, on_step)
+        return VisualGenResult(request_id, self._background.submit(work))
+
+    def shutdown(self) -> None:
+        """Finish what was submitted, then free the weights."""
+        self._background.shutdown()
+        with self._lock:
+            self._runner = None
+        torch.cuda.empty_cache()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.shutdown()
+
+    def _prepare(
+        self, inputs: str | list[str], params: VisualGenParams | None, on_step: OnStep | None
+    ) -> tuple[int, Callable[[], Any]]:
+        if isinstance(params, list):
+            raise NotImplementedError("params cannot be a list: call generate once for each")
+        if not isinstance(params, VisualGenParams | None):
+            raise RequestError(f"params must be a VisualGenParams (got {type(params).__name__})")
+        prompts = inputs if isinstance(inputs, list) else [inputs]
+        if not all(isinstance(prompt, str) for prompt in prompts):
+            raise RequestError("a prompt must be a string; pass a JSON prompt through json.dumps")
+        self._running()
+        plans = [self._service.admit(prompt, params or VisualGenParams()) for prompt in prompts]
+        request_id = next(self._ids)
+        if isinstance(inputs, str):
+            return request_id, lambda: self._run(request_id, plans[0], on_step)
+        return request_id, lambda: [self._try(request_id, plan, on_step) for plan in plans]
+
+    def _running(self) -> Runner:
+        if self._runner is None:
+            raise GenerationError("this VisualGen has been shut down")
+        return self._runner
+
+    def _run(self, request_id: int, plan: Plan, on_step: OnStep | None) -> VisualGenOutput:
+        with self._lock:
+            frames, receipt = self._running().run(plan, on_step)
+        for warning in receipt["warnings"]:
+            log.warning("%s", warning)
+        return make_output(request_id, frames, receipt)
+
+    def _try(self, request_id: int, plan: Plan, on_step: OnStep | None) -> VisualGenOutput:
+        try:
+            return self._run(request_id, plan, on_step)
+        except GenerationError as error:
+            return VisualGenOutput(request_id, error=str(error))

@@ -1,0 +1,92 @@
+"""What `VisualGen` returns."""
+
+import asyncio
+from collections.abc import Generator
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Generic, TypeVar
+
+from torch import Tensor
+
+from visualgen.errors import GenerationError, RequestError
+from visualgen.files import PathLike, write_atomically
+from visualgen.media.formats import check_format, encode, format_of
+from visualgen.request.receipt import Receipt
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Metrics:
+    """In seconds."""
+
+    generation: float
+    pre_denoise: float
+    denoise: float
+    post_denoise: float
+
+
+@dataclass(frozen=True)
+class VisualGenOutput:
+    request_id: int
+    image: Tensor | None = field(default=None, repr=False)  # uint8 (B, H, W, 3)
+    video: Tensor | None = field(default=None, repr=False)  # uint8 (B, T, H, W, 3)
+    audio: Tensor | None = None
+    frame_rate: float | None = None
+    audio_sample_rate: int | None = None
+    error: str | None = None
+    metrics: Metrics | None = None
+    receipt: Receipt | None = field(default=None, repr=False)
+
+    def save(
+        self,
+        path: PathLike | list[PathLike],
+        *,
+        format: str | None = None,
+        frame_rate: float | None = None,
+        quality: int = 95,
+    ) -> Path | list[Path]:
+        """Write the image or the clip. The suffix picks the format, unless `format` does."""
+        if isinstance(path, list):
+            if len(path) != 1:
+                raise RequestError(f"there is one result to save, but {len(path)} paths")
+            return [Path(str(self.save(path[0], format=format, frame_rate=frame_rate, quality=quality)))]
+        frames = self.image if self.video is None else self.video[0]
+        if frames is None:
+            raise GenerationError(f"there is nothing to save, as the request failed: {self.error}")
+        format = check_format(format) if format else format_of(path)
+        return write_atomically(path, encode(frames.numpy(), format, frame_rate or self.frame_rate or 1, quality))
+
+
+def make_output(request_id: int, frames: Tensor, receipt: Receipt) -> VisualGenOutput:
+    seconds, request = receipt["seconds"], receipt["request"]
+    metrics = Metrics(
+        seconds["generation"], seconds["read_prompt"] + seconds["encode_image"], seconds["denoise"], seconds["decode"]
+    )
+    if request["output_type"] == "image":
+        return VisualGenOutput(request_id, image=frames, metrics=metrics, receipt=receipt)
+    return VisualGenOutput(
+        request_id, video=frames[None], frame_rate=request["frame_rate"], metrics=metrics, receipt=receipt
+    )
+
+
+class VisualGenResult(Generic[T]):
+    """A request that is under way. Await it, or call `result`."""
+
+    def __init__(self, request_id: int, future: Future[T]) -> None:
+        self.request_id, self._future = request_id, future
+
+    @property
+    def done(self) -> bool:
+        return self._future.done()
+
+    def result(self, timeout: float | None = None) -> T:
+        return self._future.result(timeout)
+
+    async def aresult(self, timeout: float | None = None) -> T:
+        # Shielded, so that a caller who ran out of time can wait again.
+        return await asyncio.wait_for(asyncio.shield(asyncio.wrap_future(self._future)), timeout)
+
+    def __await__(self) -> Generator[Any, None, T]:
+        return self.aresult().__await__()

@@ -1,0 +1,56 @@
+"""From a plan's text to token ids."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from transformers import AutoTokenizer
+
+from visualgen.errors import CheckpointError
+from visualgen.request.plan import Plan
+from visualgen.request.prompts import system_prompt
+
+VISION_START = "<|vision_start|>"
+
+
+@dataclass(frozen=True)
+class Tokens:
+    ids: list[int]
+    dropped: int  # tokens beyond max_sequence_length
+
+
+def load_tokenizer(folder: Path) -> Any:
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(folder, local_files_only=True)
+    except (OSError, ValueError) as error:
+        raise CheckpointError(f"cannot load the tokenizer in {folder}: {error}") from None
+    if not tokenizer.chat_template or tokenizer.eos_token_id is None or VISION_START not in tokenizer.get_vocab():
+        raise CheckpointError(f"the tokenizer in {folder} needs a chat template, an end token and {VISION_START}")
+    return tokenizer
+
+
+def tokenize(tokenizer: Any, text: str, plan: Plan) -> Tokens:
+    turns = [{"role": "system", "content": system_prompt(plan.output_type)}] * plan.use_system_prompt
+    turns.append({"role": "user", "content": text})
+    ids = tokenizer.apply_chat_template(
+        turns, add_generation_prompt=True, add_vision_id=False, return_dict=True
+    ).input_ids
+    ending = [tokenizer.eos_token_id, tokenizer.convert_tokens_to_ids(VISION_START)]
+    kept = ids[: plan.max_sequence_length - len(ending)]
+    return Tokens(kept + ending, len(ids) - len(kept))
+
+
+def understood_words(tokenizer: Any, tokens: Tokens, vocabulary: dict[str, tuple[str, ...]]) -> list[str]:
+    known = {word for words in vocabulary.values() for word in words}
+    return [token for token in tokenizer.convert_ids_to_tokens(tokens.ids) if token in known]
+
+
+def vocabulary_warnings(understood: list[str], vocabulary: dict[str, tuple[str, ...]]) -> Iterator[str]:
+    if not understood:
+        known = "; ".join(", ".join(words) for words in vocabulary.values())
+        yield f"the model understood no word of the prompt. It knows: {known}"
+    for attribute, words in vocabulary.items():
+        # "still" can stand beside another motion: a rock falls while the car stands still.
+        if len(named := [word for word in understood if word in words and word != "still"]) > 1:
+            yield f"the prompt names more than one {attribute} ({', '.join(named)}), and the model can draw only one"
