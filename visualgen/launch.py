@@ -1,0 +1,113 @@
+"""`vg.serve`: a server in a child process, for notebooks, scripts and tests."""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+import time
+import weakref
+from pathlib import Path
+from typing import Any, Self
+
+from visualgen.client import Client
+from visualgen.config.args import ConfigLike, changed_keys
+from visualgen.errors import ServerError
+from visualgen.files import PathLike
+from visualgen.request.service import open_service
+
+_running: set["Server"] = set()  # so that `vg.Client(vg.serve(...).url)` does not lose its server
+
+
+def _end(process: subprocess.Popen[bytes]) -> None:
+    assert process.stdin
+    process.stdin.close()
+    process.terminate()
+    try:
+        process.wait(10)
+    except subprocess.TimeoutExpired:
+        process.kill()
+        process.wait()
+
+
+class Server:
+    """A running server. It stops with `stop`, at the end of a `with` block, or when this process ends."""
+
+    def __init__(self, arguments: list[str], config: dict[str, Any]) -> None:
+        self.url = ""
+        self._folder = tempfile.TemporaryDirectory(prefix="visualgen-")
+        self._log, config_path = Path(self._folder.name, "server.log"), Path(self._folder.name, "config.yaml")
+        config_path.write_text(json.dumps(config, default=dict))
+        # -P: a visualgen.py or a torch.py in the working directory must not shadow the real one.
+        command = [
+            sys.executable,
+            "-P",
+            "-m",
+            "visualgen",
+            "serve",
+            "--tied_to_stdin",
+            f"--visual_gen_args={config_path}",
+        ]
+        with self._log.open("wb") as log:
+            # In its own session, interrupting a notebook cell does not stop it.
+            self._process = subprocess.Popen(
+                [*command, *arguments], stdin=subprocess.PIPE, stdout=log, stderr=log, start_new_session=True
+            )
+        self._end = weakref.finalize(self, _end, self._process)
+        _running.add(self)
+
+    @property
+    def logs(self) -> str:
+        """All that the server has logged so far."""
+        return self._log.read_text(errors="replace")
+
+    def stop(self) -> None:
+        self._end()
+        _running.discard(self)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.stop()
+
+    def __repr__(self) -> str:
+        return f"<visualgen server at {self.url}, {'running' if self._process.poll() is None else 'stopped'}>"
+
+    def _wait_until_ready(self, timeout: float | None) -> None:
+        started = time.monotonic()
+        while not (self.url and Client(self.url).health()):
+            if self._process.poll() is not None:
+                raise ServerError(f"the server stopped while starting. Its log ends:\n{self.logs[-2000:]}")
+            if timeout is not None and time.monotonic() - started > timeout:
+                raise ServerError(f"the server was not ready in {timeout:g} s. Its log ends:\n{self.logs[-2000:]}")
+            time.sleep(0.05)
+            if found := re.search(r"Listening on (\S+)\n", self.logs):
+                self.url = found[1]
+
+
+def serve(
+    model: PathLike,
+    *,
+    config: ConfigLike = None,
+    port: int = 0,
+    device: str | None = None,
+    timeout: float | None = None,
+) -> Server:
+    """Start a server on loopback, and return once it is ready. Port 0 takes a free one.
+
+    `config` is a path, a dict or a VisualGenArgs. It and the model are checked here first, so a
+    mistake raises at once.
+    """
+    service = open_service(model, config, device)
+    location = service.checkpoint.location
+    name = location.name if isinstance(model, str) else str(location.folder)
+    server = Server(
+        [f"--port={port}", *([f"--device={device}"] if device else []), "--", name], changed_keys(service.args)
+    )
+    try:
+        server._wait_until_ready(timeout)
+    except BaseException:
+        server.stop()
+        raise
+    return server
