@@ -1,0 +1,82 @@
+"""`python -m visualgen.pocket STAGE`: train, export and measure the pocket models. Run a stage again to resume it."""
+
+import json
+from pathlib import Path
+from typing import Annotated, Any
+
+import torch
+import typer
+
+from visualgen.checkpoint.locate import BUNDLED
+from visualgen.engine import VisualGen
+from visualgen.errors import VisualGenError
+from visualgen.pocket import evaluate as measures
+from visualgen.pocket.export import export_judge, export_model
+from visualgen.pocket.judge import WEIGHTS
+from visualgen.pocket.judge_training import train_judge
+from visualgen.pocket.loop import Stage
+from visualgen.pocket.student import train_student
+from visualgen.pocket.teacher import train_teacher
+from visualgen.pocket.vae import train_decoder, train_vae
+
+# Each stage, and the steps that the bundled weights had.
+STAGES = {
+    "vae": (train_vae, 7200),
+    "decoder": (train_decoder, 10000),
+    "teacher": (train_teacher, 6500),
+    "student": (train_student, 1500),
+    "judge": (train_judge, 1500),
+}
+WORK = Path("outputs/pocket")
+Work = Annotated[Path, typer.Option(help="Where the stages keep their state.")]
+
+app = typer.Typer(help=__doc__, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+
+
+def add_stage(name: str) -> None:
+    train, default_steps = STAGES[name]
+
+    @app.command(name, help=f"Train the {name}.")
+    def command(
+        work: Work = WORK,
+        steps: Annotated[int, typer.Option(min=1)] = default_steps,
+        seed: Annotated[int, typer.Option(min=0)] = 0,
+        compile: Annotated[bool, typer.Option(help="Compile the transformer's blocks: faster in a long run.")] = False,
+    ) -> None:
+        train(Stage(name, work, steps, seed, compile))
+
+
+for stage in STAGES:
+    add_stage(stage)
+
+
+@app.command()
+def export(
+    work: Work = WORK, out: Annotated[Path | None, typer.Option(help="Default: replace the bundled weights.")] = None
+) -> None:
+    """Write both checkpoints and the judge."""
+    for name, folder in BUNDLED.items():
+        export_model(work, out / name if out else folder, distilled=name == "pocket-4step")
+    export_judge(work, out / WEIGHTS.name if out else WEIGHTS)
+
+
+@app.command()
+def evaluate(count: Annotated[int, typer.Option(min=2, help="Scenes per measure.")] = 200) -> None:
+    """Measure the bundled weights, and print the figures as JSON."""
+    scenes = measures.unseen_scenes(count)
+    report = {"judge": measures.score_judge(scenes), "vae": measures.score_vae(scenes)}
+    unguided: dict[str, Any] = {"num_inference_steps": 4, "guidance_scale": 1.0}
+    with VisualGen("pocket-4step") as student, VisualGen("pocket") as teacher:
+        for name, engine, sampling in (("student", student, {}), ("teacher, 4 unguided steps", teacher, unguided)):
+            report[f"{name}: text-to-image"] = measures.score_stills(engine.generate, scenes, **sampling)
+            report[f"{name}: image-to-video"] = measures.score_clips(engine.generate, scenes, **sampling)
+        report["student: text-to-video"] = measures.score_clips(student.generate, scenes, from_image=False)
+    typer.echo(json.dumps(report, indent=2))
+
+
+if __name__ == "__main__":
+    try:
+        torch.set_flush_denormal(True)  # arithmetic on denormal gradients is very slow
+        app()
+    except VisualGenError as error:
+        raise SystemExit(f"error: {error}") from None

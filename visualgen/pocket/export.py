@@ -1,0 +1,91 @@
+"""Writes finished stages as checkpoints in the published Cosmos3 layout."""
+
+import hashlib
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+from diffusers import FlowMatchEulerDiscreteScheduler, UniPCMultistepScheduler
+from safetensors.torch import save_file
+
+from visualgen.checkpoint.profile import Defaults, Profile, Shape
+from visualgen.pocket.judge import Detector
+from visualgen.pocket.latents import load_training_set
+from visualgen.pocket.loop import Stage, load_stage
+from visualgen.pocket.student import GUIDANCE, SIGMAS
+from visualgen.pocket.teacher import build_stock_transformer
+from visualgen.pocket.vae import CHANNELS, build_vae
+from visualgen.pocket.words import VOCABULARY, build_tokenizer
+from visualgen.pocket.world import FRAMES, HEIGHT, WIDTH
+
+STILL, CLIP = (Shape(width=WIDTH, height=HEIGHT, num_frames=frames) for frames in (1, FRAMES))
+PROFILE = Profile(
+    image=Defaults(shape=STILL, num_inference_steps=35, guidance_scale=GUIDANCE, flow_shift=3.0),
+    video=Defaults(shape=CLIP, num_inference_steps=35, guidance_scale=GUIDANCE, frame_rate=12.0),
+    largest=Shape(width=2 * WIDTH, height=2 * HEIGHT, num_frames=2 * FRAMES - 1),
+    trained_shapes=(STILL, CLIP),
+    vocabulary=VOCABULARY,
+    least_round_trip_psnr=26.0,
+)
+
+
+def write_json(path: Path, document: dict[str, Any]) -> None:
+    path.write_text(json.dumps(document, indent=2) + "\n")
+
+
+def save_scheduler(folder: Path, *, distilled: bool) -> str:
+    if distilled:
+        scheduler = FlowMatchEulerDiscreteScheduler(shift=1.0, stochastic_sampling=True)
+        scheduler.register_to_config(
+            fixed_step_requires_explicit_sigmas=True,
+            fixed_step_sampler_config={"sample_type": "sde", "t_list": list(SIGMAS)},
+        )
+    else:
+        scheduler = UniPCMultistepScheduler(prediction_type="flow_prediction", use_flow_sigmas=True, flow_shift=5.0)
+    scheduler.save_pretrained(folder / "scheduler")
+    return type(scheduler).__name__
+
+
+def save_checkpoint(folder: Path, transformer: Any, vae: Any, *, distilled: bool, max_shard_size: str = "5GB") -> None:
+    """The files that stock diffusers and trtllm-serve read."""
+    transformer.save_pretrained(folder / "transformer", max_shard_size=max_shard_size)
+    vae.save_pretrained(folder / "vae")
+    build_tokenizer().save_pretrained(folder / "text_tokenizer")
+    parts = {
+        "transformer": ["diffusers", "Cosmos3OmniTransformer"],
+        "vae": ["diffusers", "AutoencoderKLWan"],
+        "scheduler": ["diffusers", save_scheduler(folder, distilled=distilled)],
+        "text_tokenizer": ["transformers", "PreTrainedTokenizerFast"],
+    }
+    options = {"_diffusers_version": "0.43.0", "default_use_system_prompt": distilled, "enable_safety_checker": False}
+    write_json(folder / "model_index.json", {"_class_name": "Cosmos3OmniPipeline", **options, **parts})
+    if distilled:
+        modular = {"_class_name": "Cosmos3DistilledModularPipeline", "_blocks_class_name": "Cosmos3DistilledBlocks"}
+        specs = {
+            name: [*kind, {"type_hint": kind, "pretrained_model_name_or_path": folder.name, "subfolder": name}]
+            for name, kind in parts.items()
+        }
+        write_json(
+            folder / "modular_model_index.json",
+            modular | options | {"is_distilled": True, "distilled_sigmas": SIGMAS} | specs,
+        )
+
+
+def export_model(work: Path, folder: Path, *, distilled: bool) -> None:
+    vae, transformer, data = build_vae(), build_stock_transformer(), load_training_set(Stage("teacher", work, 1))
+    load_stage(vae, work, "decoder")
+    load_stage(transformer, work, "student" if distilled else "teacher")
+    vae.register_to_config(latents_mean=data.mean.tolist(), latents_std=[data.std] * CHANNELS)
+    with torch.no_grad():  # the encoder's variance was never trained: make sampling it harmless
+        vae.quant_conv.weight[CHANNELS:], vae.quant_conv.bias[CHANNELS:] = 0, -20
+    save_checkpoint(folder, transformer.half(), vae.half(), distilled=distilled)
+    digest = hashlib.sha256(b"".join(path.read_bytes() for path in sorted(folder.glob("*/*.safetensors"))))
+    profile = PROFILE.model_copy(update={"revision": digest.hexdigest()[:16]})
+    write_json(folder / "visualgen.json", profile.model_dump())
+
+
+def export_judge(work: Path, path: Path) -> None:
+    detector = Detector()
+    load_stage(detector, work, "judge")
+    save_file(detector.half().state_dict(), path)

@@ -1,0 +1,77 @@
+"""The loop that every training stage shares: seeded step by step, so a resumed run is the same run."""
+
+import time
+import zlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from visualgen.errors import VisualGenError
+
+SAVE_EVERY = 100
+
+
+@dataclass
+class Stage:
+    """One training run, whose state lives in `work/<name>.pt`."""
+
+    name: str
+    work: Path
+    steps: int
+    seed: int = 0
+    compile: bool = False
+    losses: list[float] = field(default_factory=list)
+
+    def stream(self, step: int) -> np.random.Generator:
+        """Seed torch for this step, and return the step's own numpy generator."""
+        rng = np.random.default_rng([zlib.crc32(self.name.encode()), self.seed, step])
+        torch.manual_seed(int(rng.integers(2**62)))
+        return rng
+
+    def run(self, model: nn.Module, *extras: Any) -> Iterator[tuple[int, np.random.Generator]]:
+        """Yield the steps that are left. `model` and `extras` (optimizers, say) are saved and restored."""
+        path, parts, done = self.work / f"{self.name}.pt", (model, *extras), 0
+        self.work.mkdir(parents=True, exist_ok=True)
+        if path.exists():
+            saved = torch.load(path)
+            done = saved["step"]
+            for part, state in zip(parts, saved["states"], strict=True):
+                part.load_state_dict(state)
+        started = time.monotonic()
+        for step in range(done + 1, self.steps + 1):
+            yield step, self.stream(step)
+            if step % SAVE_EVERY == 0 or step == self.steps:
+                partial = path.with_suffix(".partial")
+                torch.save({"step": step, "states": [part.state_dict() for part in parts]}, partial)
+                partial.replace(path)
+                elapsed = time.monotonic() - started
+                print(f"{self.name} {step}/{self.steps}  loss {np.mean(self.losses):.5f}  {elapsed:.0f} s", flush=True)
+                self.losses.clear()
+
+    def rate(self, step: int, *, cooldown: float, floor: float = 0.0) -> float:
+        """The share of the full learning rate: warm up, hold, then fall over the last `cooldown` of the run."""
+        left = (self.steps - step + 1) / (cooldown * self.steps)
+        return min(step / 50, 1.0, floor + (1 - floor) * left)
+
+    def descend(self, loss: Tensor, optimizers: Sequence[torch.optim.Optimizer], rate: float) -> None:
+        self.losses.append(loss.item())
+        loss.backward()
+        weights = [weight for optimizer in optimizers for weight in optimizer.param_groups[0]["params"]]
+        nn.utils.clip_grad_norm_(weights, 1.0, error_if_nonfinite=True)
+        for optimizer in optimizers:
+            optimizer.param_groups[0]["lr"] = optimizer.defaults["lr"] * rate
+            optimizer.step()
+            optimizer.zero_grad()
+
+
+def load_stage(model: nn.Module, work: Path, name: str) -> None:
+    """Fill `model` with the weights that an earlier stage saved."""
+    path = work / f"{name}.pt"
+    if not path.exists():
+        raise VisualGenError(f"{path} is missing: run `python -m visualgen.pocket {name} --work {work}` first")
+    model.load_state_dict(torch.load(path)["states"][0])

@@ -1,0 +1,51 @@
+"""Muon in float32. torch's own runs in bfloat16, which is 50 times slower on most CPUs."""
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor, nn
+
+
+def orthogonalize(matrix: Tensor) -> Tensor:
+    """Push every singular value towards 1 with five Newton-Schulz steps."""
+    if matrix.shape[0] > matrix.shape[1]:
+        return orthogonalize(matrix.T).T
+    x = matrix / (matrix.norm() + 1e-12)
+    for _ in range(5):
+        gram = x @ x.T
+        x = 3.4445 * x + (2.0315 * gram @ gram - 4.775 * gram) @ x
+    return x
+
+
+class Muon(torch.optim.Optimizer):
+    """Momentum, orthogonalised and scaled to AdamW's step size, so both take the same rate."""
+
+    def __init__(self, params: Iterable[Tensor], lr: float, weight_decay: float) -> None:
+        super().__init__(params, {"lr": lr, "weight_decay": weight_decay})
+
+    @torch.no_grad()
+    def step(self) -> None:  # type: ignore[override]
+        (group,) = self.param_groups
+        for weight in group["params"]:
+            if weight.grad is None:
+                continue
+            momentum = self.state[weight].setdefault("momentum", torch.zeros_like(weight))
+            momentum.lerp_(weight.grad, 0.05)
+            update = orthogonalize(weight.grad.lerp(momentum, 0.95).flatten(1))
+            weight.mul_(1 - group["lr"] * group["weight_decay"])
+            weight.sub_(update.reshape(weight.shape), alpha=0.2 * group["lr"] * max(update.shape) ** 0.5)
+
+
+def make_optimizers(model: nn.Module, lr: float, weight_decay: float) -> list[torch.optim.Optimizer]:
+    """Muon for the hidden matrices; AdamW for gains, biases, embeddings and the output layer.
+
+    AdamW also takes the reasoner, whose job is too easy to be worth Muon's cost.
+    """
+    matrices: list[Tensor] = []
+    others: list[Tensor] = []
+    for name, weight in model.named_parameters():
+        hidden = weight.squeeze().ndim > 1 and not any(
+            part in name for part in ("embed_tokens", "proj_out", "reasoner")
+        )
+        (matrices if hidden else others).append(weight)
+    return [Muon(matrices, lr, weight_decay), torch.optim.AdamW(others, lr, betas=(0.9, 0.99), weight_decay=0)]

@@ -1,0 +1,99 @@
+"""Stage two: the teacher learns by flow matching to predict `noise - clean` from any mix of the two."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from diffusers import Cosmos3OmniTransformer
+from torch import Tensor
+
+from visualgen.models.cosmos3.transformer import Conditioning, Cosmos3Transformer
+from visualgen.pocket.latents import Examples, load_training_set
+from visualgen.pocket.loop import Stage
+from visualgen.pocket.muon import make_optimizers
+from visualgen.pocket.vae import CHANNELS
+from visualgen.pocket.words import IDS, draw_prompt, token_ids
+
+PROMPT_TOKENS = 10  # longer than any prompt, so that compiled blocks always see one shape
+STILLS_ONLY = 0.15  # the share of steps before clips join in
+
+
+def build_stock_transformer() -> Any:
+    stock: Any = Cosmos3OmniTransformer(
+        hidden_size=128,
+        intermediate_size=384,
+        num_hidden_layers=5,
+        num_attention_heads=4,
+        num_key_value_heads=2,
+        head_dim=64,
+        vocab_size=len(IDS),
+        latent_channel=CHANNELS,
+        latent_patch_size=1,
+        patch_latent_dim=CHANNELS,
+        rope_theta=100.0,
+        rope_axes_dim=[12, 10, 10],
+        unified_3d_mrope_temporal_modality_margin=0,
+        enable_fps_modulation=False,
+        timestep_scale=0.1,
+    )
+    torch.nn.init.zeros_(stock.proj_out.weight)
+    return stock
+
+
+def for_training(stock: Any, stage: Stage) -> Cosmos3Transformer:
+    """The engine's batched forward pass, over the stock model's own parameters."""
+    model = Cosmos3Transformer(stock)
+    if stage.compile:
+        for block in model.generator:
+            block.compile(dynamic=False)
+    return model
+
+
+def read(model: Cosmos3Transformer, prompts: list[list[int]], latents: Tensor) -> Conditioning:
+    return model.read(prompts, latents.shape, model.config.base_fps, pad_to=PROMPT_TOKENS)
+
+
+def draw_sigmas(count: int, shift: float) -> Tensor:
+    """Noise levels, spread evenly over the batch and shifted up to where layout is decided."""
+    even = (torch.randperm(count) + torch.rand(count)) / count
+    return shift * even / (1 + (shift - 1) * even)
+
+
+def add_noise(clean: Tensor, noise: Tensor, sigmas: Tensor, clean_frames: int) -> Tensor:
+    noisy = torch.lerp(clean, noise, sigmas.view(-1, 1, 1, 1, 1))
+    return torch.cat([clean[:, :, :clean_frames], noisy[:, :, clean_frames:]], dim=2)
+
+
+def flow_loss(
+    model: Cosmos3Transformer, clean: Tensor, text: Conditioning, sigmas: Tensor, clean_frames: int
+) -> Tensor:
+    noise = torch.randn_like(clean)
+    velocity = model(add_noise(clean, noise, sigmas, clean_frames), 1000 * sigmas, text, clean_frames=clean_frames)
+    return (velocity - (noise - clean))[:, :, clean_frames:].square().mean()
+
+
+def batch_loss(model: Cosmos3Transformer, examples: Examples, count: int, rng: np.random.Generator) -> Tensor:
+    scenes, clean = examples.draw(rng, count)
+    clip = clean.shape[2] > 1
+    from_image = clip and rng.uniform() < 0.7
+    prompts = [
+        token_ids([], system=bool(rng.integers(2)))  # guidance needs the empty prompt too
+        if rng.uniform() < 0.1
+        else draw_prompt(scene, rng, clip=clip, from_image=from_image, terse=0.08)
+        for scene in scenes
+    ]
+    sigmas = draw_sigmas(count, shift=5.0 if clip else 3.0)
+    return flow_loss(model, clean, read(model, prompts, clean), sigmas, int(from_image))
+
+
+def train_teacher(stage: Stage) -> None:
+    data = load_training_set(stage)
+    stage.stream(0)
+    stock = build_stock_transformer()
+    model = for_training(stock, stage)
+    optimizers = make_optimizers(model, lr=2.5e-3, weight_decay=0.05)
+    for step, rng in stage.run(stock, *optimizers):
+        loss = batch_loss(model, data.stills, 14, rng)
+        if step > STILLS_ONLY * stage.steps:
+            loss = loss + batch_loss(model, data.clips, 2, rng)
+        stage.descend(loss, optimizers, stage.rate(step, cooldown=0.7))

@@ -1,0 +1,79 @@
+"""The pocket model's language: 18 words, and a tokenizer that finds them in any text."""
+
+from typing import Any
+
+import numpy as np
+from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers
+from transformers import PreTrainedTokenizerFast
+
+from visualgen.pocket.world import COLOURS, MOTIONS, SUBJECTS, TIMES, Scene
+
+VOCABULARY = {"subject": SUBJECTS, "colour": COLOURS, "time": TIMES, "motion": MOTIONS}
+WORDS = SUBJECTS + COLOURS + TIMES + MOTIONS
+SPECIAL = ("<|unknown|>", "<|system|>", "<|user|>", "<|im_end|>", "<|vision_start|>")
+IDS = {token: index for index, token in enumerate(SPECIAL + WORDS)}
+CHAT_TEMPLATE = "{% for message in messages %}<|{{ message['role'] }}|>{{ message['content'] }}{% endfor %}"
+
+SYNONYMS = {
+    "car": "cars|automobile|sedan|hatchback|coupe|taxi",
+    "truck": "trucks|lorry|van",
+    "robot": "robots|android|humanoid|droid|bot",
+    "balloon": "balloons|airship",
+    "red": "crimson|scarlet",
+    "green": "emerald|lime",
+    "blue": "azure|navy|cobalt",
+    "yellow": "gold",
+    "purple": "violet|lilac",
+    "white": "ivory",
+    "day": "daytime|daylight|noon|midday|morning|afternoon|sunny",
+    "sunset": "dusk|sundown|twilight|evening|dawn|sunrise|golden hour",
+    "night": "nighttime|midnight|moonlight|moonlit|after dark",
+    "right": "rightwards?|forwards?",
+    "left": "leftwards?|backwards?|reverses?|reversing",
+    "jump": "jumps|jumping|hops?|hopping|bounces?|bouncing|leaps?|leaping",
+    "rock": "rocks|boulders?|stones?|rockfall|landslide",
+    "still": "parked|stationary|motionless|waits|waiting|idle",
+}
+# Phrases in which a known word describes something other than the subject or its motion.
+ASIDES = (
+    rf"(?:{'|'.join(COLOURS)}) (?:sky|skies|hills?|fields?|grass|lines?|dashes|markings|clouds?)",
+    r"(?:from|on|at|in) (?:the )?(?:far |top |bottom |upper |lower )?(?:left|right)",
+    r"(?:left|right)(?: of| side| edge| half| third| corner| next| beside| behind| in front|[ -]hand)",
+    r"(?:left|right)(?=[ -]to[ -](?:left|right)\b)",
+    r"(?:faces|facing) (?:left|right|forwards?)",
+    r"(?:still|stationary) (?:camera|shot|image|picture)",
+)
+
+
+def build_tokenizer() -> Any:
+    known = rf"\b(?:{'|'.join(WORDS)})\b"
+    rewrites = [(r"\\[nrt]|\s+", " ")]  # JSON prompts arrive with their line breaks escaped
+    rewrites += [(rf"\b{aside}\b", " ") for aside in ASIDES]
+    rewrites += [(rf"\b(?:{others})\b", word) for word, others in SYNONYMS.items()]
+    rewrites += [(rf"({known})(?=.*?\b\1\b)", " ")]  # a word counts once, however long the prompt
+    tokenizer = Tokenizer(models.WordLevel(IDS, unk_token=SPECIAL[0]))
+    replacements = [normalizers.Replace(Regex(pattern), text) for pattern, text in rewrites]
+    tokenizer.normalizer = normalizers.Sequence([normalizers.NFKC(), normalizers.Lowercase(), *replacements])
+    tokenizer.pre_tokenizer = pre_tokenizers.Split(Regex(known), behavior="removed", invert=True)
+    tokenizer.add_special_tokens(list(SPECIAL))
+    return PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, unk_token=SPECIAL[0], eos_token="<|im_end|>", chat_template=CHAT_TEMPLATE
+    )
+
+
+def token_ids(words: list[str], *, system: bool) -> list[int]:
+    """What the tokenizer and the engine make of a prompt that holds these words."""
+    return [IDS[token] for token in ["<|system|>"] * system + ["<|user|>", *words, "<|im_end|>", "<|vision_start|>"]]
+
+
+def draw_prompt(scene: Scene, rng: np.random.Generator, *, clip: bool, from_image: bool, terse: float) -> list[int]:
+    """Some of the scene's words in any order; `terse` is the chance that each is left out."""
+    # Beside an image, people often name the motion alone. A still's prompt rarely names it.
+    chance = 0.4 if from_image else terse
+    words = [word for word in (scene.subject, scene.colour, scene.time) if rng.uniform() >= chance]
+    if rng.uniform() >= (terse / 2 if clip else 0.7):
+        words.append(scene.motion)
+        if scene.motion == "rock" and rng.uniform() < 0.3:
+            words.append("still")  # "a rock falls beside the parked car"
+    rng.shuffle(words)
+    return token_ids(words, system=bool(rng.integers(2)))
