@@ -1,6 +1,6 @@
 // Flash-style INT8 attention: scores, softmax and P times V for a block of keys at a time, so the
-// score matrix is never stored. Each instruction set's file defines multiply_pairs, widen and
-// maximum, and then includes this one.
+// score matrix is never stored. Each instruction set's file defines multiply_pairs, widen,
+// maximum and transpose, and then includes this one.
 #include "quantize.h"
 #include "key_values.h"
 
@@ -147,16 +147,15 @@ inline bool start_panel(const Problem& p, const KeyValues& kv, int64_t b, int64_
 }
 
 // Returns false if the scores overflowed.
-inline bool finish_panel(const Problem& p, const KeyValues& kv, int64_t b, int64_t h, int64_t kv_head, int64_t query, const Panel& panel) {
+inline bool finish_panel(const Problem& p, const KeyValues& kv, int64_t b, int64_t h, int64_t kv_head, int64_t query, Panel& panel) {
   const float *k_mean = kv.k_mean(kv_head), *v_mean = kv.v_mean(kv_head);
+  for (int d = 0; d < p.value_dim; d += kLanes) transpose(panel.out + d);
   for (int lane = 0; lane < std::min<int64_t>(kLanes, p.queries - query); ++lane) {
     if (!std::isfinite(panel.peak[lane])) return false;
     const float total = panel.total[lane], share = 1 / total;
     float* out = p.out.at(b, h, query + lane);
-    if (total > 0) {
-      for (int d = 0; d < p.value_dim; ++d) out[d] = panel.out[d][lane] * share + v_mean[d];
-    } else {  // every key is masked: zeros, as SDPA gives
-      std::memset(out, 0, sizeof(float) * p.value_dim);
+    for (int d = 0; d < p.value_dim; d += kLanes) {  // a row whose keys are all masked is zero, as in SDPA
+      store(out + d, total > 0 ? panel.out[d + lane] * share + load(v_mean + d, kLanes) : Floats{}, p.value_dim - d);
     }
     const float* q = p.q.at(b, h, query + lane);
     Floats products = {};

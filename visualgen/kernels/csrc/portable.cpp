@@ -17,6 +17,16 @@ inline Floats maximum(Floats a, Floats b) {
   return a;
 }
 
+inline void transpose(Floats* rows) {
+  for (int i = 0; i < kLanes; ++i) {
+    for (int j = 0; j < i; ++j) {
+      const float kept = rows[i][j];
+      rows[i][j] = rows[j][i];
+      rows[j][i] = kept;
+    }
+  }
+}
+
 #include "attention.h"
 
 }  // namespace

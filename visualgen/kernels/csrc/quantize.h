@@ -16,6 +16,7 @@ constexpr float kRounder = 12582912.f;  // adding 1.5 x 2^23 leaves the nearest 
 
 inline Floats splat(float x) { return Floats{x, x, x, x, x, x, x, x}; }
 inline Quads splat_quad(uint32_t x) { return Quads{x, x, x, x, x, x, x, x}; }
+inline Floats magnitude(Floats x) { return (Floats)((Quads)x & 0x7fffffff); }
 inline Floats to_floats(Sums sums) { return __builtin_convertvector(widen(sums), Floats); }
 
 // What to multiply a line by, given that its largest term is 1 and its worst sum of squares.
@@ -33,44 +34,53 @@ inline Quads pack(const Floats* terms, Floats gain, float offset) {
 
 // Writes round(term / step) + offset, and returns each line's step: NaN if a term is not finite.
 inline Floats quantize(const Floats* terms, int quads, float largest_code, float offset, Quads* codes) {
-  Floats largest = splat(1e-30f), poison = {};
-  for (int i = 0; i < 4 * quads; ++i) {
-    largest = maximum(largest, (Floats)((Quads)terms[i] & 0x7fffffff));
-    poison += terms[i] * 0;
-  }
+  Floats largest = splat(1e-30f);
+  for (int i = 0; i < 4 * quads; i += 2) largest = maximum(largest, maximum(magnitude(terms[i]), magnitude(terms[i + 1])));
   const Floats unit = 1 / largest;  // squares of the raw terms could overflow
-  Floats worst = {};
+  Floats worst = {}, poison = {};
   for (int start = 0; start < quads; start += kRunQuads) {
-    Floats squares[2] = {};
+    Floats squares[4] = {};
     for (int quad = start; quad < std::min(quads, start + kRunQuads); ++quad) {
       for (int i = 0; i < 4; ++i) {
         const Floats term = terms[4 * quad + i] * unit;
-        squares[i / 2] += term * term;
+        squares[i] += term * term;
       }
     }
-    worst = maximum(worst, maximum(squares[0], squares[1]));
+    worst = maximum(worst, maximum(squares[0] + squares[1], squares[2] + squares[3]));
+    poison += 0 * (squares[0] + squares[1] + squares[2] + squares[3]);  // maximum() drops NaN
   }
   const Floats gain = gain_for(worst, largest_code) * unit;
   for (int quad = 0; quad < quads; ++quad) codes[quad] = pack(terms + 4 * quad, gain, offset);
   return 1 / gain + poison;
 }
 
-// Lays up to eight rows side by side, less `centre`. What is missing is zero.
-inline void gather_rows(const float* first, int64_t stride, int64_t rows, int dim, const float* centre, Floats* terms) {
-  std::memset(terms, 0, sizeof(Floats) * 4 * ceil_div(dim, 4));
-  for (int lane = 0; lane < std::min<int64_t>(rows, kLanes); ++lane) {
-    for (int d = 0; d < dim; ++d) terms[d][lane] = first[lane * stride + d] - centre[d];
-  }
-}
-
 inline Floats load(const float* source, int count) {
   Floats x = {};
-  if (count >= kLanes) {
+  if (count >= kLanes) {  // a copy of fixed size is one instruction
     std::memcpy(&x, source, sizeof x);
   } else {
     std::memcpy(&x, source, sizeof(float) * count);
   }
   return x;
+}
+
+inline void store(float* target, Floats x, int count) {
+  if (count >= kLanes) {
+    std::memcpy(target, &x, sizeof x);
+  } else {
+    std::memcpy(target, &x, sizeof(float) * count);
+  }
+}
+
+// Lays up to eight rows side by side, less `centre`. What is missing is zero.
+inline void gather_rows(const float* first, int64_t stride, int64_t rows, int dim, const float* centre, Floats* terms) {
+  for (int d = 0; d < dim; d += kLanes) {
+    const Floats middle = load(centre + d, kLanes);
+    for (int row = 0; row < kLanes; ++row) {
+      terms[d + row] = row < rows ? load(first + row * stride + d, dim - d) - middle : Floats{};
+    }
+    transpose(terms + d);
+  }
 }
 
 inline bool any_nan(Floats x) {
