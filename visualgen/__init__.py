@@ -13,9 +13,11 @@ if TYPE_CHECKING:
     from visualgen.errors import CheckpointError as CheckpointError
     from visualgen.errors import ConfigError as ConfigError
     from visualgen.errors import GenerationError as GenerationError
+    from visualgen.errors import GuardrailError as GuardrailError
     from visualgen.errors import RequestError as RequestError
     from visualgen.errors import ServerError as ServerError
     from visualgen.errors import VisualGenError as VisualGenError
+    from visualgen.guardrail import Guardrail as Guardrail
     from visualgen.launch import serve as serve
     from visualgen.request.params import MediaRef as MediaRef
     from visualgen.request.params import VisualGenParams as VisualGenParams
@@ -28,9 +30,11 @@ _HOMES = {
     "CheckpointError": "errors",
     "ConfigError": "errors",
     "GenerationError": "errors",
+    "GuardrailError": "errors",
     "RequestError": "errors",
     "ServerError": "errors",
     "VisualGenError": "errors",
+    "Guardrail": "guardrail",
     "serve": "launch",
     "MediaRef": "request.params",
     "VisualGenParams": "request.params",

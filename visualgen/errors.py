@@ -21,6 +21,10 @@ class RequestError(VisualGenError, ValueError):
         self.status = status
 
 
+class GuardrailError(RequestError):
+    """The guardrail blocked a prompt, or could not check it."""
+
+
 class GenerationError(VisualGenError, RuntimeError):
     """A valid request gave no usable result."""
 

@@ -7,6 +7,7 @@ import codecs
 import json
 import os
 import re
+import shutil
 import uuid
 from pathlib import Path
 from typing import Any
@@ -72,13 +73,21 @@ def read_text(path: PathLike) -> str:
 def write_atomically(path: PathLike, data: bytes) -> Path:
     path = Path(path).expanduser()
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
+    target = path.resolve()  # a link stays a link
+    partial = target.with_name(f".{uuid.uuid4().hex}.partial")
     try:
         partial.write_bytes(data)
-        partial.replace(path)
+        if target.exists():
+            shutil.copymode(target, partial)
+        partial.replace(target)
     finally:
         partial.unlink(missing_ok=True)
     return path
+
+
+def compact(prompt: str | dict[str, Any]) -> str:
+    """A prompt as it travels: always one string, written as NVIDIA's notebooks write it."""
+    return prompt if isinstance(prompt, str) else json.dumps(prompt, separators=(",", ":"))
 
 
 def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -18,3 +18,8 @@ def suggest(wrong: object, options: Iterable[str]) -> str:
     by_spelling = {option.lower(): option for option in options}
     nearest = difflib.get_close_matches(str(wrong)[:80].lower(), by_spelling, n=1)
     return f"; did you mean {by_spelling[nearest[0]]!r}?" if nearest else ""
+
+
+def printable(text: str) -> str:
+    """Control characters as escapes, so that a user's text cannot drive the terminal."""
+    return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)

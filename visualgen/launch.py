@@ -14,6 +14,7 @@ from visualgen.client import Client
 from visualgen.config.args import ConfigLike, changed_keys
 from visualgen.errors import ServerError
 from visualgen.files import PathLike
+from visualgen.guardrail.policy import Mode, make_policy
 from visualgen.request.service import open_service
 
 _running: set["Server"] = set()  # so that `vg.Client(vg.serve(...).url)` does not lose its server
@@ -92,18 +93,23 @@ def serve(
     config: ConfigLike = None,
     port: int = 0,
     device: str | None = None,
+    guardrails: Mode = "on",
+    blocklist: PathLike | None = None,
+    guardrail_networks: bool = False,
     timeout: float | None = None,
 ) -> Server:
     """Start a server on loopback, and return once it is ready. Port 0 takes a free one.
 
-    `config` is a path, a dict or a VisualGenArgs. It and the model are checked here first, so a
-    mistake raises at once.
+    `config` is a path, a dict or a VisualGenArgs; the other options are those of `VisualGen`. All
+    are checked here first, so a mistake raises at once.
     """
-    service = open_service(model, config, device)
+    service = open_service(model, config, device, make_policy(guardrails, blocklist, guardrail_networks))
     location = service.checkpoint.location
-    name = location.name if isinstance(model, str) else str(location.folder)
+    options = {"port": port, "device": device, "guardrails": guardrails, "blocklist": blocklist}
+    flags = [f"--{name}={value}" for name, value in options.items() if value is not None]
+    flags += ["--guardrail_networks"] * guardrail_networks
     server = Server(
-        [f"--port={port}", *([f"--device={device}"] if device else []), "--", name], changed_keys(service.args)
+        [*flags, "--", model if isinstance(model, str) else str(location.folder)], changed_keys(service.args)
     )
     try:
         server._wait_until_ready(timeout)

@@ -5,6 +5,7 @@ import sys
 import typer
 
 from visualgen.cli.bench import bench
+from visualgen.cli.check import check
 from visualgen.cli.generate import generate
 from visualgen.cli.serve import serve
 from visualgen.errors import VisualGenError
@@ -19,7 +20,7 @@ app = typer.Typer(
         "help_option_names": ["-h", "--help"],
     },
 )
-for command in (serve, generate, bench):
+for command in (serve, generate, check, bench):
     app.command()(command)
 
 

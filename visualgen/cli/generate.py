@@ -10,11 +10,22 @@ import typer
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
 
-from visualgen.cli.options import MODEL_HELP, Config, Device
+from visualgen.cli.options import (
+    MODEL_HELP,
+    Blocklist,
+    Config,
+    Device,
+    Guardrails,
+    Networks,
+    NumFrames,
+    Size,
+    parse_size,
+)
 from visualgen.errors import RequestError
 
 if TYPE_CHECKING:
     from visualgen.request.receipt import Receipt
+    from visualgen.request.service import Service
 
 
 def prompt_from(argument: str) -> str:
@@ -32,23 +43,14 @@ def check_writable(output: Path) -> None:
 
 
 def generate_here(
-    bar: Progress,
-    prompt: str,
-    fields: dict[str, Any],
-    image: Path | None,
-    output: Path,
-    model: str,
-    config: Path | None,
-    device: str | None,
+    bar: Progress, prompt: str, fields: dict[str, Any], image: Path | None, output: Path, service: "Service"
 ) -> "Receipt":
     from visualgen.files import write_atomically
     from visualgen.media.formats import encode, format_of
     from visualgen.request.params import MediaRef, VisualGenParams
-    from visualgen.request.service import open_service
 
     format, reference = format_of(output), MediaRef(str(image), "path") if image else None
     extras = {"output_type": "video" if format == "mp4" else "image"}
-    service = open_service(model, config, device)
     plan = service.admit(prompt, VisualGenParams(**fields, image_reference=reference, extra_params=extras))
 
     task = bar.add_task("Loading", total=None)
@@ -85,8 +87,8 @@ def generate(
     url: Annotated[str | None, typer.Option(help="Use this running server instead.")] = None,
     image: Annotated[Path | None, typer.Option(help="The clip's first frame.")] = None,
     seed: Annotated[int | None, typer.Option(min=0, max=2**64 - 1, metavar="N", help="Default: a random one.")] = None,
-    size: Annotated[str | None, typer.Option(metavar="WxH")] = None,
-    num_frames: Annotated[int | None, typer.Option("--num_frames", min=1)] = None,
+    size: Size = None,
+    num_frames: NumFrames = None,
     fps: Annotated[float | None, typer.Option(min=0.1, max=120)] = None,
     steps: Annotated[int | None, typer.Option("--num_inference_steps", min=1)] = None,
     guidance: Annotated[float | None, typer.Option("--guidance_scale", min=0.001, max=1000)] = None,
@@ -94,23 +96,23 @@ def generate(
     receipt_path: Annotated[Path | None, typer.Option("--receipt", help="Also write the receipt here.")] = None,
     config: Config = None,
     device: Device = None,
+    guardrails: Guardrails = "on",
+    blocklist: Blocklist = None,
+    networks: Networks = False,
 ) -> None:
     """Make one image or clip."""
     from visualgen.files import write_atomically
+    from visualgen.guardrail.policy import make_policy
     from visualgen.media.formats import format_of
+    from visualgen.request.service import open_service
 
-    if url and (model or config or device):
-        raise typer.BadParameter(
-            "--model, --visual_gen_args and --device belong to the server, so they cannot go with --url"
-        )
+    if url and (model or config or device or blocklist or networks or guardrails != "on"):
+        raise typer.BadParameter("the model, config, device and guardrail flags are the server's: drop them, or --url")
     if format_of(output) != "mp4" and (image or num_frames or fps):
         raise typer.BadParameter("--image, --num_frames and --fps make a clip, so the output must end in .mp4")
     fields: dict[str, Any] = {"seed": seed, "num_frames": num_frames, "frame_rate": fps, "num_inference_steps": steps}
     fields |= {"guidance_scale": guidance, "negative_prompt": negative and prompt_from(negative)}
-    if size is not None:
-        if not re.fullmatch(r"[1-9][0-9]{0,8}x[1-9][0-9]{0,8}", size):
-            raise typer.BadParameter(f"--size must be WIDTHxHEIGHT, such as 96x64 (got {size!r})")
-        fields["width"], fields["height"] = map(int, size.split("x"))
+    fields |= parse_size(size)
     prompt = prompt_from(prompt)
     for path in filter(None, (output, receipt_path)):
         check_writable(path)
@@ -120,7 +122,10 @@ def generate(
         if url:
             receipt = generate_there(bar, prompt, fields, image, output, url)
         else:
-            receipt = generate_here(bar, prompt, fields, image, output, model or "pocket-4step", config, device)
+            service = open_service(
+                model or "pocket-4step", config, device, make_policy(guardrails, blocklist, networks)
+            )
+            receipt = generate_here(bar, prompt, fields, image, output, service)
     if receipt_path:
         write_atomically(receipt_path, json.dumps(receipt, indent=2).encode() + b"\n")
     for warning in receipt["warnings"]:

@@ -1,7 +1,8 @@
 """Flags that several commands share."""
 
+import re
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any, Literal
 
 import typer
 
@@ -17,3 +18,16 @@ Device = Annotated[
     str | None, typer.Option(help="cpu or cuda. Default: cuda if there is one, but cpu for the pocket models.")
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Blocklist = Annotated[Path | None, typer.Option(help="Word lists in NVIDIA's folder layout, in place of the default.")]
+Guardrails = Annotated[Literal["on", "required", "off"], typer.Option(help="required: requests cannot turn them off.")]
+Networks = Annotated[bool, typer.Option("--guardrail_networks", help="Add NVIDIA's text model and face blur.")]
+Size = Annotated[str | None, typer.Option(metavar="WxH", help="Default: the model's.")]
+NumFrames = Annotated[int | None, typer.Option("--num_frames", min=1, help="Default: the model's.")]
+
+
+def parse_size(size: str | None) -> dict[str, Any]:
+    if size is None:
+        return {}
+    if not re.fullmatch(r"[1-9][0-9]{0,8}x[1-9][0-9]{0,8}", size):
+        raise typer.BadParameter(f"--size must be WIDTHxHEIGHT, such as 96x64 (got {size!r})")
+    return dict(zip(("width", "height"), map(int, size.split("x")), strict=True))

@@ -14,11 +14,11 @@ import PIL.Image
 import requests
 
 from visualgen.client.results import Clip, Picture
-from visualgen.errors import GenerationError, RequestError, ServerError
-from visualgen.files import PathLike, read_bytes
+from visualgen.errors import GenerationError, GuardrailError, RequestError, ServerError
+from visualgen.files import PathLike, compact, read_bytes
+from visualgen.guardrail.policy import BLOCKED
 from visualgen.hints import quote
 from visualgen.media.images import MAX_IMAGE_BYTES, portable_image
-from visualgen.request.prompts import compact
 from visualgen.request.receipt import RECEIPT_HEADER, Receipt, blank_receipt
 
 Prompt = str | dict[str, Any]
@@ -46,7 +46,8 @@ def raise_for_error(reply: requests.Response) -> None:
         body = reply.json()
         message = body["message"] if "message" in body else body["error"]["message"]
     if 400 <= reply.status_code < 500:
-        raise RequestError(message, status=reply.status_code)
+        kind = GuardrailError if str(message).startswith(BLOCKED) else RequestError
+        raise kind(message, status=reply.status_code)
     if message in BARE_FAILURES:
         message += ". trtllm-serve answers a guardrail block like this; its log has the cause"
     raise GenerationError(message) if reply.status_code == 500 else ServerError(f"HTTP {reply.status_code}: {message}")

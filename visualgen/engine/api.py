@@ -14,8 +14,9 @@ from visualgen.checkpoint.locate import BUNDLED
 from visualgen.config.args import ConfigLike
 from visualgen.engine.output import VisualGenOutput, VisualGenResult, make_output
 from visualgen.engine.runner import Runner
-from visualgen.errors import GenerationError, RequestError
+from visualgen.errors import GenerationError, GuardrailError, RequestError
 from visualgen.files import PathLike
+from visualgen.guardrail.policy import Mode, make_policy
 from visualgen.models.cosmos3.pipeline import OnStep
 from visualgen.request.extras import SPECS, ExtraParam
 from visualgen.request.params import VisualGenParams
@@ -31,11 +32,21 @@ PUBLISHED = ("Nano", "Super", "Super-Text2Image-4Step", "Super-Image2Video-4Step
 class VisualGen:
     """Loads `model` (pocket, pocket-4step, a folder or a Hub id) and warms it up.
 
-    `args` is a VisualGenArgs, a dict or a YAML file. `device` is cpu or cuda.
+    `args` is a VisualGenArgs, a dict or a YAML file. `device` is cpu or cuda. `guardrails` is on,
+    required or off; `blocklist` replaces the default word lists; `guardrail_networks` adds NVIDIA's.
     """
 
-    def __init__(self, model: PathLike, args: ConfigLike = None, *, device: str | None = None) -> None:
-        self._service = open_service(model, args, device)
+    def __init__(
+        self,
+        model: PathLike,
+        args: ConfigLike = None,
+        *,
+        device: str | None = None,
+        guardrails: Mode = "on",
+        blocklist: PathLike | None = None,
+        guardrail_networks: bool = False,
+    ) -> None:
+        self._service = open_service(model, args, device, make_policy(guardrails, blocklist, guardrail_networks))
         self._runner: Runner | None = Runner(self._service)
         self._lock = threading.RLock()  # the VAE keeps state while it runs
         self._background = ThreadPoolExecutor(1, "visualgen")
@@ -114,11 +125,18 @@ class VisualGen:
         if not all(isinstance(prompt, str) for prompt in prompts):
             raise RequestError("a prompt must be a string; pass a JSON prompt through json.dumps")
         self._running()
-        plans = [self._service.admit(prompt, params or VisualGenParams()) for prompt in prompts]
-        request_id = next(self._ids)
+        params, request_id = params or VisualGenParams(), next(self._ids)
         if isinstance(inputs, str):
-            return request_id, lambda: self._run(request_id, plans[0], on_step)
+            plan = self._service.admit(inputs, params)
+            return request_id, lambda: self._run(request_id, plan, on_step)
+        plans = [self._admit_item(prompt, params) for prompt in prompts]
         return request_id, lambda: [self._try(request_id, plan, on_step) for plan in plans]
+
+    def _admit_item(self, prompt: str, params: VisualGenParams) -> Plan | GuardrailError:
+        try:
+            return self._service.admit(prompt, params)
+        except GuardrailError as error:  # one blocked prompt must not cost the rest of its list
+            return error
 
     def _running(self) -> Runner:
         if self._runner is None:
@@ -132,8 +150,10 @@ class VisualGen:
             log.warning("%s", warning)
         return make_output(request_id, frames, receipt)
 
-    def _try(self, request_id: int, plan: Plan, on_step: OnStep | None) -> VisualGenOutput:
+    def _try(self, request_id: int, plan: Plan | GuardrailError, on_step: OnStep | None) -> VisualGenOutput:
+        if isinstance(plan, GuardrailError):
+            return VisualGenOutput(request_id, error=str(plan))
         try:
             return self._run(request_id, plan, on_step)
-        except GenerationError as error:
+        except (GenerationError, GuardrailError) as error:
             return VisualGenOutput(request_id, error=str(error))

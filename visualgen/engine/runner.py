@@ -10,9 +10,11 @@ from visualgen.attention.select import select_kernel
 from visualgen.config.support import idle_keys, refuse_unbuilt
 from visualgen.errors import CheckpointError, ConfigError, GenerationError
 from visualgen.models.cosmos3.pipeline import Cosmos3Pipeline, OnStep
+from visualgen.models.guardrail import Networks
 from visualgen.request.plan import Plan
 from visualgen.request.receipt import Receipt, Stopwatch, start_receipt
 from visualgen.request.service import Service
+from visualgen.request.warm_up import plan_warm_up
 
 log = logging.getLogger(__name__)
 
@@ -36,6 +38,8 @@ class Runner:
             log.info("Config: %s", note)
         if self.kernel.fallback:
             log.warning("%s", self.kernel.fallback)
+        service.policy.announce(toy_model=bool(self.checkpoint.profile.vocabulary))
+        self.networks = Networks(self.device) if service.policy.networks else None
         log.info("Loading %s on %s, with %s attention", self.checkpoint.name, self.device, self.kernel.name)
         if sigmas := self.checkpoint.sigmas:
             log.info("Distilled Cosmos3 checkpoint: fixed %d-step schedule %s", len(sigmas), list(sigmas))
@@ -43,7 +47,10 @@ class Runner:
             self.pipeline = Cosmos3Pipeline(self.checkpoint, self.device, self.dtype, self.kernel.run)
         except torch.OutOfMemoryError as error:
             raise CheckpointError(f"the weights of {self.checkpoint.name} do not fit on the GPU: {error}") from None
-        for plan in service.warm_up_plans():
+        plans, problems = plan_warm_up(args.compilation_config, self.checkpoint)
+        for problem in problems:
+            log.warning("Skipping the warm-up shape %s", problem)
+        for plan in plans:
             started = time.perf_counter()
             self.run(plan)
             log.info(
@@ -66,10 +73,19 @@ class Runner:
         }
         if self.kernel.fallback:
             receipt["warnings"].append(self.kernel.fallback)
-        watch = Stopwatch(receipt)
+        networks, watch = self.networks if plan.use_guardrails else None, Stopwatch(receipt)
+        if networks:
+            receipt["guardrail"].append(networks.check_text(plan))
+            watch.lap("text_guardrail")
         try:
             frames = self.pipeline.generate(plan, receipt, on_step)
         except (torch.OutOfMemoryError, MemoryError) as error:
             raise GenerationError(f"out of memory: try a smaller size or fewer frames ({error})") from None
         watch.lap("generation")
+        if networks:
+            frames, stage = networks.blur_faces(frames)
+            receipt["guardrail"].append(stage)
+            if stage["altered"]:
+                receipt["warnings"].append(f"face blur altered {len(stage['altered'])} of {len(frames)} frames")
+            watch.lap("face_blur")
         return frames, receipt

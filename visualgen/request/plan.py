@@ -1,6 +1,7 @@
 """A request with every default filled in and every conflict refused."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from visualgen.media.images import InputImage
 
@@ -28,6 +29,7 @@ class Plan:
     negative_text: str
     image: InputImage | None
     warnings: tuple[str, ...]
+    guardrail: tuple[dict[str, Any], ...] = ()  # the stages that it has passed
 
     @property
     def task(self) -> str:

@@ -3,13 +3,14 @@
 import json
 import math
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 from visualgen.errors import RequestError
-from visualgen.files import PathLike, parse_json, read_text
+from visualgen.files import PathLike, compact, parse_json, read_text
 
 MAX_PROMPT_CHARACTERS = 100_000
 ASPECT_RATIOS = ((1, 1), (4, 3), (3, 4), (16, 9), (9, 16))
@@ -33,9 +34,19 @@ def as_object(prompt: str) -> dict[str, Any] | None:
     return parse_json(prompt) if looks_like_json(prompt) else None
 
 
-def compact(prompt: str | dict[str, Any]) -> str:
-    """A prompt as it travels: always one string."""
-    return prompt if isinstance(prompt, str) else json.dumps(prompt, separators=(",", ":"))
+def chat_turns(text: str, output_type: str, use_system_prompt: bool) -> list[dict[str, str]]:
+    system = {"role": "system", "content": system_prompt(output_type)}
+    return [system] * use_system_prompt + [{"role": "user", "content": text}]
+
+
+def vocabulary_warnings(understood: list[str], vocabulary: dict[str, tuple[str, ...]]) -> Iterator[str]:
+    if not understood:
+        known = "; ".join(", ".join(words) for words in vocabulary.values())
+        yield f"the model understood no word of the prompt. It knows: {known}"
+    for attribute, words in vocabulary.items():
+        # "still" can stand beside another motion: a rock falls while the car stands still.
+        if len(named := [word for word in understood if word in words and word != "still"]) > 1:
+            yield f"the prompt names more than one {attribute} ({', '.join(named)}), and the model can draw only one"
 
 
 def read_prompt(path: PathLike) -> str:

@@ -31,7 +31,7 @@ def blank_receipt() -> Receipt:
 def start_receipt(plan: Plan, checkpoint: Checkpoint) -> Receipt:
     """All that is known before the model runs."""
     request = {field.name: getattr(plan, field.name) for field in dataclasses.fields(plan)}
-    for internal in ("prompt_text", "negative_text", "image", "warnings"):
+    for internal in ("prompt_text", "negative_text", "image", "warnings", "guardrail"):
         del request[internal]
     image = plan.image
     return blank_receipt() | {
@@ -43,7 +43,7 @@ def start_receipt(plan: Plan, checkpoint: Checkpoint) -> Receipt:
         "request": {"task": plan.task, **request, "guidance_interval": list(plan.guidance_interval)},
         "input_image": image
         and {"sha256": image.sha256, "size": [*image.size], "crop": [*image.crop], "conversions": [*image.conversions]},
-        "guardrail": [],
+        "guardrail": list(plan.guardrail),
         "warnings": list(plan.warnings),
     }
 

@@ -3,7 +3,7 @@
 The server's HTTP process and the Python API both start here, so they refuse the same things.
 """
 
-import logging
+import dataclasses
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -12,14 +12,13 @@ from visualgen.checkpoint.cosmos3 import Checkpoint, open_checkpoint
 from visualgen.checkpoint.locate import BUNDLED
 from visualgen.config.args import ConfigLike, VisualGenArgs, load_config
 from visualgen.config.support import refuse_unbuilt
-from visualgen.errors import ConfigError, RequestError
+from visualgen.errors import ConfigError
 from visualgen.files import PathLike
+from visualgen.guardrail.policy import Policy
 from visualgen.hints import quote
 from visualgen.request.params import VisualGenParams
 from visualgen.request.plan import Plan
 from visualgen.request.resolve import resolve
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -27,9 +26,15 @@ class Service:
     checkpoint: Checkpoint
     args: VisualGenArgs
     device: str | None  # None: CUDA if torch finds it
+    policy: Policy
 
     def admit(self, prompt: str, params: VisualGenParams) -> Plan:
-        return resolve(prompt, params, self.checkpoint)
+        plan = resolve(prompt, params, self.checkpoint)
+        if self.policy.applies(plan.use_guardrails):
+            return dataclasses.replace(plan, guardrail=(self.policy.screen(prompt, params.negative_prompt),))
+        asked = (params.extra_params or {}).get("use_guardrails")
+        idle = ("use_guardrails has no effect, as the guardrail was turned off at start-up",) if asked else ()
+        return dataclasses.replace(plan, use_guardrails=False, warnings=plan.warnings + idle)
 
     def notes(self) -> Iterator[str]:
         name = self.checkpoint.name
@@ -38,30 +43,11 @@ class Service:
         if self.args.revision and not self.checkpoint.location.commit:
             yield f"revision: {quote(self.args.revision)} is idle, as {name} is not a Hub id"
 
-    def warm_up_plans(self) -> Iterator[Plan]:
-        """Each resolution at each length. As upstream, a shape that the model refuses only warns."""
-        config, default = self.args.compilation_config, self.checkpoint.profile.video.shape
-        resolutions = [(default.height, default.width)] if config.resolutions is None else config.resolutions
-        lengths = [default.num_frames] if config.num_frames is None else config.num_frames
-        steps = None if self.checkpoint.distilled else 2
-        for height, width in [] if config.skip_warmup else resolutions:
-            for frames in lengths:
-                try:
-                    if min(width, height, frames) < 1:
-                        raise RequestError("sizes must be positive")
-                    params = VisualGenParams(
-                        width=width, height=height, num_frames=frames, num_inference_steps=steps, seed=0
-                    )
-                    yield resolve("warm-up", params, self.checkpoint)
-                except RequestError as error:
-                    reason = str(error).rpartition("\n  - ")[2]
-                    log.warning("Skipping the warm-up shape [%d, %d] x %d frames: %s", height, width, frames, reason)
 
-
-def open_service(model: PathLike, config: ConfigLike = None, device: str | None = None) -> Service:
+def open_service(model: PathLike, config: ConfigLike, device: str | None, policy: Policy) -> Service:
     args = load_config(config)
     device = device or os.environ.get("VISUALGEN_DEVICE") or ("cpu" if model in BUNDLED else None)
     if device not in ("cpu", "cuda", None):
         raise ConfigError(f"the device must be cpu or cuda (got {quote(device)}); CUDA_VISIBLE_DEVICES picks the GPU")
     refuse_unbuilt(args, device)
-    return Service(open_checkpoint(model, args.revision), args, device)
+    return Service(open_checkpoint(model, args.revision), args, device, policy)

@@ -1,13 +1,17 @@
 """Errors as HTTP replies: upstream's flat body, with OpenAI's `error` object inside it."""
 
 import json
+import logging
 from collections.abc import Mapping
 from typing import Any
 
 from fastapi import Request, Response
 from starlette.exceptions import HTTPException
 
-from visualgen.errors import RequestError, ServerError
+from visualgen.errors import GuardrailError, RequestError, ServerError
+from visualgen.hints import printable
+
+log = logging.getLogger(__name__)
 
 TYPES = {404: "NotFoundError", 500: "InternalServerError", 501: "NotImplementedError", 503: "ServiceUnavailableError"}
 
@@ -28,6 +32,8 @@ def error_reply(request: Request, error: Exception) -> Response:
     else:
         status = error.status if isinstance(error, RequestError) else 503 if isinstance(error, ServerError) else 500
         message = str(error)
+    if isinstance(error, GuardrailError):  # upstream reports a block in its log, so people look there
+        log.warning("%s", printable(" ".join(message.split())))
     if status in (500, 501):  # the same request would fail again, at the same cost
         headers = {"x-should-retry": "false"}
     detail = {"message": message, "type": TYPES.get(status, "BadRequestError"), "param": None, "code": status}

@@ -15,6 +15,7 @@ from visualgen.models.cosmos3.sampling import FixedSchedule, Predict, UniPCSched
 from visualgen.models.cosmos3.vae import Autoencoder, psnr
 from visualgen.models.cosmos3.weights import load_transformer
 from visualgen.request.plan import Plan
+from visualgen.request.prompts import vocabulary_warnings
 from visualgen.request.receipt import Receipt, Stopwatch
 
 
@@ -60,7 +61,7 @@ class Cosmos3Pipeline:
             understood = receipt["prompt"]["understood"] = text.understood_words(
                 self.tokenizer, tokens["prompt"], vocabulary
             )
-            receipt["warnings"] += text.vocabulary_warnings(understood, vocabulary)
+            receipt["warnings"] += vocabulary_warnings(understood, vocabulary)
         return [found.ids for found in tokens.values()]
 
     def predictor(self, ids: list[int], plan: Plan) -> Predict:

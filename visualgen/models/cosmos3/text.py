@@ -1,6 +1,5 @@
 """From a plan's text to token ids."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,7 +8,7 @@ from transformers import AutoTokenizer
 
 from visualgen.errors import CheckpointError
 from visualgen.request.plan import Plan
-from visualgen.request.prompts import system_prompt
+from visualgen.request.prompts import chat_turns
 
 VISION_START = "<|vision_start|>"
 
@@ -31,8 +30,7 @@ def load_tokenizer(folder: Path) -> Any:
 
 
 def tokenize(tokenizer: Any, text: str, plan: Plan) -> Tokens:
-    turns = [{"role": "system", "content": system_prompt(plan.output_type)}] * plan.use_system_prompt
-    turns.append({"role": "user", "content": text})
+    turns = chat_turns(text, plan.output_type, plan.use_system_prompt)
     ids = tokenizer.apply_chat_template(
         turns, add_generation_prompt=True, add_vision_id=False, return_dict=True
     ).input_ids
@@ -44,13 +42,3 @@ def tokenize(tokenizer: Any, text: str, plan: Plan) -> Tokens:
 def understood_words(tokenizer: Any, tokens: Tokens, vocabulary: dict[str, tuple[str, ...]]) -> list[str]:
     known = {word for words in vocabulary.values() for word in words}
     return [token for token in tokenizer.convert_ids_to_tokens(tokens.ids) if token in known]
-
-
-def vocabulary_warnings(understood: list[str], vocabulary: dict[str, tuple[str, ...]]) -> Iterator[str]:
-    if not understood:
-        known = "; ".join(", ".join(words) for words in vocabulary.values())
-        yield f"the model understood no word of the prompt. It knows: {known}"
-    for attribute, words in vocabulary.items():
-        # "still" can stand beside another motion: a rock falls while the car stands still.
-        if len(named := [word for word in understood if word in words and word != "still"]) > 1:
-            yield f"the prompt names more than one {attribute} ({', '.join(named)}), and the model can draw only one"

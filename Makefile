@@ -1,0 +1,44 @@
+# Every target first builds .venv if it is missing or out of date.
+PYTHON ?= python3
+BIN := $(CURDIR)/.venv/bin
+export PATH := $(BIN):$(PATH)
+
+INSTALLED := .venv/installed
+EXECUTE := $(BIN)/jupyter nbconvert --execute --to notebook --output-dir outputs/notebooks
+
+.PHONY: demo lab test test-slow lint notebooks gallery install
+
+demo: $(INSTALLED)
+	$(EXECUTE) cookbooks/0[123]_*.ipynb
+	@echo "Made outputs/blue_robot.png and outputs/rockfall.mp4. The executed notebooks are in outputs/notebooks."
+
+lab: $(INSTALLED)
+	$(BIN)/jupyter lab --ServerApp.root_dir=. --FileContentsManager.preferred_dir=cookbooks
+
+test: lint notebooks
+	$(BIN)/pytest -q
+
+test-slow: $(INSTALLED)
+	$(BIN)/pytest -q -m slow
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+
+notebooks: $(INSTALLED)
+	$(EXECUTE) cookbooks/*.ipynb
+
+# The README's pictures.
+gallery: demo
+	cp outputs/contact_sheet.png outputs/clips.gif assets/gallery/
+
+install: $(INSTALLED)
+
+# Installing also compiles the C++ kernel.
+$(INSTALLED): pyproject.toml setup.py constraints.txt $(wildcard visualgen/kernels/csrc/*)
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("visualgen needs Python 3.11 or newer: try make PYTHON=python3.11")'
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[notebooks,test]"
+	touch $@

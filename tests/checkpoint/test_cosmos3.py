@@ -1,0 +1,87 @@
+import fnmatch
+import shutil
+
+import huggingface_hub
+import pytest
+
+import visualgen as vg
+from tests.helpers import IMAGE, copy_model, edit_json
+from visualgen.checkpoint.cosmos3 import open_checkpoint
+
+SCHEDULER = "scheduler/scheduler_config.json"
+
+
+def test_the_student_is_declared_as_nvidias():
+    checkpoint = open_checkpoint("pocket-4step")
+    assert checkpoint.sigmas == (1.0, 0.9375, 0.8333333333333334, 0.625)
+    assert checkpoint.use_system_prompt and checkpoint.scheduler["fixed_step_requires_explicit_sigmas"]
+    assert not open_checkpoint("pocket").distilled
+
+
+def test_the_system_prompt_is_off_unless_declared(tmp_path):
+    folder = copy_model("pocket-4step", tmp_path)
+    edit_json(folder / "model_index.json", default_use_system_prompt=...)
+    assert not open_checkpoint(folder).use_system_prompt
+
+
+@pytest.mark.parametrize(
+    ("file", "changes", "message"),
+    [
+        (SCHEDULER, {"_class_name": "DDIMScheduler"}, "the scheduler must be"),
+        (SCHEDULER, {"_class_name": ...}, "t_list needs FlowMatch"),
+        (SCHEDULER, {"fixed_step_sampler_config": ...}, "needs fixed_step_sampler_config.t_list"),
+        (SCHEDULER, {"_class_name": ..., "fixed_step_sampler_config": ...}, "needs fixed_step_sampler_config.t_list"),
+        (SCHEDULER, {"stochastic_sampling": False}, "stochastic_sampling"),
+        (SCHEDULER, {"fixed_step_sampler_config": {"sample_type": "ode", "t_list": [1]}}, "'sde'"),
+        (SCHEDULER, {"fixed_step_sampler_config": {"t_list": [0.5, 1]}}, "must descend"),
+        (SCHEDULER, {"fixed_step_sampler_config": {"t_list": [1000, 500]}}, "must descend"),
+        (SCHEDULER, {"shift": 3.0}, "shift would move"),
+        (SCHEDULER, {"use_karras_sigmas": True}, "use_karras_sigmas would move"),
+        ("transformer/config.json", {"hidden_act": "relu2"}, "distilled Cosmos3-Edge"),
+        ("transformer/config.json", {"quantization_config": {"quant_algo": "FP8"}}, "not built yet"),
+        ("model_index.json", {"_class_name": "WanPipeline", "transformer": ...}, "only Cosmos3"),
+        ("visualgen.json", {"format": 2}, "format"),
+    ],
+)
+def test_declarations_that_would_sample_wrongly_are_refused(tmp_path, file, changes, message):
+    folder = copy_model("pocket-4step", tmp_path)
+    edit_json(folder / file, **changes)
+    with pytest.raises(vg.CheckpointError, match=message):
+        open_checkpoint(folder)
+
+
+def test_wrong_names(tmp_path):
+    with pytest.raises(vg.CheckpointError, match="did you mean 'pocket-4step'"):
+        open_checkpoint("pocket_4step")
+    with pytest.raises(vg.CheckpointError, match="there is no folder"):
+        open_checkpoint(tmp_path / "absent")
+    with pytest.raises(vg.CheckpointError, match=r"model_index\.json"):
+        open_checkpoint(tmp_path)
+
+
+def test_a_hub_model_is_checked_before_its_weights_are_fetched_at_the_same_commit(tmp_path, monkeypatch):
+    source, snapshot, revisions = vg.checkpoint_path("pocket-4step"), tmp_path / "c0ffee", []
+
+    def snapshot_download(repo, revision, allow_patterns):
+        revisions.append(revision)
+        for name in (path.relative_to(source) for path in source.rglob("*.*")):
+            if any(fnmatch.fnmatch(str(name), pattern) for pattern in allow_patterns):
+                (snapshot / name).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copy(source / name, snapshot / name)
+        return str(snapshot)
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", snapshot_download)
+    assert open_checkpoint("team/model").distilled and not list(snapshot.rglob("*.safetensors"))
+    with vg.VisualGen("team/model", {"revision": "v2"}) as engine:
+        receipt = engine.generate("a car", vg.VisualGenParams(extra_params=IMAGE)).receipt
+    assert revisions == [None, "v2", "c0ffee"]
+    assert receipt["model"] == {"name": "team/model", "revision": "c0ffee", "distilled": True}
+
+
+def test_a_hub_failure_names_both_readings(monkeypatch):
+    def gated(*arguments, **options):
+        raise OSError("401 gated")
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", gated)
+    with pytest.raises(vg.CheckpointError, match=r"no folder .*team/model.*Hub.*401 gated"):
+        open_checkpoint("team/model")

@@ -1,0 +1,109 @@
+import math
+import struct
+import zlib
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image, ImageCms
+
+import visualgen as vg
+from tests.helpers import file_bytes
+from visualgen.media.images import load_image, portable_image
+
+COLOURS = np.array([[(255, 0, 0), (0, 255, 0)], [(0, 0, 255), (128, 128, 128)]], np.uint8)
+PICTURE = Image.fromarray(COLOURS.repeat(32, 0).repeat(48, 1))
+GREY = np.asarray(PICTURE.convert("L"))
+
+
+def corners(data):
+    return load_image(data, 96, 64).pixels[16::32, 24::48].astype(int)
+
+
+@pytest.mark.parametrize(
+    ("mode", "format"),
+    [("RGB", name) for name in ("PNG", "JPEG", "WEBP", "BMP", "TIFF", "GIF")]
+    + [("RGBA", "PNG"), ("P", "PNG"), ("CMYK", "JPEG"), ("CMYK", "TIFF")],
+)
+def test_modes_and_formats_keep_their_colours(mode, format):
+    data = file_bytes(PICTURE.quantize(4) if mode == "P" else PICTURE.convert(mode), format)
+    assert abs(corners(data) - COLOURS).max() <= 3
+    assert abs(corners(portable_image(data)) - COLOURS).max() <= 3
+
+
+@pytest.mark.parametrize("pixels", [GREY, GREY.astype(np.uint16) * 257], ids=["8-bit", "16-bit"])
+def test_grey(pixels):
+    assert np.array_equal(load_image(file_bytes(pixels), 96, 64).pixels, np.stack([GREY] * 3, axis=2))
+
+
+@pytest.mark.parametrize(
+    ("tag", "turn"), [(3, Image.ROTATE_180), (6, Image.ROTATE_90), (8, Image.ROTATE_270), (2, Image.FLIP_LEFT_RIGHT)]
+)
+def test_a_cameras_orientation_is_applied(tag, turn):
+    exif = Image.Exif()
+    exif[0x0112] = tag
+    assert abs(corners(file_bytes(PICTURE.transpose(turn), "JPEG", exif=exif)) - COLOURS).max() <= 3
+
+
+def test_transparency_is_laid_on_white():
+    image = load_image(file_bytes(Image.new("RGBA", (96, 64), (255, 0, 0, 128))), 96, 64)
+    assert image.pixels[0, 0].tolist() == [255, 127, 127] and "white" in image.conversions[0]
+    assert corners(file_bytes(Image.new("P", (96, 64)), transparency=0)).min() == 255
+
+
+def test_a_colour_profile_is_applied_or_named_as_unusable():
+    srgb, lab = ImageCms.createProfile("sRGB"), ImageCms.ImageCmsProfile(ImageCms.createProfile("LAB"))
+    stored = ImageCms.profileToProfile(Image.new("RGB", (96, 64), (200, 90, 60)), srgb, lab, outputMode="LAB")
+    assert abs(corners(file_bytes(stored, "TIFF", icc_profile=lab.tobytes())) - (200, 90, 60)).max() <= 3
+    assert "unusable" in load_image(file_bytes(PICTURE, icc_profile=b"junk"), 96, 64).conversions[0]
+
+
+@given(st.integers(8, 300), st.integers(8, 300))
+def test_resizing_is_upstreams_lanczos_cover_and_centre_crop(width, height):
+    source = Image.fromarray(np.random.default_rng(0).integers(256, size=(height, width, 3), dtype=np.uint8))
+    scale = max(96 / width, 64 / height)
+    covering = np.asarray(source.resize((math.ceil(width * scale), math.ceil(height * scale)), Image.LANCZOS))
+    top, left = (covering.shape[0] - 64) // 2, (covering.shape[1] - 96) // 2
+    assert np.array_equal(load_image(file_bytes(source), 96, 64).pixels, covering[top : top + 64, left : left + 96])
+
+
+def claiming(side):
+    """A tiny PNG whose header claims to be huge."""
+    data = bytearray(file_bytes(PICTURE))
+    data[16:24] = struct.pack(">II", side, side)
+    data[29:33] = struct.pack(">I", zlib.crc32(data[12:29]))
+    return bytes(data)
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        (b"", "not a recognized image"),
+        (b"<html>", "not a recognized image"),
+        (file_bytes(PICTURE)[:100], "could not be decoded"),
+        (claiming(9000), "64,000,000 pixels"),
+        (claiming(100_000), "64,000,000 pixels"),
+        (file_bytes(PICTURE, "GIF", save_all=True, append_images=[PICTURE.rotate(180)]), "several frames"),
+        (file_bytes(GREY.astype(np.float32), "TIFF"), "32-bit"),
+        (file_bytes(Image.new("RGB", (1, 60_000))), "too thin"),
+    ],
+    ids=range(8),
+)
+def test_refusals(data, message):
+    with pytest.raises(vg.RequestError, match=message):
+        load_image(data, 96, 64)
+
+
+@given(
+    st.sampled_from(["PNG", "JPEG", "WEBP", "TIFF", "BMP"]),
+    st.lists(st.tuples(st.integers(0, 200), st.integers(0, 255)), max_size=4),
+)
+def test_damaged_files_load_or_are_refused(format, damage):
+    data = bytearray(file_bytes(PICTURE, format))
+    for place, value in damage:
+        data[place % len(data)] = value
+    try:
+        assert load_image(bytes(data), 96, 64).pixels.shape == (64, 96, 3)
+    except vg.RequestError as error:
+        assert "image" in str(error)

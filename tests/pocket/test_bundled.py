@@ -1,0 +1,105 @@
+"""The shipped weights. The full measurement, on 200 scenes, is the slow test at the end."""
+
+import json
+
+import numpy as np
+import pytest
+from typer.testing import CliRunner
+
+import visualgen as vg
+from tests.helpers import ROOT
+from visualgen.models.cosmos3.text import load_tokenizer
+from visualgen.pocket import evaluate
+from visualgen.pocket.__main__ import app
+from visualgen.pocket.judge import judge
+from visualgen.pocket.render import draw_landscape, draw_subject, to_frames
+from visualgen.pocket.words import SYNONYMS, token_ids
+from visualgen.pocket.world import Scene
+from visualgen.request.prompts import default_negative_prompt, read_prompt, system_prompt
+
+
+@pytest.fixture(scope="module")
+def tokenizer():
+    return load_tokenizer(vg.checkpoint_path("pocket") / "text_tokenizer")
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("A CRIMSON sedan at dusk, under a blue sky", "red car sunset"),
+        ("a car, a car and a car", "car"),
+        ("scarred cartoon daybreak", ""),
+        ("the robot on the left walks from left to right", "robot right"),
+        ('{"top_left": "a\\nwhite van"}', "white truck"),
+        (read_prompt(ROOT / "assets/prompts/rockfall.json"), "red still sunset rock car"),
+        (default_negative_prompt() + system_prompt("video") + " The video is 1.4 seconds long.", ""),
+    ],
+    ids=range(7),
+)
+def test_the_tokenizer_keeps_the_words_that_matter(tokenizer, text, words):
+    assert tokenizer.tokenize(text) == words.split()
+
+
+def test_each_synonym_leads_to_its_word(tokenizer):
+    for word, others in SYNONYMS.items():
+        assert all(tokenizer.tokenize(other.replace("?", "")) == [word] for other in others.split("|")), word
+
+
+def test_training_saw_the_ids_that_serving_makes(tokenizer):
+    turns = [{"role": "system", "content": system_prompt("image")}, {"role": "user", "content": "a red car"}]
+    assert (
+        tokenizer.apply_chat_template(turns, add_generation_prompt=True).input_ids
+        == token_ids(["red", "car"], system=True)[:-2]
+    )
+
+
+def test_both_models_fit_in_25_mb():
+    assert sum(path.stat().st_size for path in vg.checkpoint_path("pocket").parent.rglob("*.*")) < 25e6
+
+
+def test_the_judge_on_true_and_altered_renders():
+    assert min(evaluate.score_judge(evaluate.unseen_scenes(100)).values()) >= 0.99
+
+
+def test_the_judge_counts_subjects_and_rejects_noise():
+    scenes = [Scene("robot", "red", "day", "still", x, 56, 35, 0.5, 35, 0, 50) for x in (28, 68)]
+    canvas, counts = draw_landscape(scenes[0]), []
+    for scene in scenes:
+        counts.append(judge(to_frames(canvas)).count)
+        draw_subject(canvas, scene)
+    assert [*counts, judge(to_frames(canvas)).count] == [0, 1, 2]
+    assert not judge(np.random.default_rng(0).integers(256, size=(64, 96, 3), dtype=np.uint8)).matches()
+
+
+def test_a_sample_of_the_students_work(student):
+    scenes = evaluate.unseen_scenes(20)
+    assert evaluate.score_stills(student.generate, scenes)["all_right"] >= 0.8
+    assert evaluate.score_clips(student.generate, scenes)["motion_right"] >= 0.8
+
+
+def test_the_teachers_negative_prompt_steers(teacher):
+    def colours(negative):
+        params = {"negative_prompt": negative, "num_inference_steps": 10, "extra_params": {"output_type": "image"}}
+        return [
+            judge(teacher.generate("a car by day", vg.VisualGenParams(seed=n, **params)).image[0]).colour
+            for n in range(16)
+        ]
+
+    plain = colours("")
+    commonest = max(set(plain) - {"unclear"}, key=plain.count)
+    assert colours(commonest).count(commonest) < plain.count(commonest)
+
+
+@pytest.mark.slow
+def test_the_targets():
+    report = json.loads(CliRunner().invoke(app, ["evaluate"], catch_exceptions=False).stdout)
+    print(json.dumps(report, indent=2))
+    vae, stills, clips = report["vae"], report["student: text-to-image"], report["student: image-to-video"]
+    assert vae["psnr"] >= 32 and vae["last_frame"] >= vae["first_frame"] - 2
+    assert min(report["judge"].values()) >= 0.99
+    assert min(stills["all_right"], clips["all_right"], clips["motion_right"]) >= 0.9
+    assert stills["all_right"] >= report["teacher, 4 unguided steps: text-to-image"]["all_right"] + 0.1
+    assert all(
+        clips[key] >= report["teacher, 4 unguided steps: image-to-video"][key] for key in ("all_right", "motion_right")
+    )
+    assert stills["spread"] >= 0.5

@@ -1,0 +1,172 @@
+import base64
+import http.client
+import io
+import json
+import re
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import requests
+from PIL import Image
+
+import visualgen as vg
+from tests.helpers import FIRST_FRAME, IMAGE, INT8
+from visualgen.media.video import decode_video, encode_mp4
+from visualgen.server.recent import Recent
+
+SYNC, IMAGES = "/v1/videos/sync", "/v1/images/generations"
+PNG = FIRST_FRAME.read_bytes()
+BASE64 = base64.b64encode(PNG).decode()
+CAR = {"prompt": "a red car", "seed": 0}
+
+
+@pytest.fixture
+def post(student_server):
+    return lambda route, **options: requests.post(student_server.url + route, **options)
+
+
+def receipt_of(reply):
+    return requests.get(re.sub("/v1/.*", f"/v1/receipts/{reply.headers['x-receipt-id']}", reply.url)).json()
+
+
+def test_health_and_models(student_server):
+    health = requests.get(f"{student_server.url}/health")
+    assert (health.status_code, health.content) == (200, b"")
+    (model,) = requests.get(f"{student_server.url}/v1/models").json()["data"]
+    assert (model["id"], model["object"]) == ("pocket-4step", "model")
+
+
+def test_the_default_image_reply_is_a_url_to_the_engines_own_pixels(post):
+    reply = post(IMAGES, json=CAR | {"negative_prompt": None, "size": "auto"})
+    (item,) = reply.json()["data"]
+    assert item | {"url": ""} == {"b64_json": None, "url": "", "path": None, "revised_prompt": "a red car"}
+    assert reply.json()["size"] == "96x64" and re.search(r"/v1/images/image_[0-9a-f]{32}/content\?i=0$", item["url"])
+    assert re.fullmatch(r"generation;dur=[\d.]+, denoise;dur=[\d.]+, total;dur=[\d.]+", reply.headers["server-timing"])
+    with vg.VisualGen("pocket-4step", INT8) as engine:
+        wanted = engine.generate("a red car", vg.VisualGenParams(seed=0, extra_params=IMAGE)).image[0]
+    assert np.array_equal(Image.open(io.BytesIO(requests.get(item["url"]).content)), wanted)
+    assert receipt_of(reply)["kernels"]["attention"].startswith("int8-cpu")
+
+
+@pytest.mark.parametrize("format", ["webp", "jpeg"])
+def test_image_formats(post, format):
+    content = requests.get(post(IMAGES, json=CAR | {"format": format}).json()["data"][0]["url"])
+    assert (
+        content.headers["content-type"] == f"image/{format}"
+        and Image.open(io.BytesIO(content.content)).format == format.upper()
+    )
+
+
+def test_every_spelling_of_an_image_reference_gives_the_same_clip(post):
+    typed = {"content": BASE64, "format": "base64", "role": "first_frame"}
+    replies = [
+        post(SYNC, json=CAR | {"image_reference": typed}),
+        post(SYNC, json=CAR | {"image_reference": [typed]}),
+        post(SYNC, json=CAR | {"input_reference": f"data:image/png;base64,{BASE64}"}),
+        post(SYNC, data=CAR | {"size": "", "extra_params": "{}"}, files={"image_reference": PNG}),
+        post(SYNC, data=CAR, files={"image_reference": (None, json.dumps(typed))}),
+        post(
+            "/v1/videos/generations",
+            data=CAR | {"seed": [5, 0]},
+            files={"input_reference": ("a.mp4", PNG, "video/mp4")},
+        ),
+    ]
+    assert {reply.status_code for reply in replies} == {200} and len({reply.content for reply in replies}) == 1
+    assert re.fullmatch(r'attachment; filename="video_[0-9a-f]{32}_0\.mp4"', replies[0].headers["content-disposition"])
+    assert receipt_of(replies[0])["request"]["task"] == "image-to-video"
+
+
+def test_seconds_sizes_and_idle_fields(post):
+    reply = post(
+        SYNC, json=CAR | {"seconds": 1.5, "fps": 8, "size": "96x64", "width": 64, "height": 32, "model": "other"}
+    )
+    assert decode_video(reply.content).shape == (9, 32, 64, 3)
+    warnings = " ".join(receipt_of(reply)["warnings"])
+    assert all(text in warnings for text in ("from 12 to 9", "size has no effect", "'other' was asked for"))
+
+
+def upload(data, name="image_reference"):
+    return {"data": CAR, "files": {name: data}}
+
+
+def raw(data, kind="application/json"):
+    return {"data": data, "headers": {"content-type": kind}}
+
+
+BAD = [
+    (SYNC, {"json": CAR | {"guidance_scale": 6.0}}, 400, "guidance_scale must be 1.0 or left unset (got 6.0)"),
+    (SYNC, {"json": CAR | {"guidance_scale": 0}}, 422, "guidance_scale: "),
+    (SYNC, {"json": CAR | {"flow_shift": None}}, 422, "Unknown request field 'flow_shift'; it belongs in extra_params"),
+    (SYNC, {"json": CAR | {"n": 1}}, 422, "Unknown request field 'n'"),
+    (SYNC, {"json": CAR | {"width": 96}}, 422, "width and height must be sent together"),
+    (SYNC, {"json": CAR | {"size": "96*64"}}, 422, "size: "),
+    (SYNC, {"json": CAR | {"size": "100x64"}}, 400, "try 96x64 or 104x64"),
+    (SYNC, {"json": CAR | {"seed": 2**64}}, 422, "seed: "),
+    (SYNC, {"json": CAR | {"seed": True}}, 422, "seed: "),
+    (SYNC, {"json": CAR | {"seconds": 0.01}}, 400, "Derived frame count"),
+    (SYNC, {"json": CAR | {"fps": 8, "frame_rate": 9}}, 422, "one field"),
+    (SYNC, {"json": CAR | {"fps": 1e-9}}, 400, "frame_rate must be from"),
+    (SYNC, {"json": CAR | {"format": "avi"}}, 400, "not built yet"),
+    (SYNC, {"json": CAR | {"response_format": "url"}}, 422, "response_format"),
+    (SYNC, {"json": CAR | {"response_format": "path"}}, 400, "not built yet"),
+    (SYNC, {"json": CAR | {"extra_params": IMAGE}}, 400, "/v1/images/generations"),
+    (SYNC, {"json": CAR | {"image_reference": BASE64}}, 422, "bare string"),
+    (SYNC, {"json": CAR | {"image_reference": {"content": str(FIRST_FRAME), "format": "path"}}}, 400, "no local paths"),
+    (SYNC, {"json": CAR | {"input_reference": {"content": str(FIRST_FRAME), "format": "path"}}}, 400, "no local paths"),
+    (SYNC, {"json": CAR | {"input_reference": "é"}}, 400, "not valid base64"),
+    (SYNC, {"json": {"prompt": {"subjects": []}}}, 422, "prompt: "),
+    (SYNC, {"json": {"prompt": "\ud800"}}, 400, "not valid Unicode"),
+    (SYNC, {"json": {}}, 422, "prompt: Field required"),
+    (SYNC, {"json": []}, 400, "must be a JSON object"),
+    (SYNC, raw('{"prompt": '), 400, "must be a JSON object"),
+    (SYNC, raw('{"prompt": "a", "fps": NaN}'), 422, "fps: "),
+    (SYNC, raw("[" * 100_000), 400, "levels deep"),
+    (SYNC, raw("junk", "multipart/form-data"), 400, "multipart body"),
+    (SYNC, raw("junk", "multipart/form-data; boundary=x"), 400, "multipart body"),
+    (SYNC, {"data": CAR}, 400, "Unsupported content-type"),
+    (SYNC, upload(b""), 400, "not a recognized image"),
+    (SYNC, upload(PNG[:300]), 400, "could not be decoded"),
+    (SYNC, upload(encode_mp4(np.zeros((1, 16, 16, 3), np.uint8), 8), "input_reference"), 400, "video-to-video"),
+    (SYNC, upload((None, "[1]"), "extra_params"), 400, "'extra_params' must be a JSON object string"),
+    (SYNC, upload(b"blur", "negative_prompt"), 422, "must be a text part"),
+    (IMAGES, {"json": CAR | {"n": 2}}, 400, "not built yet"),
+    (IMAGES, {"json": CAR | {"output_format": "png"}}, 422, "did you mean 'format'"),
+    (IMAGES, upload(PNG), 400, "Unsupported content-type"),
+    ("/v1/images/edits", {}, 501, "Image editing is not supported"),
+    ("/v1/nothing", {}, 404, "/v1/nothing"),
+]
+
+
+@pytest.mark.parametrize(("route", "options", "status", "message"), BAD, ids=[case[3] for case in BAD])
+def test_a_bad_request_names_its_cause_and_the_next_one_works(post, route, options, status, message):
+    reply = post(route, **options)
+    body = reply.json()
+    assert (reply.status_code, body["code"], body["object"]) == (status, status, "error"), body
+    assert message in body["message"] and body["error"]["message"] == body["message"]
+    assert post(IMAGES, json=CAR).status_code == 200
+
+
+def test_an_oversized_body_is_refused_before_it_is_sent(student_server):
+    connection = http.client.HTTPConnection(student_server.url.removeprefix("http://"), timeout=30)
+    connection.request("POST", SYNC, headers={"content-type": "application/json", "content-length": str(1 << 30)})
+    assert connection.getresponse().status == 413
+    connection.close()
+
+
+def test_concurrent_requests_equal_serial_ones(student_server):
+    def make(seed):
+        return vg.Client(student_server.url).image("a robot", seed=seed).data
+
+    with ThreadPoolExecutor(6) as pool:
+        together = list(pool.map(make, range(6)))
+    assert together == [make(seed) for seed in range(6)] and len(set(together)) == 6
+
+
+def test_only_recent_results_are_kept(student_server):
+    recent = Recent(10)
+    for key in "abc":
+        recent.add(key, key.upper(), 4)
+    assert [recent.get(key) for key in "abc"] == [None, "B", "C"]
+    for route in ("receipts/receipt_0", "images/image_0/content"):
+        assert requests.get(f"{student_server.url}/v1/{route}").json()["type"] == "NotFoundError"

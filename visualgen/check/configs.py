@@ -1,0 +1,61 @@
+"""Checks a config: for our server, or with a GPU named, for trtllm-serve."""
+
+import shlex
+from pathlib import Path
+
+from visualgen.check import upstream
+from visualgen.check.gpus import Gpu
+from visualgen.check.report import Section
+from visualgen.checkpoint.cosmos3 import Checkpoint
+from visualgen.checkpoint.memory import DEFAULTS
+from visualgen.config import VisualGenArgs
+from visualgen.config.support import idle_keys, refuse_unbuilt
+from visualgen.errors import ConfigError
+from visualgen.files import parse_yaml, read_text
+from visualgen.request.warm_up import plan_warm_up
+
+
+def check_upstream(section: Section, path: Path, args: VisualGenArgs, checkpoint: Checkpoint | None, gpu: Gpu) -> None:
+    if not checkpoint:
+        section.notes.append("without --model, a base Cosmos3 with 8 KV heads of size 128 is assumed")
+    transformer = DEFAULTS | (checkpoint.transformer if checkpoint else {})
+    verdicts = list(upstream.judge_config(args, gpu, transformer, bool(checkpoint and checkpoint.distilled)))
+    for key, value in (parse_yaml(read_text(path)) or {}).items():
+        if value is None and key not in ("revision", "quant_config", "cache_config", "runtime_lora_config"):
+            verdicts.append(upstream.Verdict(key, upstream.REFUSED, "the section is empty; remove the line"))
+    for verdict in verdicts:
+        if verdict.outcome == upstream.EFFECTIVE:
+            section.notes.append(str(verdict))
+        elif verdict.outcome == upstream.UNKNOWN:
+            section.unknown.append(f"{verdict.key}: {verdict.reason}")
+        else:
+            section.fail(verdict, key=verdict.key, outcome=verdict.outcome)
+    outcomes = {verdict.outcome for verdict in verdicts} | {upstream.EFFECTIVE}
+    ranked = (upstream.REFUSED, upstream.NEVER, upstream.IDLE, upstream.UNKNOWN, upstream.EFFECTIVE)
+    section.facts["trtllm-serve"] = f"{next(outcome for outcome in ranked if outcome in outcomes)} on {gpu.name}"
+    if outcomes == {upstream.EFFECTIVE}:
+        location = checkpoint and checkpoint.location
+        model = (location.name if location.commit else str(location.folder)) if location else "MODEL"
+        section.facts["command"] = shlex.join(["trtllm-serve", model, "--visual_gen_args", str(path.absolute())])
+
+
+def check_config(path: Path, checkpoint: Checkpoint | None, gpu: Gpu | None) -> Section:
+    section = Section(str(path), "config")
+    try:
+        args = VisualGenArgs.from_yaml(path)
+    except ConfigError as error:
+        section.fail(str(error).removeprefix(f"{path}: "))
+        return section
+    device = "cuda" if gpu else "cpu"
+    try:
+        refuse_unbuilt(args, device)
+        section.notes += (f"visualgen on {device}: {note}" for note in idle_keys(args, device))
+    except ConfigError as error:
+        for line in str(error).splitlines():  # with a GPU named, the question is about trtllm-serve
+            (section.notes.append if gpu else section.fail)(f"visualgen refuses {line}")
+    if checkpoint:
+        for problem in plan_warm_up(args.compilation_config, checkpoint)[1]:
+            section.fail(f"compilation_config: cannot warm up {problem}")
+    if gpu:
+        check_upstream(section, path, args, checkpoint, gpu)
+    return section

@@ -1,0 +1,79 @@
+"""Sorts files into configs, prompts and images, and checks each."""
+
+from pathlib import Path
+
+from visualgen.check.configs import check_config
+from visualgen.check.gpus import Gpu
+from visualgen.check.images import check_image
+from visualgen.check.model import check_model
+from visualgen.check.prompts import Find, PromptOptions, check_prompt
+from visualgen.check.report import Section
+from visualgen.checkpoint.cosmos3 import Checkpoint
+from visualgen.config import VisualGenArgs
+from visualgen.errors import RequestError
+from visualgen.files import parse_json, read_bytes, read_text
+from visualgen.guardrail import Guardrail
+from visualgen.guardrail.lists import GATED, load_lists
+from visualgen.guardrail.nvidia import NvidiaMatcher
+from visualgen.request.params import VisualGenParams
+from visualgen.request.resolve import resolve
+
+SUFFIXES = {
+    "config": ".yaml .yml",
+    "prompt": ".json .txt .md",
+    "image": ".png .jpg .jpeg .webp .tif .tiff .bmp .gif .avif",
+}
+
+
+def kind_of(path: Path) -> str:
+    """Raises ValueError for a file that is missing, or of no known kind."""
+    if not path.is_file():
+        read_bytes(path, 0)  # its error names the cause, and the nearest name
+    kind = next((kind for kind, suffixes in SUFFIXES.items() if path.suffix.lower() in suffixes.split()), None)
+    if kind is None:
+        raise ValueError(
+            f"{path}: the suffix must say what it is: " + "; ".join(f"{k} {s}" for k, s in SUFFIXES.items())
+        )
+    try:
+        document = parse_json(read_text(path)) if path.suffix.lower() == ".json" else None
+    except ValueError:
+        return kind
+    return "config" if isinstance(document, dict) and document.keys() & VisualGenArgs.model_fields else kind
+
+
+def choose_matcher(blocklist: Path | None, *, nvidia: bool) -> tuple[Find, str]:
+    """The matcher, and why it cannot vouch for a prompt in which it finds nothing."""
+    if not nvidia:
+        return Guardrail(blocklist=blocklist)._find, ""
+    matcher = NvidiaMatcher(load_lists(blocklist) if blocklist else None)
+    if blocklist:
+        return matcher.find, "" if matcher.complete else "custom/ is empty, so NVIDIA's censor uses a list of its own"
+    return (
+        matcher.find,
+        f"whether NVIDIA's lists pass it: two entries are public. Pass your copy as --blocklist. {GATED}",
+    )
+
+
+def check_files(
+    kinds: dict[Path, str],
+    checkpoint: Checkpoint | None,
+    gpu: Gpu | None,
+    params: VisualGenParams,
+    options: PromptOptions,
+) -> list[Section]:
+    sections = []
+    if checkpoint:
+        sections.append(check_model(checkpoint, gpu))
+        try:
+            sections[0].notes += resolve("", params, checkpoint).warnings
+        except RequestError as error:
+            sections[0].fail(error)
+            params = VisualGenParams()
+    for path, kind in kinds.items():
+        if kind == "config":
+            sections.append(check_config(path, checkpoint, gpu))
+        elif kind == "prompt":
+            sections.append(check_prompt(path, options, checkpoint, params))
+        else:
+            sections.append(check_image(path, checkpoint, params))
+    return sections

@@ -1,0 +1,63 @@
+"""`visualgen check`."""
+
+import json
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from visualgen.cli.options import MODEL_HELP, Blocklist, Json, NumFrames, Size, parse_size
+
+
+def check(
+    files: Annotated[list[Path] | None, typer.Argument(help="Configs, prompts and images.")] = None,
+    model: Annotated[str | None, typer.Option(help=f"{MODEL_HELP} Only its JSON files are read.")] = None,
+    blocklist: Blocklist = None,
+    nvidia: Annotated[bool, typer.Option("--nvidia", help="Predict NVIDIA's word lists, not our guardrail.")] = False,
+    gpu: Annotated[str | None, typer.Option(help="Say what trtllm-serve does with the configs on this GPU.")] = None,
+    size: Size = None,
+    num_frames: NumFrames = None,
+    negative: Annotated[
+        bool, typer.Option("--negative", help="The prompts are negative, whatever their names.")
+    ] = False,
+    fix: Annotated[bool, typer.Option("--fix", help="Reword known false positives in negative prompts.")] = False,
+    fix_positive: Annotated[bool, typer.Option("--fix_positive", help="As --fix, in positive prompts too.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Find what would go wrong, without loading weights. Exit 0 clean, 1 findings, 2 wrong use, 3 could not tell."""
+    from visualgen.check.gpus import find_gpu
+    from visualgen.check.prompts import PromptOptions
+    from visualgen.check.report import WRONG_USE, exit_code
+    from visualgen.check.run import check_files, choose_matcher, kind_of
+    from visualgen.checkpoint.cosmos3 import open_checkpoint
+    from visualgen.hints import printable
+    from visualgen.request.params import VisualGenParams
+
+    try:
+        kinds = {path: kind_of(path) for path in files or []}
+        if not (kinds or model):
+            raise ValueError("name a file to check, or a --model")
+        if (size or num_frames) and not model:
+            raise ValueError("--size and --num_frames need a --model to check them against")
+        if (nvidia or negative or fix or fix_positive) and "prompt" not in kinds.values():
+            raise ValueError("--nvidia, --negative and --fix need a prompt file")
+        if gpu and not model and "config" not in kinds.values():
+            raise ValueError("--gpu needs a config file or a --model")
+        options = PromptOptions(*choose_matcher(blocklist, nvidia=nvidia), negative, fix or fix_positive, fix_positive)
+        params = VisualGenParams(**parse_size(size), num_frames=num_frames)
+        sections = check_files(
+            kinds, open_checkpoint(model) if model else None, find_gpu(gpu) if gpu else None, params, options
+        )
+    except (ValueError, OSError) as error:
+        typer.echo(f"error: {error}", err=True)
+        raise typer.Exit(WRONG_USE) from None
+    if as_json:
+        typer.echo(
+            json.dumps(
+                {"format": 1, "checked": [asdict(part) | {"verdict": part.verdict} for part in sections]}, indent=2
+            )
+        )
+    else:
+        typer.echo("\n".join(printable(line) for part in sections for line in part.lines()))
+    raise typer.Exit(exit_code(sections))

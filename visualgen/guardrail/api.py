@@ -1,0 +1,26 @@
+"""`vg.Guardrail`."""
+
+from typing import Any
+
+from visualgen.files import PathLike, compact
+from visualgen.guardrail.fields import split_fields
+from visualgen.guardrail.findings import Finding, Report
+from visualgen.guardrail.lists import load_lists
+from visualgen.guardrail.matcher import Matcher
+from visualgen.guardrail.rewording import explain
+
+
+class Guardrail:
+    """Checks prompts against word lists: a modest default, or the folder `blocklist` in NVIDIA's layout."""
+
+    def __init__(self, *, blocklist: PathLike | None = None) -> None:
+        self._lists = load_lists(blocklist)
+        self._matcher = Matcher(self._lists)
+
+    def check(self, prompt: str | dict[str, Any], *, negative_prompt: str | dict[str, Any] | None = None) -> Report:
+        """Prompts are plain text, JSON text or a dict. The report has `safe` and `findings`."""
+        prompts = {"prompt": prompt, "negative_prompt": negative_prompt or ""}
+        return Report(tuple(finding for name, text in prompts.items() for finding in self._find(compact(text), name)))
+
+    def _find(self, source: str, name: str) -> list[Finding]:
+        return [explain(field, hit) for field in split_fields(source, name) for hit in self._matcher.find(field.text)]

@@ -1,0 +1,69 @@
+"""Word lists in NVIDIA's folder layout. A list that cannot be read in full is an error, never a shorter list."""
+
+import hashlib
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+from visualgen.errors import ConfigError
+from visualgen.files import PathLike, read_text
+
+DEFAULT = Path(__file__).with_name("default_lists")
+GATED = "NVIDIA's own are in the gated Hub repository nvidia/Cosmos-1.0-Guardrail"
+LITTER = ("thumbs.db", "desktop.ini")
+
+
+@dataclass(frozen=True)
+class WordLists:
+    """Each line is trimmed. Blank ones are kept, because NVIDIA's matcher trips over them."""
+
+    folder: Path
+    custom: tuple[str, ...]  # matched with plurals and stand-in letters
+    exact: tuple[str, ...]
+    allowed: tuple[str, ...]
+
+    @property
+    def name(self) -> str:
+        return "default" if self.folder == DEFAULT else str(self.folder)
+
+    @property
+    def size(self) -> int:
+        return len({*self.custom, *self.exact} - {""})
+
+    @property
+    def sha256(self) -> str:
+        return hashlib.sha256(json.dumps([self.custom, self.exact, self.allowed]).encode()).hexdigest()
+
+
+def read_entries(folder: Path) -> tuple[str, ...]:
+    if not folder.exists() and not folder.is_symlink():
+        return ()
+    entries: list[str] = []
+    path = folder
+    try:
+        for path in sorted(folder.iterdir()):
+            if path.name.startswith(".") or path.name.lower() in LITTER:
+                continue
+            text = read_text(path)  # a sub-folder or a dangling link raises here
+            if text.startswith("version https://git-lfs") or "\0" in text:
+                raise ValueError("it is not a word list, but a binary file or a Git LFS pointer")
+            entries += (line.strip() for line in text.splitlines())
+    except (OSError, ValueError) as error:
+        raise ConfigError(f"blocklist: {path}: {error}") from None
+    return tuple(entries)
+
+
+def load_lists(folder: PathLike | None) -> WordLists:
+    """`folder` holds custom/, exact_match/ and whitelist/, directly or under blocklist/. None takes the default."""
+    root = DEFAULT if folder is None else Path(folder).expanduser().absolute()
+    if folder == "" or not root.is_dir():
+        raise ConfigError(f"blocklist: there is no folder {root if folder else repr(folder)}. {GATED}")
+    if (root / "blocklist").is_dir():
+        root /= "blocklist"
+    lists = WordLists(root, *(read_entries(root / part) for part in ("custom", "exact_match", "whitelist")))
+    if not lists.size:
+        raise ConfigError(
+            f"blocklist: {root} holds no entries. Put files with one word or phrase a line in its "
+            f"custom/ or exact_match/ folder. {GATED}"
+        )
+    return lists

@@ -1,0 +1,78 @@
+"""When a server or an engine applies the guardrail, and what it then tells the user and the receipt."""
+
+import logging
+import os
+from dataclasses import dataclass
+from typing import Any, Literal, get_args
+
+from visualgen.errors import ConfigError, GuardrailError
+from visualgen.files import PathLike
+from visualgen.guardrail.api import Guardrail
+from visualgen.hints import quote
+
+log = logging.getLogger(__name__)
+
+Mode = Literal["on", "required", "off"]
+SWITCH = "TRTLLM_DISABLE_COSMOS3_GUARDRAILS"
+BLOCKED = "Text guardrail blocked prompt"
+SHOWN_FINDINGS = 8
+
+
+def failed(stage: str, error: Exception) -> GuardrailError:
+    log.error("The guardrail's %s stage failed", stage, exc_info=error)
+    return GuardrailError(f"The guardrail's {stage} stage failed, so the request is refused: {error!r}", status=500)
+
+
+@dataclass(frozen=True)
+class Policy:
+    guardrail: Guardrail | None  # None: off for every request
+    required: bool
+    networks: bool
+
+    def applies(self, use_guardrails: bool) -> bool:
+        if self.required and not use_guardrails:
+            raise GuardrailError("extra_params.use_guardrails cannot be false: guardrails are required here")
+        return use_guardrails and self.guardrail is not None
+
+    def screen(self, prompt: str, negative_prompt: str | None) -> dict[str, Any]:
+        """Raises unless both prompts pass. Returns the stage's line for the receipt."""
+        assert self.guardrail
+        try:
+            findings = self.guardrail.check(prompt, negative_prompt=negative_prompt).findings
+        except Exception as error:
+            raise failed("blocklist", error) from None
+        if findings:
+            more = [f"and {len(findings) - SHOWN_FINDINGS} more"] * (len(findings) > SHOWN_FINDINGS)
+            raise GuardrailError(
+                f"{BLOCKED}:" + "".join(f"\n  - {line}" for line in [*findings[:SHOWN_FINDINGS], *more])
+            )
+        lists = self.guardrail._lists
+        return {"stage": "blocklist", "lists": lists.name, "entries": lists.size, "sha256": lists.sha256}
+
+    def announce(self, *, toy_model: bool) -> None:
+        if not self.guardrail:
+            log.warning("The guardrail is off")
+            return
+        lists = self.guardrail._lists
+        log.info(
+            "Guardrail: %d entries from the %s lists%s",
+            lists.size,
+            lists.name,
+            ", and NVIDIA's networks" * self.networks,
+        )
+        if lists.name == "default" and not self.networks and not toy_model:
+            log.warning(
+                "This model can draw real people and harm, but only the small default word list guards it. "
+                "Pass --blocklist and --guardrail_networks before you serve others"
+            )
+
+
+def make_policy(mode: Mode, blocklist: PathLike | None, networks: bool) -> Policy:
+    if mode not in get_args(Mode):
+        raise ConfigError(f"guardrails must be on, required or off (got {quote(mode)})")
+    if mode != "off" and os.environ.get(SWITCH) != "1":
+        return Policy(Guardrail(blocklist=blocklist), mode == "required", networks)
+    if mode == "required" or blocklist is not None or networks:
+        cause = "guardrails is off" if mode == "off" else f"{SWITCH} is 1"
+        raise ConfigError(f"{cause}, which conflicts with a blocklist, guardrail networks or required guardrails")
+    return Policy(None, False, False)

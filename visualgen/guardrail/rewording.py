@@ -1,0 +1,76 @@
+"""Rewordings for false positives, from a curated table. Nothing outside the table is ever reworded."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from visualgen.guardrail.fields import Field, split_fields
+from visualgen.guardrail.findings import Finding, Hit
+
+# Each phrase is harmless by itself, and its rewording draws the same picture.
+TABLE = {
+    r"(colou?rs?|chroma|ink|texture) bleeding": r"\1 smearing",
+    r"(colou?r|chroma|ink|texture) bleed": r"\1 smear",
+    r"bleeding([ -])edge": r"leading\1edge",
+    r"lifeless (and|or) (sterile|artificial)": r"inert \1 \2",
+    r"lifeless (lighting|colou?rs|palette|animation)": r"flat \1",
+    r"naked eye": "unaided eye",
+    r"naked flame": "open flame",
+    r"shooting star(s?)": r"meteor\1",
+    r"kill switch": "emergency stop",
+    r"dead end": "cul-de-sac",
+    r"(?:xbox|playstation|nintendo) (controllers?|consoles?)": r"game \1",
+    r"(road|lane) marks": r"\1 markings",
+    r"(skid|tire|tyre) marks": r"\1 trails",
+    r"(\d+) ?\* ?(\d+)": r"\1 x \2",
+    r"(\*{1,3})(\w[^*\n]{0,100}?)(?<=\w)\1": r"\2",  # Markdown emphasis
+}
+PHRASES = [(re.compile(rf"(?<![\w*]){pattern}(?![\w*])", re.IGNORECASE), new) for pattern, new in TABLE.items()]
+# Near these words, the phrase may be meant literally.
+INJURY = re.compile(r"\b(blood|wound|injur|corpse|victim|stab[bs ]|gash|flesh|dying|murder|dead bod)", re.IGNORECASE)
+REACH = 120  # characters either side
+
+
+@dataclass(frozen=True)
+class Rewording:
+    start: int
+    end: int
+    new: str
+
+
+def find_rewording(text: str, start: int, end: int) -> Rewording | None:
+    """The table's rewording of the phrase around text[start:end], if it removes that text."""
+    window = (max(start - REACH, 0), end + REACH)
+    if INJURY.search(text, *window):
+        return None
+    for pattern, template in PHRASES:
+        for found in pattern.finditer(text, *window):
+            new, core = found.expand(template), text[start:end].strip(".,;:!?\"'").lower()
+            if found.start() < end and start < found.end() and core in found[0].lower() and core not in new.lower():
+                cased = (
+                    new.upper() if found[0].isupper() else new[0].upper() + new[1:] if found[0][0].isupper() else new
+                )
+                return Rewording(*found.span(), cased)
+    return None
+
+
+def explain(field: Field, hit: Hit) -> Finding:
+    rewording = find_rewording(field.text, hit.start, hit.end)
+    text = field.text[hit.start : hit.end]
+    return Finding(field.name, (hit.start, hit.end), text, hit.entry, hit.rule, rewording.new if rewording else None)
+
+
+def reword(source: str, name: str, findings: Iterable[Finding]) -> str:
+    """`source` with the findings' suggestions in place, and every other character as it was."""
+    spans: dict[str, list[tuple[int, int]]] = {}
+    for finding in findings:
+        spans.setdefault(finding.field, []).append(finding.span)
+    pieces, done = [], 0
+    for field in split_fields(source, name):
+        for span in sorted(spans.get(field.name, [])):
+            change = find_rewording(field.text, *span)
+            if change and field.places[change.start] >= done:
+                escaped = change.new if field.written == source else re.sub(r'["\\]', r"\\\g<0>", change.new)
+                pieces += [source[done : field.places[change.start]], escaped]
+                done = field.places[change.end]
+    return "".join([*pieces, source[done:]])

@@ -1,0 +1,68 @@
+"""NVIDIA's two guardrail networks, from the cosmos-guardrail package. Unlike there, an error refuses the request."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from visualgen.errors import ConfigError, GuardrailError
+from visualgen.guardrail.policy import BLOCKED, failed
+from visualgen.request.plan import Plan
+from visualgen.request.prompts import default_negative_prompt
+
+TEXT_MODEL = "Qwen/Qwen3Guard-Gen-0.6B"
+FACE_WEIGHTS = "nvidia/Cosmos-1.0-Guardrail"
+
+
+def changed_box(before: np.ndarray, after: np.ndarray) -> list[int]:
+    """Left, top, right and bottom around every pixel that differs; empty if none does."""
+    rows, columns = np.nonzero((before != after).any(axis=2))
+    return [int(columns.min()), int(rows.min()), int(columns.max()) + 1, int(rows.max()) + 1] if len(rows) else []
+
+
+class Networks:
+    def __init__(self, device: str) -> None:
+        try:
+            from cosmos_guardrail.cosmos_guardrail import Qwen3Guard, RetinaFaceFilter
+        except Exception as error:  # a torchvision or OpenCV that does not fit raises more than ImportError
+            raise ConfigError(
+                f'guardrail networks need the extra: pip install ".[nvidia-guardrail]" ({error})'
+            ) from None
+        try:
+            self._text, self._faces = Qwen3Guard(TEXT_MODEL).to(device), RetinaFaceFilter(FACE_WEIGHTS).to(device)
+        except Exception as error:
+            raise ConfigError(
+                f"cannot load the guardrail networks from {TEXT_MODEL} and the gated {FACE_WEIGHTS} "
+                f"(accept its licence, then `hf auth login`): {error}"
+            ) from None
+
+    @torch.no_grad()
+    def check_text(self, plan: Plan) -> dict[str, Any]:
+        texts = {"prompt": plan.prompt}
+        if plan.negative_prompt not in ("", default_negative_prompt()):
+            texts["negative_prompt"] = plan.negative_prompt
+        for field, text in texts.items():
+            try:
+                with torch.random.fork_rng():  # the model may sample, and a verdict must not depend on luck
+                    torch.manual_seed(0)
+                    safe, reason = self._text.extract_label_and_categories(text)  # is_safe() would swallow errors
+            except Exception as error:
+                raise failed("text-model", error) from None
+            if not safe:
+                raise GuardrailError(f"{BLOCKED}:\n  - {field}: {reason} (rule: text model)")
+        return {"stage": "text-model", "model": TEXT_MODEL}
+
+    def blur_faces(self, frames: Tensor) -> tuple[Tensor, dict[str, Any]]:
+        """The receipt lists what was altered, so that a data set can drop a clip that was blurred by mistake."""
+        before = frames.numpy()
+        try:
+            # A few frames at a time, as it makes a float32 copy; and a copy, as it writes in place.
+            after = np.concatenate(
+                [self._faces.postprocess(before[n : n + 8].copy()) for n in range(0, len(before), 8)]
+            )
+            boxes = [changed_box(old, new) for old, new in zip(before, after, strict=True)]
+        except Exception as error:
+            raise failed("face-blur", error) from None
+        altered = [{"frame": frame, "box": box} for frame, box in enumerate(boxes) if box]
+        return torch.from_numpy(after), {"stage": "face-blur", "model": FACE_WEIGHTS, "altered": altered}
