@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import torch
+import torch.distributed as dist
 import typer
 
 from visualgen.checkpoint.locate import BUNDLED
@@ -22,9 +23,9 @@ from visualgen.pocket.vae import train_decoder, train_vae
 # Each stage, and the steps that the bundled weights had.
 STAGES = {
     "vae": (train_vae, 7200),
-    "decoder": (train_decoder, 10000),
-    "teacher": (train_teacher, 6500),
-    "student": (train_student, 1500),
+    "decoder": (train_decoder, 2200),
+    "teacher": (train_teacher, 6000),
+    "student": (train_student, 1000),
     "judge": (train_judge, 1500),
 }
 WORK = Path("outputs/pocket")
@@ -43,6 +44,8 @@ def add_stage(name: str) -> None:
         seed: Annotated[int, typer.Option(min=0)] = 0,
         compile: Annotated[bool, typer.Option(help="Compile the transformer's blocks: faster in a long run.")] = False,
     ) -> None:
+        if dist.is_torchelastic_launched():
+            dist.init_process_group("gloo")
         train(Stage(name, work, steps, seed, compile))
 
 

@@ -49,8 +49,8 @@ def load_training_set(stage: Stage) -> TrainingSet:
         vae, rng, clips = build_vae(), stage.stream(0), min(2 * stage.steps, MOST_CLIPS)
         load_stage(vae, stage.work, "vae")
         parts = [encode_scenes(vae, rng, STILLS_PER_CLIP * clips, 1), encode_scenes(vae, rng, clips, FRAMES)]
-        torch.save(parts, path.with_suffix(".partial"))
-        path.with_suffix(".partial").replace(path)
+        torch.save(parts, partial := path.with_suffix(f".partial{stage.rank}"))
+        partial.replace(path)
     parts = torch.load(path)
     variance, mean = torch.var_mean(parts[1]["latents"], dim=(0, 2, 3, 4))
     std = variance.mean().sqrt().item()

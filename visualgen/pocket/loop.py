@@ -1,4 +1,7 @@
-"""The loop that every training stage shares: seeded step by step, so a resumed run is the same run."""
+"""The loop that every training stage shares: seeded step by step, so a resumed run is the same run.
+
+Under torchrun, each process draws a batch of its own and their gradients are averaged.
+"""
 
 import time
 import zlib
@@ -9,6 +12,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from visualgen.errors import VisualGenError
@@ -27,9 +31,11 @@ class Stage:
     compile: bool = False
     losses: list[float] = field(default_factory=list)
 
+    rank: int = field(default_factory=lambda: dist.get_rank() if dist.is_initialized() else 0)
+
     def stream(self, step: int) -> np.random.Generator:
-        """Seed torch for this step, and return the step's own numpy generator."""
-        rng = np.random.default_rng([zlib.crc32(self.name.encode()), self.seed, step])
+        """Seed torch for this step, and return the step's own numpy generator. All ranks share step 0."""
+        rng = np.random.default_rng([zlib.crc32(self.name.encode()), self.seed, step, self.rank if step else 0])
         torch.manual_seed(int(rng.integers(2**62)))
         return rng
 
@@ -45,7 +51,7 @@ class Stage:
         started = time.monotonic()
         for step in range(done + 1, self.steps + 1):
             yield step, self.stream(step)
-            if step % SAVE_EVERY == 0 or step == self.steps:
+            if self.rank == 0 and (step % SAVE_EVERY == 0 or step == self.steps):
                 partial = path.with_suffix(".partial")
                 torch.save({"step": step, "states": [part.state_dict() for part in parts]}, partial)
                 partial.replace(path)
@@ -62,11 +68,20 @@ class Stage:
         self.losses.append(loss.item())
         loss.backward()
         weights = [weight for optimizer in optimizers for weight in optimizer.param_groups[0]["params"]]
+        if dist.is_initialized():
+            average_over_ranks([weight.grad for weight in weights if weight.grad is not None])
         nn.utils.clip_grad_norm_(weights, 1.0, error_if_nonfinite=True)
         for optimizer in optimizers:
             optimizer.param_groups[0]["lr"] = optimizer.defaults["lr"] * rate
             optimizer.step()
             optimizer.zero_grad()
+
+
+def average_over_ranks(tensors: list[Tensor]) -> None:
+    flat = torch.cat([tensor.flatten() for tensor in tensors]) / dist.get_world_size()
+    dist.all_reduce(flat)
+    for tensor, part in zip(tensors, flat.split([tensor.numel() for tensor in tensors]), strict=True):
+        tensor.copy_(part.view(tensor.shape))
 
 
 def load_stage(model: nn.Module, work: Path, name: str) -> None:
