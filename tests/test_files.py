@@ -55,6 +55,10 @@ def test_broken_text_raises_only_value_errors(text):
             assert str(error)
 
 
+def test_a_long_run_of_digits_is_text():
+    assert len(files.parse_yaml("1" * 200_000 + "x")) == 200_001
+
+
 def test_yaml_numbers_and_merges():
     assert files.parse_yaml("[1e-3, 1E3, 2.5e2, '1e-3', 0, 0.5]") == [0.001, 1000, 250, "1e-3", 0, 0.5]
     assert files.parse_yaml("a: &x {b: 1, c: 2}\nd: {<<: *x, c: 3}")["d"] == {"b": 1, "c": 3}
@@ -78,8 +82,12 @@ LAUGHS = "a0: &a0 [x, x]\n" + "".join(f"a{n}: &a{n} [*a{n - 1}, *a{n - 1}]\n" fo
         (files.parse_json, "[" * 100_000, "32 levels"),
         (files.parse_json, "[" * 33 + "]" * 33, "32 levels"),
         (files.parse_json, '{"a": 1, "a": 2}', "'a' appears twice"),
+        (files.parse_json, "```json\n{}\n```", "Markdown fence"),
+        (files.parse_json, '{"a": 1,\n}', "line 2.*remove the comma"),
+        (files.parse_json, "{\n// a\n}", "no comments"),
+        (files.parse_yaml, "a: !!bool x", "not valid YAML"),
     ],
-    ids=range(12),
+    ids=range(16),
 )
 def test_ambiguous_or_endless_input_is_refused(parse, text, message):
     with pytest.raises(ValueError, match=message):

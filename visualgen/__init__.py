@@ -43,6 +43,8 @@ __all__ = list(_HOMES)
 
 
 def __getattr__(name: str) -> Any:
+    if name in ("config", "kernels"):
+        return importlib.import_module(f"visualgen.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'visualgen' has no attribute {name!r}")
     return getattr(importlib.import_module(f"visualgen.{_HOMES[name]}"), name)

@@ -29,5 +29,9 @@ class GenerationError(VisualGenError, RuntimeError):
     """A valid request gave no usable result."""
 
 
+class OutOfMemoryError(GenerationError):
+    """The same request may work when more memory is free, so a server answers 503."""
+
+
 class ServerError(VisualGenError, RuntimeError):
     """A server could not be started or reached."""

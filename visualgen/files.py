@@ -22,6 +22,15 @@ MAX_YAML_NODES = 10_000  # counted with aliases expanded
 
 PathLike = str | os.PathLike[str]
 
+# What stands around the place where parsing stopped, and what that means.
+JSON_SLIPS = (
+    ("$", "there is no text"),
+    (".?```", "remove the Markdown fence"),
+    (r".?(//|/\*|#)", "JSON has no comments"),
+    (",[]}]", "remove the comma before the closing bracket"),
+    (".?['\u201c\u201d]", 'JSON needs straight "double quotes"'),
+)
+
 # UTF-32's marks begin with UTF-16's, so they go first.
 MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32-le"),
@@ -105,6 +114,10 @@ def parse_json(text: str) -> Any:
         document = json.loads(text, object_pairs_hook=_unique)
     except RecursionError:
         raise too_deep from None
+    except json.JSONDecodeError as error:
+        near = text[: error.pos].rstrip()[-1:] + text[error.pos : error.pos + 3]
+        cause = next((cause for pattern, cause in JSON_SLIPS if re.match(pattern, near)), error.msg)
+        raise ValueError(f"not valid JSON at line {error.lineno}, column {error.colno}: {cause}") from None
     level = [document]
     for _ in range(MAX_DEPTH + 1):
         containers = [
@@ -159,7 +172,7 @@ def _refuse_ambiguity(node: yaml.Node) -> None:
 
 # YAML 1.1 takes 1e-3 for text, since it wants a dot and a signed exponent.
 _Loader.add_implicit_resolver(
-    "tag:yaml.org,2002:float", re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), list("-+.0123456789")
+    "tag:yaml.org,2002:float", re.compile(r"[-+]?(\d+(\.\d*)?|\.\d+)[eE][-+]?\d+$"), list("-+.0123456789")
 )
 
 
@@ -169,6 +182,7 @@ def parse_yaml(text: str) -> Any:
     except yaml.MarkedYAMLError as error:
         line = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
         advice = "; indent with spaces, not tabs" if "\\t" in str(error.problem) else ""
+        advice = advice or "; the file holds no-break spaces" * ("\xa0" in text)
         raise ValueError(f"{line}{error.context or 'not valid YAML'}: {error.problem}{advice}") from None
-    except yaml.YAMLError as error:
+    except (yaml.YAMLError, LookupError, AttributeError) as error:  # the last two, from a !!tag on the wrong value
         raise ValueError(f"not valid YAML: {error}") from None

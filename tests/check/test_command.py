@@ -50,7 +50,8 @@ def test_without_the_lists_nvidia_is_never_called_safe(tmp_path):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 @pytest.mark.parametrize(
-    ("name", "text"), [("negative.txt", "\r\n café,\r\n{} \r\n"), ("my-neg.json", '{{\r\n\t"é" :"\\u00e9 {}"}}')]
+    ("name", "text"),
+    [("negative.txt", "\r\n café,\r\n{} \r\n"), ("my-NegativePrompt.json", '{{\r\n\t"é" :"\\u00e9 {}"}}')],
 )
 def test_a_fix_keeps_encoding_line_ends_and_layout(tmp_path, encoding, name, text):
     path = tmp_path / name
@@ -69,7 +70,7 @@ def test_a_fix_keeps_encoding_line_ends_and_layout(tmp_path, encoding, name, tex
     ],
 )
 def test_a_positive_prompt_is_touched_only_on_request_and_harm_never(tmp_path, text, flag, fixed):
-    (path := tmp_path / "vinegar.txt").write_text(text)
+    (path := tmp_path / "negative_space.txt").write_text(text)
     assert check("--nvidia", flag, path)[0] == (3 if fixed else 1)
     assert path.read_text() == ("color smearing" if fixed else text)
 
@@ -105,7 +106,7 @@ def test_the_weights_counted_from_json_are_those_that_load(config):
     [
         ("a.yaml", "attention_config: {backnd: FA4}", [], 1, "did you mean 'backend'"),
         ("a.yml", "cache_config: {cache_backend: teacache}", [], 1, "not built yet"),
-        ("a.json", '{"revision": 7}', [], 1, "revision: "),
+        ("a.json", '{"cache_config": 7}', [], 1, "cache_config: "),
         ("a.yaml", "compilation_config: {resolutions: [[60, 96]]}", ["--model", "pocket"], 1, "try 96x56 or 96x64"),
         ("a.json", '{"a": 1, "a": 2}', [], 1, "appears twice"),
         ("a.txt", "a gory scene", [], 1, "gory"),
@@ -113,7 +114,7 @@ def test_the_weights_counted_from_json_are_those_that_load(config):
         ("a.png", "text", [], 1, "not a recognized image"),
         ("a.pdf", "", [], 2, "the suffix must say"),
         ("a.txt", "a car", ["a.tx"], 2, "did you mean 'a.txt'"),
-        ("a.txt", "a car", ["--blocklist", "."], 2, "holds no entries"),
+        ("a.txt", "a car", ["--blocklist", "."], 2, "would not be read"),
         ("a.txt", "a car", ["--size", "96x64"], 2, "need a --model"),
         ("a.yaml", "", ["--gpu", "H1000"], 2, "did you mean 'H100'"),
         ("a.yaml", "", ["--fix"], 2, "need a prompt file"),
@@ -142,3 +143,23 @@ def test_it_imports_no_torch_and_prints_text_as_text(tmp_path):
     )
     assert result.returncode == 1 and "tokens: " in result.stdout and "+\\x1b[2J color smearing" in result.stdout
     assert not re.search(r"\| +(torch|transformers|diffusers)$", result.stderr, re.MULTILINE)
+
+
+@pytest.mark.parametrize(
+    ("text", "mode", "fixed"),
+    [
+        ('{"model": "*soft\\tfocus*"}', 0o640, '{"model": "soft\\tfocus"}'),
+        ('{"color bleeding": 1, "color smearing": 2}', 0o640, None),
+        ('{"a": "color bleeding"}', 0o444, None),
+    ],
+)
+def test_a_fix_never_spoils_a_file(tmp_path, text, mode, fixed):
+    (path := tmp_path / "neg.json").write_text(text)
+    path.chmod(mode)
+    assert check("--nvidia", "--fix", path)[0] == (3 if fixed else 1)
+    assert (path.read_text(), path.stat().st_mode & 0o777) == (fixed or text, mode)
+
+
+def test_a_revision_that_cannot_apply_is_noted(tmp_path):
+    (tmp_path / "a.yaml").write_text("revision: fp8")
+    assert "'fp8' is idle" in check("a.yaml", "--model", "pocket")[1][1]["notes"][0]

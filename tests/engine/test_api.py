@@ -9,12 +9,12 @@ import torch
 from PIL import Image
 
 import visualgen as vg
-from tests.helpers import FIRST_FRAME, IMAGE, INT8, file_bytes
+from tests.helpers import FIRST_FRAME, IMAGE, INT8, copy_model, edit_json, file_bytes
 from visualgen.kernels import library
 from visualgen.media.video import decode_video
 from visualgen.models.cosmos3.vae import psnr
 
-FRAME = vg.MediaRef(str(FIRST_FRAME), "path")
+FRAME = vg.MediaRef(FIRST_FRAME, "path")
 STILL, CLIP = vg.VisualGenParams(seed=0, extra_params=IMAGE), vg.VisualGenParams(seed=0, image_reference=FRAME)
 
 
@@ -119,6 +119,18 @@ def test_nan_is_an_error_that_names_the_step(config):
         with pipeline.autoencoder.vae.decoder.register_forward_hook(lambda _, __, out: out * math.nan):
             (failed,) = engine.generate(["a car"], STILL)
         assert "VAE's output" in failed.error and failed.image is None
+
+
+def test_weights_that_cannot_fit_are_refused_before_they_are_read(tmp_path):
+    folder = copy_model("pocket", tmp_path)
+    edit_json(folder / "transformer/config.json", hidden_size=10**6)
+    with pytest.raises(vg.CheckpointError, match=r"take \d+ GB as torch\.\w+, but the device"):
+        vg.VisualGen(folder)
+
+
+def test_running_out_of_memory_is_named(student):
+    with pytest.raises(vg.GenerationError, match="out of memory"):
+        student.generate("a car", STILL, on_step=lambda step: torch.empty(2**60, dtype=torch.uint8))
 
 
 def test_int8_really_runs_and_stays_close(student):

@@ -11,7 +11,7 @@ from visualgen.guardrail.nvidia import NvidiaMatcher
 from visualgen.guardrail.rewording import reword
 from visualgen.request.prompts import read_prompt
 
-CUSTOM = ["slate", "Pony", "ice box", "bleeding", "lifeless", "sos", "猫咪", "🍆"]
+CUSTOM = ["slate", "Pony", "ice box", "bleeding", "lifeless", "sos", "hi", "18+", "s.o.b.", "猫咪", "🍆"]
 
 
 @pytest.fixture(scope="module")
@@ -44,6 +44,9 @@ def guardrail(tmp_path_factory):
         ("a 🍆.", "🍆", "whole word"),
         ("the lane, an X wing", "lane", "whole word"),
         ("a slate roof and a slate", "slate", "whole word"),
+        ("for 18+ only", "18+", "whole word"),
+        ("slate™", "slate", "whole word"),
+        ("a slate roof-top", "slate", "whole word"),
         ("slate. Roof", "slate", "whole word"),
     ],
 )
@@ -62,6 +65,7 @@ def test_findings_point_at_the_text(guardrail, text, found, rule):
         "l4ne",
         "3 * 4 **bold**",
         "505",
+        "his 18 wheeler, a sob",
         "on ice. Box it",
         "slate roofs",
         "a Slate-Roof",
@@ -169,7 +173,8 @@ def test_lists_as_users_keep_them(tmp_path):
         (lambda path: path.write_text("version https://git-lfs.github.com/spec/v1\n"), "Git LFS"),
         (lambda path: path.write_text("a, " * 100), "one word or phrase a line"),
         (lambda path: path.with_name("link").symlink_to("absent"), "there is no file"),
-        (lambda path: path.with_name("more").mkdir(), "cannot read"),
+        (lambda path: path.parent.with_name("exact-match").mkdir(), "did you mean 'exact_match'"),
+        (lambda path: path.parent.with_name("more.txt").touch(), "would not be read"),
     ],
 )
 def test_a_list_that_cannot_be_read_in_full_is_an_error(tmp_path, spoil, message):

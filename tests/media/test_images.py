@@ -1,3 +1,4 @@
+import io
 import math
 import struct
 import zlib
@@ -6,7 +7,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from PIL import Image, ImageCms
+from PIL import Image, ImageCms, ImageOps
 
 import visualgen as vg
 from tests.helpers import file_bytes
@@ -107,3 +108,13 @@ def test_damaged_files_load_or_are_refused(format, damage):
         assert load_image(bytes(data), 96, 64).pixels.shape == (64, 96, 3)
     except vg.RequestError as error:
         assert "image" in str(error)
+
+
+@pytest.mark.parametrize("format", ["PNG", "TIFF", "WEBP"])
+@pytest.mark.parametrize("tag", range(1, 9))
+def test_every_orientation_equals_pillows(format, tag):
+    exif = Image.Exif()
+    exif[0x0112] = tag
+    data = file_bytes(PICTURE, format, exif=exif)
+    upright = ImageOps.exif_transpose(Image.open(io.BytesIO(data)))
+    assert np.array_equal(load_image(data, *upright.size).pixels, upright)

@@ -77,6 +77,15 @@ def test_every_spelling_of_an_image_reference_gives_the_same_clip(post):
     assert receipt_of(replies[0])["request"]["task"] == "image-to-video"
 
 
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_text_parts_are_read_as_files_are(post, encoding):
+    parts = {"prompt": '{"a": "é car"}', "extra_params": '{"use_system_prompt": false}', "num_frames": "1"}
+    request = receipt_of(post(SYNC, files={name: (None, text.encode(encoding)) for name, text in parts.items()}))[
+        "request"
+    ]
+    assert (request["prompt"], request["use_system_prompt"]) == (parts["prompt"], False)
+
+
 def test_seconds_sizes_and_idle_fields(post):
     reply = post(
         SYNC, json=CAR | {"seconds": 1.5, "fps": 8, "size": "96x64", "width": 64, "height": 32, "model": "other"}
@@ -124,6 +133,14 @@ BAD = [
     (SYNC, raw("[" * 100_000), 400, "levels deep"),
     (SYNC, raw("junk", "multipart/form-data"), 400, "multipart body"),
     (SYNC, raw("junk", "multipart/form-data; boundary=x"), 400, "multipart body"),
+    (
+        SYNC,
+        raw('--x\r\nContent-Disposition: form-data; name="prompt"\r\n\r\na', "multipart/form-data; boundary=x"),
+        400,
+        "cut short",
+    ),
+    (SYNC, raw("--x\r\n\r\na\r\n--x--", "multipart/form-data; boundary=x"), 400, "multipart body"),
+    (SYNC, upload((None, b"driver\x92s"), "negative_prompt"), 400, "not valid UTF-8"),
     (SYNC, {"data": CAR}, 400, "Unsupported content-type"),
     (SYNC, upload(b""), 400, "not a recognized image"),
     (SYNC, upload(PNG[:300]), 400, "could not be decoded"),

@@ -6,12 +6,13 @@ from pathlib import Path
 from visualgen.check import upstream
 from visualgen.check.gpus import Gpu
 from visualgen.check.report import Section
-from visualgen.checkpoint.cosmos3 import Checkpoint
+from visualgen.checkpoint.cosmos3 import Checkpoint, open_checkpoint
 from visualgen.checkpoint.memory import DEFAULTS
 from visualgen.config import VisualGenArgs
 from visualgen.config.support import idle_keys, refuse_unbuilt
-from visualgen.errors import ConfigError
-from visualgen.files import parse_yaml, read_text
+from visualgen.errors import CheckpointError, ConfigError
+from visualgen.files import MAX_TEXT_BYTES, find_encoding, parse_yaml, read_bytes, read_text
+from visualgen.request.service import idle_model_keys
 from visualgen.request.warm_up import plan_warm_up
 
 
@@ -23,6 +24,8 @@ def check_upstream(section: Section, path: Path, args: VisualGenArgs, checkpoint
     for key, value in (parse_yaml(read_text(path)) or {}).items():
         if value is None and key not in ("revision", "quant_config", "cache_config", "runtime_lora_config"):
             verdicts.append(upstream.Verdict(key, upstream.REFUSED, "the section is empty; remove the line"))
+    if find_encoding(read_bytes(path, MAX_TEXT_BYTES))[1] != "utf-8":
+        verdicts.append(upstream.Verdict("the file", upstream.UNKNOWN, "trtllm-serve may read only UTF-8"))
     for verdict in verdicts:
         if verdict.outcome == upstream.EFFECTIVE:
             section.notes.append(str(verdict))
@@ -54,6 +57,12 @@ def check_config(path: Path, checkpoint: Checkpoint | None, gpu: Gpu | None) -> 
         for line in str(error).splitlines():  # with a GPU named, the question is about trtllm-serve
             (section.notes.append if gpu else section.fail)(f"visualgen refuses {line}")
     if checkpoint:
+        section.notes += idle_model_keys(args, checkpoint)
+        if args.revision and checkpoint.location.commit:
+            try:
+                checkpoint = open_checkpoint(checkpoint.name, args.revision)
+            except CheckpointError as error:
+                (section.notes.append if gpu else section.fail)(f"visualgen refuses revision {args.revision}: {error}")
         for problem in plan_warm_up(args.compilation_config, checkpoint)[1]:
             section.fail(f"compilation_config: cannot warm up {problem}")
     if gpu:

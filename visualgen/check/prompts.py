@@ -2,6 +2,7 @@
 
 import difflib
 import re
+import stat
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -13,6 +14,7 @@ from visualgen.files import MAX_TEXT_BYTES, decode, find_encoding, read_bytes, w
 from visualgen.guardrail import Guardrail
 from visualgen.guardrail.findings import Finding
 from visualgen.guardrail.rewording import reword
+from visualgen.hints import quote
 from visualgen.request.params import VisualGenParams
 from visualgen.request.prompts import as_object, read_prompt, vocabulary_warnings
 from visualgen.request.resolve import refuse, resolve, text_problems
@@ -73,12 +75,12 @@ def fix_file(section: Section, path: Path, field: str, findings: list[Finding], 
     old = decode(data)
     # Places are found afresh in the file's own spelling, which may have other spaces and escapes.
     new = reword(old, field, findings if as_object(old) is not None else options.find(old, field))
-    if (
-        any(finding.suggestion is None for finding in findings)
-        or options.find(new, field)
-        or not Guardrail().check(new).safe
-    ):
-        section.notes.append("not reworded, since not every finding is a known false positive")
+    left = [finding for finding in findings if not finding.suggestion]
+    if left := left or [*options.find(new, field), *Guardrail().check(new).findings]:
+        section.notes.append(f"not reworded, since {quote(left[0].text)} is not a known false positive")
+        return
+    if not path.stat().st_mode & stat.S_IWUSR:
+        section.notes.append("not reworded, since the file is read-only")
         return
     mark, encoding = find_encoding(data)
     write_atomically(path, mark + new.encode(encoding))
@@ -88,7 +90,7 @@ def fix_file(section: Section, path: Path, field: str, findings: list[Finding], 
 
 
 def check_prompt(path: Path, options: PromptOptions, checkpoint: Checkpoint | None, params: VisualGenParams) -> Section:
-    negative = options.negative or re.search(r"(?<![a-z])neg(ative)?(_?prompt)?(?![a-z])", path.stem.lower())
+    negative = options.negative or re.search(r"^neg(ative)?$|(?<![a-z])neg(ative)?[ _-]?prompt", path.stem.lower())
     field = "negative_prompt" if negative else "prompt"
     section = Section(str(path), field.replace("_", " "))
     try:

@@ -16,11 +16,12 @@ from visualgen.guardrail import Guardrail
 from visualgen.guardrail.lists import GATED, load_lists
 from visualgen.guardrail.nvidia import NvidiaMatcher
 from visualgen.request.params import VisualGenParams
+from visualgen.request.prompts import PROMPT_SUFFIXES
 from visualgen.request.resolve import resolve
 
 SUFFIXES = {
     "config": ".yaml .yml",
-    "prompt": ".json .txt .md",
+    "prompt": " ".join(PROMPT_SUFFIXES),
     "image": ".png .jpg .jpeg .webp .tif .tiff .bmp .gif .avif",
 }
 
@@ -38,7 +39,8 @@ def kind_of(path: Path) -> str:
         document = parse_json(read_text(path)) if path.suffix.lower() == ".json" else None
     except ValueError:
         return kind
-    return "config" if isinstance(document, dict) and document.keys() & VisualGenArgs.model_fields else kind
+    keys = document.keys() & VisualGenArgs.model_fields if isinstance(document, dict) else set()
+    return "config" if any(key.endswith("_config") for key in keys) else kind
 
 
 def choose_matcher(blocklist: Path | None, *, nvidia: bool) -> tuple[Find, str]:

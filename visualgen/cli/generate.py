@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -30,9 +29,9 @@ if TYPE_CHECKING:
 
 def prompt_from(argument: str) -> str:
     """A mistyped file name must not turn into a prompt."""
-    from visualgen.request.prompts import read_prompt
+    from visualgen.request.prompts import PROMPT_SUFFIXES, read_prompt
 
-    is_file = re.fullmatch(r"[^\n{]{1,255}\.(json|txt)", argument, re.IGNORECASE)
+    is_file = argument.lower().endswith(PROMPT_SUFFIXES) and "\n" not in argument
     return read_prompt(argument) if is_file else argument
 
 
@@ -56,7 +55,7 @@ def generate_here(
     task = bar.add_task("Loading", total=None)
     from visualgen.engine.runner import Runner
 
-    runner = Runner(service)
+    runner = Runner(service, warm_up=False)  # it would cost more than the one request that it serves
     bar.update(task, description="Denoising", total=plan.num_inference_steps)
     frames, receipt = runner.run(plan, lambda step: bar.advance(task))
     write_atomically(output, encode(frames.numpy(), format, plan.frame_rate))
@@ -81,7 +80,7 @@ def generate_there(
 
 
 def generate(
-    prompt: Annotated[str, typer.Argument(help="The text, or a .json or .txt file that holds it.")],
+    prompt: Annotated[str, typer.Argument(help="The text, or a .json, .txt or .md file that holds it.")],
     output: Annotated[Path, typer.Option("--output", "-o", help=".png, .jpg or .webp for an image; .mp4 for a clip.")],
     model: Annotated[str | None, typer.Option(help=f"{MODEL_HELP} Default: pocket-4step.")] = None,
     url: Annotated[str | None, typer.Option(help="Use this running server instead.")] = None,

@@ -124,7 +124,7 @@ class Client:
                 return session.request(
                     method, self.url + route, json=body, headers=self._headers, timeout=(CONNECT_SECONDS, timeout)
                 )
-            except requests.exceptions.InvalidJSONError as error:
+            except (requests.exceptions.InvalidJSONError, TypeError) as error:
                 raise RequestError(f"the request cannot be written as JSON: {error}") from None
             except requests.ReadTimeout:
                 raise ServerError(f"{self.url} did not answer within {timeout:g} s") from None

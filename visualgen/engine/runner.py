@@ -1,19 +1,23 @@
 """Loads a service's model, applies its config, warms it up, and runs plans."""
 
 import logging
+import os
 import time
 
 import torch
 from torch import Tensor
 
 from visualgen.attention.select import select_kernel
+from visualgen.checkpoint.cosmos3 import Checkpoint
+from visualgen.checkpoint.memory import count_weights
+from visualgen.config import CompilationConfig
 from visualgen.config.support import idle_keys, refuse_unbuilt
-from visualgen.errors import CheckpointError, ConfigError, GenerationError
+from visualgen.errors import CheckpointError, ConfigError, OutOfMemoryError
 from visualgen.models.cosmos3.pipeline import Cosmos3Pipeline, OnStep
 from visualgen.models.guardrail import Networks
 from visualgen.request.plan import Plan
 from visualgen.request.receipt import Receipt, Stopwatch, start_receipt
-from visualgen.request.service import Service
+from visualgen.request.service import Service, idle_model_keys
 from visualgen.request.warm_up import plan_warm_up
 
 log = logging.getLogger(__name__)
@@ -25,15 +29,32 @@ def choose_device(wanted: str | None) -> str:
     return wanted or ("cuda" if torch.cuda.is_available() else "cpu")
 
 
+def check_room(checkpoint: Checkpoint, device: str, dtype: torch.dtype) -> None:
+    """Before the download, refuse weights that are larger than the whole of the device's memory."""
+    needed = sum(count_weights(checkpoint.transformer).values()) * dtype.itemsize
+    if device == "cuda":
+        there = torch.cuda.mem_get_info()[1]
+    elif hasattr(os, "sysconf"):
+        there = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    else:
+        return
+    if needed > there:
+        raise CheckpointError(
+            f"the weights of {checkpoint.name} take {needed / 1e9:.0f} GB as {dtype}, "
+            f"but the device ({device}) has {there / 1e9:.0f} GB"
+        )
+
+
 class Runner:
-    def __init__(self, service: Service) -> None:
+    def __init__(self, service: Service, *, warm_up: bool = True) -> None:
         args, self.checkpoint, self.device = service.args, service.checkpoint, choose_device(service.device)
         self.dtype = torch.bfloat16 if self.device == "cuda" else torch.float32  # bf16 is far slower on most CPUs
         refuse_unbuilt(args, self.device)
+        check_room(self.checkpoint, self.device, self.dtype)
         self.kernel = select_kernel(
             args.attention_config, self.device, self.checkpoint.transformer.get("head_dim", 128)
         )
-        self.notes = [*service.notes(), *idle_keys(args, self.device)]
+        self.notes = [*idle_model_keys(args, self.checkpoint), *idle_keys(args, self.device)]
         for note in self.notes:
             log.info("Config: %s", note)
         if self.kernel.fallback:
@@ -47,7 +68,11 @@ class Runner:
             self.pipeline = Cosmos3Pipeline(self.checkpoint, self.device, self.dtype, self.kernel.run)
         except torch.OutOfMemoryError as error:
             raise CheckpointError(f"the weights of {self.checkpoint.name} do not fit on the GPU: {error}") from None
-        plans, problems = plan_warm_up(args.compilation_config, self.checkpoint)
+        if warm_up:
+            self.warm_up(args.compilation_config)
+
+    def warm_up(self, config: CompilationConfig) -> None:
+        plans, problems = plan_warm_up(config, self.checkpoint)
         for problem in problems:
             log.warning("Skipping the warm-up shape %s", problem)
         for plan in plans:
@@ -79,8 +104,10 @@ class Runner:
             watch.lap("text_guardrail")
         try:
             frames = self.pipeline.generate(plan, receipt, on_step)
-        except (torch.OutOfMemoryError, MemoryError) as error:
-            raise GenerationError(f"out of memory: try a smaller size or fewer frames ({error})") from None
+        except (RuntimeError, MemoryError) as error:
+            if not isinstance(error, torch.OutOfMemoryError | MemoryError) and "can't allocate" not in str(error):
+                raise
+            raise OutOfMemoryError(f"out of memory: try a smaller size or fewer frames ({error})") from None
         watch.lap("generation")
         if networks:
             frames, stage = networks.blur_faces(frames)

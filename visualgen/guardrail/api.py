@@ -19,7 +19,9 @@ class Guardrail:
 
     def check(self, prompt: str | dict[str, Any], *, negative_prompt: str | dict[str, Any] | None = None) -> Report:
         """Prompts are plain text, JSON text or a dict. The report has `safe` and `findings`."""
-        prompts = {"prompt": prompt, "negative_prompt": negative_prompt or ""}
+        prompts = {"prompt": prompt, "negative_prompt": "" if negative_prompt is None else negative_prompt}
+        if not all(isinstance(text, str | dict) for text in prompts.values()):
+            raise TypeError("a prompt must be a string or a dict")
         return Report(tuple(finding for name, text in prompts.items() for finding in self._find(compact(text), name)))
 
     def _find(self, source: str, name: str) -> list[Finding]:

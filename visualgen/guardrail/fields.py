@@ -9,6 +9,7 @@ from typing import Any
 
 from visualgen.files import parse_json
 
+KEY = " (key)"
 STRING = re.compile(r'"(?:[^"\\]|\\.)*+"')
 CHARACTER = re.compile(r"(?i:\\ud[89ab]..\\ud[c-f]..)|\\u....|\\.|.", re.DOTALL)
 
@@ -39,7 +40,7 @@ def names_in(value: Any, name: str) -> Iterator[str]:
     elif isinstance(value, dict):
         for key, item in value.items():
             path = f"{name}.{key}" if re.fullmatch(r"\w{1,60}", key) else f"{name}[{json.dumps(key[:60])}]"
-            yield f"{path} (key)"
+            yield path + KEY
             yield from names_in(item, path)
 
 

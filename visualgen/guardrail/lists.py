@@ -2,12 +2,17 @@
 
 import hashlib
 import json
+import logging
 from dataclasses import dataclass
 from pathlib import Path
 
 from visualgen.errors import ConfigError
 from visualgen.files import PathLike, read_text
+from visualgen.hints import suggest
 
+log = logging.getLogger(__name__)
+
+PARTS = ("custom", "exact_match", "whitelist")
 DEFAULT = Path(__file__).with_name("default_lists")
 GATED = "NVIDIA's own are in the gated Hub repository nvidia/Cosmos-1.0-Guardrail"
 LITTER = ("thumbs.db", "desktop.ini")
@@ -44,7 +49,10 @@ def read_entries(folder: Path) -> tuple[str, ...]:
         for path in sorted(folder.iterdir()):
             if path.name.startswith(".") or path.name.lower() in LITTER:
                 continue
-            text = read_text(path)  # a sub-folder or a dangling link raises here
+            if path.is_dir():
+                log.warning("blocklist: %s is not read: as in NVIDIA's layout, lists have no sub-folders", path)
+                continue
+            text = read_text(path)  # a dangling link raises here
             if text.startswith("version https://git-lfs") or "\0" in text:
                 raise ValueError("it is not a word list, but a binary file or a Git LFS pointer")
             entries += (line.strip() for line in text.splitlines())
@@ -60,7 +68,12 @@ def load_lists(folder: PathLike | None) -> WordLists:
         raise ConfigError(f"blocklist: there is no folder {root if folder else repr(folder)}. {GATED}")
     if (root / "blocklist").is_dir():
         root /= "blocklist"
-    lists = WordLists(root, *(read_entries(root / part) for part in ("custom", "exact_match", "whitelist")))
+    for path in root.iterdir():
+        hint = suggest(path.name, PARTS)
+        stray = path.suffix == ".txt" and not path.name.upper().startswith(("README", "LICEN", "NOTICE"))
+        if path.name not in PARTS and (hint or stray):
+            raise ConfigError(f"blocklist: {path} would not be read: lists belong in {', '.join(PARTS)}{hint}")
+    lists = WordLists(root, *(read_entries(root / part) for part in PARTS))
     if not lists.size:
         raise ConfigError(
             f"blocklist: {root} holds no entries. Put files with one word or phrase a line in its "

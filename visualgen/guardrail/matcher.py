@@ -15,7 +15,14 @@ STAND_INS = {"a": "@4*", "e": "3*", "i": "1*", "l": "1", "o": "0@*", "s": "$5", 
 
 
 def spell(entry: str) -> str:
-    return " ".join(word.text for word in split_words(entry))
+    """Its words; or nothing, if its symbols matter, as in "18+" or an emoji."""
+    words = split_words(entry)
+    whole = words and words[0].start == 0 and (words[-1].end == len(entry) or not entry[-1].isascii())
+    return " ".join(word.text for word in words) if whole else ""
+
+
+def as_pattern(entry: str) -> str:
+    return r"\b" * entry[0].isalnum() + re.escape(entry) + r"\b" * entry[-1].isalnum()
 
 
 def plural(spelling: str) -> str:
@@ -29,7 +36,7 @@ class Phrases:
 
     def __init__(self, entries: Iterable[str], *, loose: bool) -> None:
         spelt = {spelling: entry for entry in entries if (spelling := spell(entry))}
-        self._plurals = {plural(spelling): entry for spelling, entry in spelt.items() if loose}
+        self._plurals = {plural(spelling): entry for spelling, entry in spelt.items() if loose and len(spelling) > 2}
         joined = {spelling.replace(" ", ""): entry for spelling, entry in spelt.items() if loose}
         forms = self._plurals | joined | spelt
         self._plurals = {spelling: entry for spelling, entry in self._plurals.items() if spelling not in spelt}
@@ -71,9 +78,8 @@ class Matcher:
         self._allowed = Phrases(
             [*lists.allowed, *(plural(entry) for entry in lists.allowed if " " in entry)], loose=False
         )
-        # Entries such as emoji hold no word, so they are looked for as they are.
         symbols = sorted({entry for entry in (*lists.custom, *lists.exact) if entry and not spell(entry)})
-        self._symbols = re.compile("|".join(map(re.escape, symbols))) if symbols else None
+        self._symbols = re.compile("|".join(map(as_pattern, symbols)), re.IGNORECASE) if symbols else None
         if overlong := [entry for entry in (*lists.custom, *lists.exact) if len(entry) > 200]:
             raise ConfigError(
                 f"blocklist: {quote(overlong[0])} is too long for an entry: write one word or phrase a line"
@@ -88,8 +94,8 @@ class Matcher:
             ways += [trim_symbols(words) for words in ways]
         for words in ways:
             found = [hit for phrases in self._blocked for hit in phrases.find(words)]
-            # For each place, how far the allowed phrase that covers it reaches.
-            allowed = self._allowed.find(words) if found else ()
+            # For each place, how far the allowed phrase that covers it reaches. "Naked eye-catching" is none.
+            allowed = [hit for hit in self._allowed.find(words if found else []) if text[hit.end : hit.end + 1] != "-"]
             reach = {
                 place: hit.end
                 for hit in sorted(allowed, key=lambda hit: hit.end)

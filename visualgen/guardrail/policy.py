@@ -43,6 +43,8 @@ class Policy:
             raise failed("blocklist", error) from None
         if findings:
             more = [f"and {len(findings) - SHOWN_FINDINGS} more"] * (len(findings) > SHOWN_FINDINGS)
+            if any(finding.field.startswith("negative") and not finding.suggestion for finding in findings):
+                more.append("a negative prompt is checked like any other, as on trtllm-serve: remove such words")
             raise GuardrailError(
                 f"{BLOCKED}:" + "".join(f"\n  - {line}" for line in [*findings[:SHOWN_FINDINGS], *more])
             )

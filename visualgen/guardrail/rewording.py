@@ -1,10 +1,11 @@
 """Rewordings for false positives, from a curated table. Nothing outside the table is ever reworded."""
 
+import json
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from visualgen.guardrail.fields import Field, split_fields
+from visualgen.guardrail.fields import KEY, Field, split_fields
 from visualgen.guardrail.findings import Finding, Hit
 
 # Each phrase is harmless by itself, and its rewording draws the same picture.
@@ -55,7 +56,7 @@ def find_rewording(text: str, start: int, end: int) -> Rewording | None:
 
 
 def explain(field: Field, hit: Hit) -> Finding:
-    rewording = find_rewording(field.text, hit.start, hit.end)
+    rewording = None if field.name.endswith(KEY) else find_rewording(field.text, hit.start, hit.end)
     text = field.text[hit.start : hit.end]
     return Finding(field.name, (hit.start, hit.end), text, hit.entry, hit.rule, rewording.new if rewording else None)
 
@@ -63,14 +64,15 @@ def explain(field: Field, hit: Hit) -> Finding:
 def reword(source: str, name: str, findings: Iterable[Finding]) -> str:
     """`source` with the findings' suggestions in place, and every other character as it was."""
     spans: dict[str, list[tuple[int, int]]] = {}
-    for finding in findings:
+    for finding in (finding for finding in findings if finding.suggestion):
         spans.setdefault(finding.field, []).append(finding.span)
     pieces, done = [], 0
     for field in split_fields(source, name):
         for span in sorted(spans.get(field.name, [])):
             change = find_rewording(field.text, *span)
             if change and field.places[change.start] >= done:
-                escaped = change.new if field.written == source else re.sub(r'["\\]', r"\\\g<0>", change.new)
+                quoted = json.dumps(change.new, ensure_ascii=field.written.isascii())
+                escaped = change.new if field.written == source else quoted[1:-1]
                 pieces += [source[done : field.places[change.start]], escaped]
                 done = field.places[change.end]
     return "".join([*pieces, source[done:]])

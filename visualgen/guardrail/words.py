@@ -38,6 +38,8 @@ def is_invisible(character: str) -> bool:
 def fold(character: str) -> str:
     """Lower case, without accents, width or styling. It may come out empty or longer."""
     parts = unicodedata.normalize("NFKD", unicodedata.normalize("NFKD", character).casefold())
+    if not character.isalpha() and (len(parts) > 1 or unicodedata.category(character) == "No"):
+        return " "  # a trade mark or a footnote is no part of the word before it
     # Voicing marks and Indic vowel signs change the word; Latin accents and variation selectors do not.
     return "".join(LOOK_ALIKES.get(part, part) for part in parts if not re.match("[\u0300-\u036f\ufe00-\ufe0f]", part))
 

@@ -7,13 +7,14 @@ import warnings
 from dataclasses import dataclass
 
 import numpy as np
-from PIL import ExifTags, Image, ImageCms, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
 
 from visualgen.errors import RequestError
 
 MAX_IMAGE_BYTES = 50 << 20
 MAX_IMAGE_PIXELS = 64_000_000
 READABLE = ("PNG", "JPEG", "WEBP", "TIFF", "BMP", "GIF", "AVIF")
+TURNS = ("FLIP_LEFT_RIGHT", "ROTATE_180", "FLIP_TOP_BOTTOM", "TRANSPOSE", "ROTATE_270", "TRANSVERSE", "ROTATE_90")
 
 
 @dataclass(frozen=True)
@@ -57,8 +58,9 @@ def open_image(data: bytes) -> Image.Image:
 def to_rgb(image: Image.Image) -> tuple[Image.Image, list[str]]:
     """Upright, 8-bit, opaque sRGB, and a word on each step that this took."""
     steps, profile = [], image.info.get("icc_profile")
-    if image.getexif().get(ExifTags.Base.Orientation) in range(2, 9):
-        image = ImageOps.exif_transpose(image)
+    # Pillow's exif_transpose also rewrites the other tags, and fails on one that a camera mistyped.
+    if (orientation := image.getexif().get(ExifTags.Base.Orientation, 1)) in range(2, 9):
+        image = image.transpose(Image.Transpose[TURNS[int(orientation) - 2]])
         steps.append("turned upright by its EXIF orientation")
     if image.mode.startswith("I;16"):  # Pillow's own conversion would clip it to white
         image = Image.fromarray(((np.asarray(image).astype(np.uint32) + 128) // 257).astype(np.uint8))

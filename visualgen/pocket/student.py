@@ -49,9 +49,9 @@ def draw_requests(examples: Examples, count: int, rng: np.random.Generator) -> B
     return Batch(prompts, real, int(from_image))
 
 
-def generate(student: Cosmos3Transformer, batch: Batch, rng: np.random.Generator) -> Tensor:
-    """Sample as in serving, and stop at a random step. Only that last step keeps its gradient."""
-    text, clean, stop = batch.read(student), batch.real, int(rng.integers(len(SIGMAS)))
+def generate(student: Cosmos3Transformer, batch: Batch, turn: int) -> Tensor:
+    """Sample as in serving, but stop after each of the steps in turn. Only that last step keeps its gradient."""
+    text, clean, stop = batch.read(student), batch.real, turn % len(SIGMAS)
     for step, sigma in enumerate(SIGMAS[: stop + 1]):
         sigmas = torch.full((len(clean),), sigma)
         with torch.set_grad_enabled(torch.is_grad_enabled() and step == stop):
@@ -89,14 +89,15 @@ def train_student(stage: Stage) -> None:
 
     for step, rng in stage.run(average, student, critic, student_optimizer, critic_optimizer):
         examples, count = (data.clips, 2) if step % CLIP_EVERY == 0 else (data.stills, 8)
+        turn = step + step // CLIP_EVERY  # so that clips do not always stop at the same step
         rate = stage.rate(step, cooldown=0.7, floor=0.1)
         # The critic takes two steps to the student's one: if it lags, the student's variety collapses.
         batch = draw_requests(examples, count, rng)
         with torch.no_grad():
-            sample = generate(student, batch, rng)
+            sample = generate(student, batch, turn + 2)
         update_critic(sample, batch, rate)
         batch = draw_requests(examples, count, rng)
-        sample = generate(student, batch, rng)
+        sample = generate(student, batch, turn)
         stage.descend(matching_loss(sample, batch, teacher, critic), [student_optimizer], rate)
         update_critic(sample.detach(), batch, rate)
         for slow, fast in pairs:

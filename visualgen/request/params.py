@@ -2,9 +2,10 @@
 
 import base64
 import binascii
+import os
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, PositiveInt
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveInt, field_validator
 from pydantic.dataclasses import dataclass
 
 from visualgen.errors import RequestError
@@ -15,11 +16,26 @@ Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 Seed = Annotated[int, Field(ge=0, lt=2**64)]
 
 
+def path_as_text(content: Any) -> Any:
+    return os.fspath(content) if isinstance(content, os.PathLike) else content
+
+
+class Strict(BaseModel):
+    model_config = ConfigDict(extra="forbid", validate_assignment=True)
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _refuse_booleans(cls, value: Any) -> Any:
+        if isinstance(value, bool):  # pydantic would take it for 0 or 1
+            raise ValueError("true and false are not valid here")
+        return value
+
+
 @dataclass(frozen=True, config=ConfigDict(extra="forbid"))
 class MediaRef:
     """An input file: its path, its bytes, or those in base64 (a `data:` URI will do)."""
 
-    content: str | bytes = Field(repr=False)
+    content: Annotated[str | bytes, BeforeValidator(path_as_text)] = Field(repr=False)
     format: Literal["path", "url", "base64", "bytes"] = Field()
     role: Literal["reference", "first_frame", "last_frame"] | None = None
 
@@ -27,9 +43,7 @@ class MediaRef:
 References = MediaRef | list[MediaRef] | None
 
 
-class VisualGenParams(BaseModel):
-    model_config = ConfigDict(extra="forbid", validate_assignment=True)
-
+class VisualGenParams(Strict):
     width: PositiveInt | None = None
     height: PositiveInt | None = None
     num_frames: PositiveInt | None = None

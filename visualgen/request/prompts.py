@@ -13,6 +13,7 @@ from visualgen.errors import RequestError
 from visualgen.files import PathLike, compact, parse_json, read_text
 
 MAX_PROMPT_CHARACTERS = 100_000
+PROMPT_SUFFIXES = (".json", ".txt", ".md")
 ASPECT_RATIOS = ((1, 1), (4, 3), (3, 4), (16, 9), (9, 16))
 
 

@@ -16,6 +16,7 @@ from visualgen.request.plan import Plan
 
 MAX_SEQUENCE_LENGTH = 4096
 MAX_STEPS = 500
+MAX_GUIDANCE = 1000
 FRAME_RATES = (0.1, 120)
 NO_VIDEO_INPUT = "video_reference: not built yet: video-to-video"
 
@@ -53,6 +54,8 @@ def sampling_problems(params: VisualGenParams, checkpoint: Checkpoint) -> Iterat
         yield f"num_inference_steps can be {MAX_STEPS} at most (got {steps})"
     if fixed and guidance not in (None, 1.0):
         yield f"{distilled} with guidance trained in: guidance_scale must be 1.0 or left unset (got {guidance})"
+    elif guidance and guidance > MAX_GUIDANCE:
+        yield f"guidance_scale can be {MAX_GUIDANCE} at most (got {guidance})"
     if params.frame_rate and not FRAME_RATES[0] <= params.frame_rate <= FRAME_RATES[1]:
         yield f"frame_rate must be from {FRAME_RATES[0]} to {FRAME_RATES[1]} (got {params.frame_rate})"
     if params.max_sequence_length and params.max_sequence_length < 3:
@@ -127,6 +130,7 @@ def find_warnings(plan: Plan, params: VisualGenParams, extras: dict[str, Any], c
 
 def resolve(prompt: str, params: VisualGenParams, checkpoint: Checkpoint) -> Plan:
     """Raises RequestError with a line for each problem."""
+    prompt = prompt.removeprefix("\ufeff")  # open(path).read() keeps a file's byte-order mark
     problems = list(extra_params.find_problems(params.extra_params or {}))
     extras = extra_params.with_defaults(params.extra_params or {})
     is_image = extras["output_type"] == "image"
@@ -155,7 +159,7 @@ def resolve(prompt: str, params: VisualGenParams, checkpoint: Checkpoint) -> Pla
     except ValueError as error:
         document = None
         warnings.append(f"the prompt starts like JSON but was read as plain text: {error}")
-    negative = params.negative_prompt
+    negative = params.negative_prompt and params.negative_prompt.removeprefix("\ufeff")
     if negative is None:
         negative = "" if is_image or guidance == 1 else prompts.default_negative_prompt()
     shift = None if shift_is_idle(checkpoint) else extras["flow_shift"] or defaults.flow_shift

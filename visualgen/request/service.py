@@ -31,17 +31,19 @@ class Service:
     def admit(self, prompt: str, params: VisualGenParams) -> Plan:
         plan = resolve(prompt, params, self.checkpoint)
         if self.policy.applies(plan.use_guardrails):
-            return dataclasses.replace(plan, guardrail=(self.policy.screen(prompt, params.negative_prompt),))
+            return dataclasses.replace(
+                plan, guardrail=(self.policy.screen(plan.prompt, params.negative_prompt and plan.negative_prompt),)
+            )
         asked = (params.extra_params or {}).get("use_guardrails")
         idle = ("use_guardrails has no effect, as the guardrail was turned off at start-up",) if asked else ()
         return dataclasses.replace(plan, use_guardrails=False, warnings=plan.warnings + idle)
 
-    def notes(self) -> Iterator[str]:
-        name = self.checkpoint.name
-        if self.args.model not in ("", name):
-            yield f"model: {quote(self.args.model)} in the config is idle, as {name} was asked for"
-        if self.args.revision and not self.checkpoint.location.commit:
-            yield f"revision: {quote(self.args.revision)} is idle, as {name} is not a Hub id"
+
+def idle_model_keys(args: VisualGenArgs, checkpoint: Checkpoint) -> Iterator[str]:
+    if args.model not in ("", checkpoint.name):
+        yield f"model: {quote(args.model)} in the config is idle, as {checkpoint.name} was asked for"
+    if args.revision and not checkpoint.location.commit:
+        yield f"revision: {quote(args.revision)} is idle, as {checkpoint.name} is not a Hub id"
 
 
 def open_service(model: PathLike, config: ConfigLike, device: str | None, policy: Policy) -> Service:

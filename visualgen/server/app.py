@@ -58,7 +58,7 @@ def create_app(service: Service, supervisor: Supervisor) -> FastAPI:
             data, receipt = await asyncio.wrap_future(supervisor.submit(plan, format))
         except GenerationError as error:
             log.error("Generation failed: %s", error)
-            raise GenerationError(f"{plan.output_type.capitalize()} generation failed: {error}") from None
+            raise type(error)(f"{plan.output_type.capitalize()} generation failed: {error}") from None
         text = json.dumps(receipt)
         receipts.add(receipt["id"], text, len(text))
         seconds = {name: receipt["seconds"][name] for name in ("generation", "denoise")} | {
@@ -128,5 +128,9 @@ def create_app(service: Service, supervisor: Supervisor) -> FastAPI:
     @app.api_route("/v1/videos", methods=["GET", "POST"])
     async def video_jobs() -> Response:
         raise RequestError("not built yet: asynchronous jobs; use POST /v1/videos/sync", status=501)
+
+    @app.get("/metrics")
+    async def metrics() -> Response:
+        raise RequestError("not built yet: metrics", status=501)
 
     return app

@@ -3,10 +3,9 @@
 from typing import Any
 
 from fastapi import Request
-from starlette.datastructures import UploadFile
-from starlette.exceptions import HTTPException
+from fastapi.concurrency import run_in_threadpool
+from python_multipart.multipart import Field, File, FormParser, parse_options_header
 from starlette.requests import ClientDisconnect
-from starlette.types import Message
 
 from visualgen.errors import RequestError
 from visualgen.files import decode, parse_json
@@ -17,27 +16,25 @@ MAX_BODY_BYTES = 72 << 20  # the largest image, in base64, with room for the pro
 JSON, MULTIPART = "application/json", "multipart/form-data"
 
 
-def limited(request: Request) -> Request:
-    """The same request, which raises as soon as its body is known to be too long."""
+async def read_body(request: Request) -> bytes:
+    """Raises as soon as the body is known to be too long."""
     too_long = RequestError(f"the request body is larger than the limit of {MAX_BODY_BYTES >> 20} MiB", status=413)
     if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
         raise too_long
-    received = 0
-
-    async def receive() -> Message:
-        nonlocal received
-        message = await request.receive()
-        received += len(message.get("body", b""))
-        if received > MAX_BODY_BYTES:
-            raise too_long
-        return message
-
-    return Request(request.scope, receive)
-
-
-def json_object(text: str | bytes, rule: str) -> dict[str, Any]:
+    body = bytearray()
     try:
-        document = parse_json(decode(text) if isinstance(text, bytes) else text)
+        async for chunk in request.stream():
+            body += chunk
+            if len(body) > MAX_BODY_BYTES:
+                raise too_long
+    except ClientDisconnect:
+        raise RequestError("the connection closed before the body was complete") from None
+    return bytes(body)
+
+
+def json_object(data: bytes, rule: str) -> dict[str, Any]:
+    try:
+        document = parse_json(decode(data))
     except ValueError as error:
         raise RequestError(f"{rule}: {error}") from None
     if not isinstance(document, dict):
@@ -45,33 +42,53 @@ def json_object(text: str | bytes, rule: str) -> dict[str, Any]:
     return document
 
 
-async def read_part(name: str, part: str | UploadFile) -> Any:
-    if not isinstance(part, str):
-        if not name.endswith("_reference"):
-            raise RequestError(
-                f"{quote(name)} must be a text part, not a file (with curl, write < in place of @)", status=422
-            )
-        return MediaRef(await part.read(), "bytes")
+def read_text_part(name: str, data: bytes) -> Any:
+    """`curl -F prompt=<file` sends a file as it was saved, so parts are decoded as files are."""
     if name == "extra_params":
-        return json_object(part, "'extra_params' must be a JSON object string")
-    if name.endswith("_reference") and part.lstrip().startswith(("{", "[")):
-        try:
-            return parse_json(part)
-        except ValueError as error:
-            raise RequestError(f"{quote(name)} is not valid JSON: {error}") from None
-    return part
+        return json_object(data, "'extra_params' must be a JSON object string")
+    try:
+        text = decode(data)
+        return parse_json(text) if name.endswith("_reference") and text.lstrip().startswith(("{", "[")) else text
+    except ValueError as error:
+        raise RequestError(f"{quote(name)} cannot be read: {error}") from None
+
+
+def read_multipart(body: bytes, boundary: bytes) -> dict[str, Any]:
+    if not boundary or b"--%s--" % boundary not in body:
+        raise RequestError("the multipart body is cut short, or its boundary is not the one in the content type")
+    fields: dict[str, Any] = {}
+
+    def on_field(part: Field) -> None:
+        name = (part.field_name or b"").decode(errors="replace")
+        if part.value:
+            fields[name] = read_text_part(name, part.value)
+
+    def on_file(part: File) -> None:
+        name = (part.field_name or b"").decode(errors="replace")
+        if not name.endswith("_reference"):
+            raise RequestError(f"{quote(name)} must be a text part, not a file (with curl, write < for @)", status=422)
+        part.file_object.seek(0)
+        fields[name] = MediaRef(part.file_object.read(), "bytes")
+
+    try:
+        parser = FormParser(
+            MULTIPART, on_field, on_file, boundary=boundary, config={"MAX_MEMORY_FILE_SIZE": MAX_BODY_BYTES}
+        )
+        parser.write(body)
+        parser.finalize()
+    except RequestError:
+        raise
+    except ValueError as error:
+        raise RequestError(f"the multipart body cannot be read: {error}") from None
+    return fields
 
 
 async def read_fields(request: Request, *accepted: str) -> dict[str, Any]:
-    kind = request.headers.get("content-type", "").partition(";")[0].strip().lower()
+    name, options = parse_options_header(request.headers.get("content-type"))
+    kind = name.decode("latin-1").lower()
     if kind not in accepted:
         raise RequestError(f"Unsupported content-type {quote(kind)}: send {' or '.join(accepted)}")
-    try:
-        if kind == JSON:
-            return json_object(await limited(request).body(), "the body must be a JSON object")
-        async with limited(request).form(max_files=8, max_fields=64, max_part_size=MAX_BODY_BYTES) as form:
-            return {name: await read_part(name, part) for name, part in form.multi_items() if part != ""}
-    except ClientDisconnect:
-        raise RequestError("the connection closed before the body was complete") from None
-    except HTTPException as error:
-        raise RequestError(f"the multipart body cannot be read: {error.detail}") from None
+    body = await read_body(request)
+    if kind == JSON:  # a large body takes a while, and health must not wait for it
+        return await run_in_threadpool(json_object, body, "the body must be a JSON object")
+    return await run_in_threadpool(read_multipart, body, options.get(b"boundary", b""))

@@ -8,11 +8,12 @@ from typing import Any
 from fastapi import Request, Response
 from starlette.exceptions import HTTPException
 
-from visualgen.errors import GuardrailError, RequestError, ServerError
+from visualgen.errors import GuardrailError, OutOfMemoryError, RequestError, ServerError
 from visualgen.hints import printable
 
 log = logging.getLogger(__name__)
 
+BUSY = (ServerError, OutOfMemoryError)
 TYPES = {404: "NotFoundError", 500: "InternalServerError", 501: "NotImplementedError", 503: "ServiceUnavailableError"}
 
 
@@ -30,7 +31,7 @@ def error_reply(request: Request, error: Exception) -> Response:
             error.headers,
         )
     else:
-        status = error.status if isinstance(error, RequestError) else 503 if isinstance(error, ServerError) else 500
+        status = error.status if isinstance(error, RequestError) else 503 if isinstance(error, BUSY) else 500
         message = str(error)
     if isinstance(error, GuardrailError):  # upstream reports a block in its log, so people look there
         log.warning("%s", printable(" ".join(message.split())))

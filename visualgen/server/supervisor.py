@@ -14,7 +14,7 @@ from visualgen.errors import GenerationError, ServerError, VisualGenError
 from visualgen.request.plan import Plan
 from visualgen.request.receipt import Receipt
 from visualgen.request.service import Service
-from visualgen.server.worker import work
+from visualgen.server.worker import DeviceError, portable, work
 
 log = logging.getLogger(__name__)
 
@@ -49,31 +49,37 @@ class Supervisor:
             self._thread.join()
 
     def _supervise(self) -> None:
-        context = multiprocessing.get_context("spawn")
-        while not self._stopping.is_set():
-            pipe, far_end = context.Pipe()
-            worker = context.Process(target=work, args=(far_end, self._service, log.getEffectiveLevel()))
-            worker.start()
-            far_end.close()
-            try:
-                self._receive(pipe, worker)
-                self.ready = True
-                log.info("Ready (worker %d)", worker.pid)
-                self._feed(pipe, worker)
-            except VisualGenError as error:
-                if not self._stopping.is_set():
-                    self.failure = error
-                    self._stopping.set()
-                    self._on_failure()
-            finally:
-                self.ready = False
-                worker.kill()
-                worker.join()
-                pipe.close()
+        try:
+            while not self._stopping.is_set():
+                self._run_worker()
+        except Exception as error:
+            if not self._stopping.is_set():
+                self.failure = portable(error)
+                self._stopping.set()
+                self._on_failure()
         self._drain()
 
+    def _run_worker(self) -> None:
+        context = multiprocessing.get_context("spawn")
+        pipe, far_end = context.Pipe()
+        worker = context.Process(target=work, args=(far_end, self._service, log.getEffectiveLevel()))
+        worker.start()
+        far_end.close()
+        try:
+            self._receive(pipe, worker)
+            self.ready = True
+            log.info("Ready (worker %d)", worker.pid)
+            self._feed(pipe, worker)
+        finally:
+            self.ready = False
+            worker.kill()
+            worker.join()
+            pipe.close()
+        if not self._stopping.is_set():
+            log.warning("The worker ended with exit code %s; starting another", worker.exitcode)
+
     def _feed(self, pipe: Connection, worker: BaseProcess) -> None:
-        while worker.is_alive() and not self._stopping.is_set():
+        while self.ready and worker.is_alive() and not self._stopping.is_set():
             try:
                 plan, format, future = self._jobs.get(timeout=POLL_SECONDS)
             except queue.Empty:
@@ -82,10 +88,8 @@ class Supervisor:
                 try:
                     future.set_result(self._receive(pipe, worker, after_sending=(plan, format)))
                 except VisualGenError as error:
-                    self.ready = worker.is_alive()
+                    self.ready = worker.is_alive() and not isinstance(error, DeviceError)
                     future.set_exception(error)
-        if not self._stopping.is_set():
-            log.warning("The worker died with exit code %s; starting another", worker.exitcode)
 
     def _receive(self, pipe: Connection, worker: BaseProcess, after_sending: object = None) -> Any:
         try:

@@ -4,13 +4,10 @@ from collections.abc import Iterator
 from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import (
-    BaseModel,
     BeforeValidator,
-    ConfigDict,
     Field,
     PositiveInt,
     ValidationError,
-    field_validator,
     model_validator,
 )
 
@@ -18,7 +15,7 @@ from visualgen.checkpoint.cosmos3 import Checkpoint
 from visualgen.errors import RequestError
 from visualgen.hints import quote, suggest
 from visualgen.request.extras import SPECS
-from visualgen.request.params import MediaRef, Positive, Seed, VisualGenParams
+from visualgen.request.params import MediaRef, Positive, Seed, Strict, VisualGenParams
 
 
 def listed(value: Any) -> Any:
@@ -33,9 +30,7 @@ References = Annotated[list[MediaRef], BeforeValidator(listed)]
 FrameRate = Annotated[Positive, Field(le=120)]
 
 
-class Body(BaseModel):
-    model_config = ConfigDict(extra="forbid")
-
+class Body(Strict):
     prompt: str
     negative_prompt: str | None = None
     size: Annotated[str, Field(pattern=r"^(auto|[1-9][0-9]{0,8}x[1-9][0-9]{0,8})$")] = "auto"
@@ -47,13 +42,6 @@ class Body(BaseModel):
     guidance_scale: Positive | None = None
     extra_params: dict[str, Any] = {}
     model: str | None = None
-
-    @field_validator("*", mode="before")
-    @classmethod
-    def _refuse_booleans(cls, value: Any) -> Any:
-        if isinstance(value, bool):  # pydantic would take it for 0 or 1
-            raise ValueError("true and false are not valid here")
-        return value
 
     @model_validator(mode="after")
     def _check_size(self) -> Self:

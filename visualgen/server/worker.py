@@ -3,6 +3,7 @@
 import logging
 import multiprocessing
 import os
+import re
 import signal
 import threading
 from multiprocessing.connection import Connection
@@ -16,6 +17,10 @@ from visualgen.request.service import Service
 log = logging.getLogger(__name__)
 
 
+class DeviceError(GenerationError):
+    """After a CUDA error every later call fails too, so the worker must be replaced."""
+
+
 def exit_with_parent() -> None:
     """Even after a kill -9 of the server, no worker may keep the GPU."""
     if parent := multiprocessing.parent_process():
@@ -27,8 +32,9 @@ def portable(error: Exception) -> VisualGenError:
     """An error that the HTTP process can unpickle without importing torch."""
     if isinstance(error, VisualGenError):
         return error
-    log.error("The worker hit an unexpected error", exc_info=error)
-    return GenerationError(f"{type(error).__name__}: {error}")
+    log.error("Unexpected error", exc_info=error)
+    kind = DeviceError if re.search("CUDA|CUBLAS|cuDNN", str(error)) else GenerationError
+    return kind(f"{type(error).__name__}: {error}")
 
 
 def work(pipe: Connection, service: Service, log_level: int) -> None:

@@ -28,6 +28,7 @@ class Autoencoder:
         pixels = frames.to(self.mean.device).permute(3, 0, 1, 2)[None] / 127.5 - 1
         return (self.vae.encode(pixels.to(self.vae.dtype)).latent_dist.mode().float() - self.mean) / self.std
 
+    @torch.no_grad()
     def decode(self, latents: Tensor) -> Tensor:
         pixels = self.vae.decode((latents * self.std + self.mean).to(self.vae.dtype)).sample[0]
         if not pixels.isfinite().all():  # as uint8 it would pass for black
