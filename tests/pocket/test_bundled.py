@@ -11,6 +11,7 @@ from tests.helpers import ROOT
 from visualgen.models.cosmos3.text import load_tokenizer
 from visualgen.pocket import evaluate
 from visualgen.pocket.__main__ import app
+from visualgen.pocket.flaws import FLAWS, draw_flawed
 from visualgen.pocket.judge import judge
 from visualgen.pocket.render import draw_landscape, draw_subject, to_frames
 from visualgen.pocket.words import SYNONYMS, token_ids
@@ -69,6 +70,20 @@ def test_the_judge_counts_subjects_and_rejects_noise():
         draw_subject(canvas, scene)
     assert [*counts, judge(to_frames(canvas)).count] == [0, 1, 2]
     assert not judge(np.random.default_rng(0).integers(256, size=(64, 96, 3), dtype=np.uint8)).matches()
+
+
+@pytest.mark.parametrize("flaw", FLAWS)
+def test_the_judge_refuses_malformed_subjects_and_forgives_slight_flaws(flaw):
+    rng, scenes = np.random.default_rng(0), evaluate.unseen_scenes(40)
+    for slight in (True, False):
+        verdicts = [judge(to_frames(draw_flawed(scene, flaw, rng, slight=slight))) for scene in scenes]
+        assert (
+            sum(
+                verdict.matches(subject=scene.subject) == slight
+                for scene, verdict in zip(scenes, verdicts, strict=True)
+            )
+            >= 36
+        )
 
 
 def test_a_sample_of_the_students_work(student):

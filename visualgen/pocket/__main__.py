@@ -26,7 +26,7 @@ STAGES = {
     "decoder": (train_decoder, 2200),
     "teacher": (train_teacher, 6000),
     "student": (train_student, 1000),
-    "judge": (train_judge, 1500),
+    "judge": (train_judge, 1800),
 }
 WORK = Path("outputs/pocket")
 Work = Annotated[Path, typer.Option(help="Where the stages keep their state.")]

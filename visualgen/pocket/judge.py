@@ -18,7 +18,8 @@ from visualgen.pocket.world import COLOURS, HEIGHT, SUBJECTS, TIMES, WIDTH
 
 WEIGHTS = Path(__file__).with_name("judge.safetensors")
 CELL = 8  # pixels on a side of each cell of the detector's grid
-HEADS = {"found": 2, "offset": 2, "subject": len(SUBJECTS), "colour": len(COLOURS), "time": len(TIMES)}
+KINDS = (*SUBJECTS, "malformed")
+HEADS = {"found": 2, "offset": 2, "subject": len(KINDS), "colour": len(COLOURS), "time": len(TIMES)}
 SURE = 0.8  # below this probability an attribute is "unclear", and counts as wrong
 UNCLEAR = "unclear"
 
@@ -98,7 +99,7 @@ def judge(frames: np.ndarray | Tensor, *, detector: Detector | None = None) -> V
     x, y = subject["place"].unbind(1)
     return Verdict(
         count=int(counts[(counts[:, 0] - 1).abs().argmax(), 0]),
-        subject=agreed(subject["subject"], SUBJECTS),
+        subject=agreed(subject["subject"], KINDS),
         colour=agreed(subject["colour"], COLOURS),
         time=agreed(maps["time"].mean(dim=(2, 3)), TIMES),
         motion=read_motion(x, y, rock["place"][counts[:, 1] > 0, 1]) if len(x) > 1 else "none",

@@ -1,13 +1,18 @@
-"""Trains the judge's detector on renders with no, one or two subjects. It never sees a generated picture."""
+"""Trains the judge's detector on renders with no, one, two or malformed subjects.
 
-import dataclasses
+It never sees a generated picture.
+"""
+
+from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from visualgen.pocket.judge import CELL, Detector
+from visualgen.pocket.flaws import FLAWS, draw_flawed
+from visualgen.pocket.judge import CELL, KINDS, Detector
 from visualgen.pocket.loop import Stage
 from visualgen.pocket.muon import make_optimizers
 from visualgen.pocket.render import draw_landscape, draw_rock, draw_subject
@@ -15,10 +20,11 @@ from visualgen.pocket.world import (
     COLOURS,
     FRAMES,
     HEIGHT,
-    SUBJECTS,
     TIMES,
     WIDTH,
+    Scene,
     draw_scene,
+    pick,
     rock_path,
     subject_path,
 )
@@ -29,41 +35,55 @@ CELL_Y = (torch.arange(HEIGHT // CELL)[:, None] + 0.5) * CELL
 IGNORE = -100  # cross_entropy's default
 
 
-def draw_example(rng: np.random.Generator) -> dict[str, Tensor]:
-    """A few frames of one scene, with each head's target."""
-    scene = draw_scene(rng, allow_held_out=True)
-    chosen = rng.choice(FRAMES, FRAMES_PER_SCENE, replace=False)
-    subjects = [scene]
-    if (lot := rng.uniform()) < 0.1:
-        subjects = []
-    elif lot < 0.35:  # a second subject, half the time a twin, as a generator would draw it
+class Thing(NamedTuple):
+    """A subject or a rock, and its centre in each frame."""
+
+    map: int
+    columns: np.ndarray
+    rows: np.ndarray
+    kind: int = IGNORE
+    colour: int = IGNORE
+
+
+def as_thing(scene: Scene, kind: str) -> Thing:
+    columns, rows = subject_path(scene, FRAMES)
+    return Thing(0, columns, rows - scene.size / 2, KINDS.index(kind), COLOURS.index(scene.colour))
+
+
+def draw_clip(scene: Scene, rng: np.random.Generator) -> tuple[np.ndarray, list[Thing]]:
+    lot, standing = rng.uniform(), replace(scene, motion="still")
+    if lot < 0.45:
+        slight = rng.uniform() < 0.4
+        frame = draw_flawed(standing, pick(rng, FLAWS), rng, slight=slight)
+        return frame.repeat(FRAMES, axis=1), [as_thing(standing, scene.subject if slight else "malformed")]
+    subjects = [scene] if lot > 0.5 else []
+    if 0.5 < lot < 0.62:  # a second subject, half the time a twin, as a generator would draw it
         other = scene if rng.integers(2) else draw_scene(rng, allow_held_out=True)
-        x = scene.x + rng.uniform(22, 50) * (1 if scene.x < WIDTH / 2 else -1)
-        subjects = [
-            dataclasses.replace(scene, motion="still"),
-            dataclasses.replace(other, x=min(max(x, 6), 90), time=scene.time, motion="still"),
-        ]
-    canvas, things = draw_landscape(scene).repeat(FRAMES, axis=1), []
+        x = np.clip(scene.x + rng.uniform(26, 50) * (1 if scene.x < WIDTH / 2 else -1), 6, 90)
+        subjects = [standing, replace(other, x=x, time=scene.time, motion="still")]
+    canvas, things = draw_landscape(scene).repeat(FRAMES, axis=1), [as_thing(each, each.subject) for each in subjects]
     for subject in subjects:
         draw_subject(canvas, subject)
-        columns, rows = subject_path(subject, FRAMES)
-        things.append(
-            (0, columns, rows - subject.size / 2, SUBJECTS.index(subject.subject), COLOURS.index(subject.colour))
-        )
     if scene.motion == "rock" and len(subjects) < 2:
         draw_rock(canvas, scene)
         column, rows, _ = rock_path(scene, FRAMES)
-        things.append((1, np.full(FRAMES, column), rows, IGNORE, IGNORE))
+        things.append(Thing(1, np.full(FRAMES, column), rows))
+    return canvas, things
 
+
+def draw_example(rng: np.random.Generator) -> dict[str, Tensor]:
+    """A few frames of one scene, with each head's target."""
+    scene, chosen = draw_scene(rng, allow_held_out=True), rng.choice(FRAMES, FRAMES_PER_SCENE, replace=False)
+    canvas, things = draw_clip(scene, rng)
     grid = (FRAMES_PER_SCENE, len(CELL_Y), len(CELL_X))
     found, offset = torch.zeros(2, *grid), torch.zeros(2, *grid)
     labels, near = torch.full((2, *grid), IGNORE), torch.zeros(grid, dtype=torch.bool)
-    for kind, columns, rows, *names in things:
+    for index, columns, rows, *names in things:
         dx = (torch.tensor(columns[chosen]).float()[:, None, None] - CELL_X).expand(grid) / CELL
         dy = (torch.tensor(rows[chosen]).float()[:, None, None] - CELL_Y).expand(grid) / CELL
         bump = torch.exp(-(dx**2 + dy**2) / 2)
         close = bump > 0.4
-        found[kind], near = torch.maximum(found[kind], bump), near | close
+        found[index], near = torch.maximum(found[index], bump), near | close
         offset = torch.where(close, torch.stack([dx, dy]), offset)
         labels = torch.where(close, torch.tensor(names).view(2, 1, 1, 1), labels)
     return {
