@@ -1,4 +1,4 @@
-// Runs both paths on awkward shapes, in buffers of the exact size, so that a sanitizer sees any stray access.
+// Runs every path on awkward shapes, in buffers of the exact size, so that a sanitizer sees any stray access.
 #include <cmath>
 #include <cstdio>
 #include <random>
@@ -6,7 +6,8 @@
 
 #include "problem.h"
 
-extern "C" int visualgen_int8_attention(const Problem* problem, int use_avx2);
+extern "C" int visualgen_best_path();
+extern "C" int visualgen_int8_attention(const Problem* problem, int path);
 
 int main() {
   std::mt19937 rng(0);
@@ -27,11 +28,13 @@ int main() {
     p.v = tensor(p.kv_heads, p.keys, p.value_dim), p.lse = tensor(p.heads, p.queries, 1);
     if (rng() % 2) p.mask = tensor(p.heads, p.queries, p.keys);
     p.out = tensor(p.heads, p.queries, p.value_dim);
-    if (visualgen_int8_attention(&p, 0) != kDone) return 1;
+    if (visualgen_int8_attention(&p, kPortable) != kDone) return 1;
     const std::vector<float> portable = buffers.back();
-    if (visualgen_int8_attention(&p, 1) != kDone) return 1;
-    for (size_t i = 0; i < portable.size(); ++i) {
-      if (!(std::fabs(portable[i] - p.out.data[i]) < 0.02f)) return 2;
+    for (int path = kAvx2; path <= visualgen_best_path(); ++path) {
+      if (visualgen_int8_attention(&p, path) != kDone) return 1;
+      for (size_t i = 0; i < portable.size(); ++i) {
+        if (!(std::fabs(portable[i] - p.out.data[i]) < 0.02f)) return 2;
+      }
     }
   }
   std::puts("clean");

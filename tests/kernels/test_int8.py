@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from visualgen.kernels import int8, int8_attention, library
 
-PATHS = ["avx2", "portable"] if library.instruction_set() == "avx2" else ["portable"]
+PATHS = library.usable_paths()
 
 
 @pytest.fixture(params=PATHS)

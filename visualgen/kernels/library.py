@@ -9,12 +9,13 @@ from functools import cache
 import torch
 from torch import Tensor
 
+PATHS = ("portable", "avx2", "avx512")
 NOT_FINITE, OUT_OF_MEMORY = 1, 2
 NOT_BUILT = (
     "the INT8 kernel was not built, so attention runs in float32 SDPA at less than half the speed: "
     "install g++ or clang++, then reinstall visualgen"
 )
-SLOW_PATH = "the INT8 kernel is on its portable path, which is slower than dense attention: only AVX2 is tuned"
+SLOW_PATH = "the INT8 kernel is on its portable path, which is slower than dense attention: only x86 CPUs have a fast one"
 
 
 class View(ctypes.Structure):
@@ -36,13 +37,18 @@ def load() -> ctypes.CDLL | None:
     return ctypes.CDLL(spec.origin) if spec else None
 
 
+def usable_paths() -> tuple[str, ...]:
+    """From slowest to fastest."""
+    library = load()
+    return PATHS[: library.visualgen_best_path() + 1] if library else ()
+
+
 def instruction_set() -> str | None:
     """The path that will run here, or None if the kernel was not built. VISUALGEN_CPU_ISA forces one."""
-    library = load()
-    if library is None:
+    usable = usable_paths()
+    if not usable:
         return None
-    usable = ["avx2", "portable"] if library.visualgen_has_avx2() else ["portable"]
-    chosen = os.environ.get("VISUALGEN_CPU_ISA") or usable[0]
+    chosen = os.environ.get("VISUALGEN_CPU_ISA") or usable[-1]
     if chosen not in usable:
         raise ValueError(f"VISUALGEN_CPU_ISA is {chosen!r}, but this CPU can run only {' or '.join(usable)}")
     return chosen
@@ -72,7 +78,7 @@ def run(
         *(q.shape[0], q.shape[1], k.shape[1], q.shape[2], k.shape[2], q.shape[3], v.shape[3]),
         *(is_causal, smooth_k, torch.get_num_threads(), scale),
     )
-    status = library.visualgen_int8_attention(ctypes.byref(problem), instruction_set() == "avx2")
+    status = library.visualgen_int8_attention(ctypes.byref(problem), PATHS.index(instruction_set()))
     if status == OUT_OF_MEMORY:
         raise MemoryError(f"no memory for the quantized copy of {k.shape[2]} keys")
     if status == NOT_FINITE:  # integer codes would turn NaN into plausible numbers

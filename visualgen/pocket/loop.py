@@ -66,10 +66,9 @@ class Stage:
 
     def descend(self, loss: Tensor, optimizers: Sequence[torch.optim.Optimizer], rate: float) -> None:
         self.losses.append(loss.item())
-        loss.backward()
+        (loss / dist.get_world_size() if dist.is_initialized() else loss).backward()
         weights = [weight for optimizer in optimizers for weight in optimizer.param_groups[0]["params"]]
-        if dist.is_initialized():
-            average_over_ranks([weight.grad for weight in weights if weight.grad is not None])
+        sum_over_ranks([weight.grad for weight in weights if weight.grad is not None])
         nn.utils.clip_grad_norm_(weights, 1.0, error_if_nonfinite=True)
         for optimizer in optimizers:
             optimizer.param_groups[0]["lr"] = optimizer.defaults["lr"] * rate
@@ -77,8 +76,10 @@ class Stage:
             optimizer.zero_grad()
 
 
-def average_over_ranks(tensors: list[Tensor]) -> None:
-    flat = torch.cat([tensor.flatten() for tensor in tensors]) / dist.get_world_size()
+def sum_over_ranks(tensors: list[Tensor]) -> None:
+    if not dist.is_initialized():
+        return
+    flat = torch.cat([tensor.flatten() for tensor in tensors])
     dist.all_reduce(flat)
     for tensor, part in zip(tensors, flat.split([tensor.numel() for tensor in tensors]), strict=True):
         tensor.copy_(part.view(tensor.shape))

@@ -3,7 +3,10 @@
 from collections.abc import Iterable
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
+
+from visualgen.pocket.loop import sum_over_ranks
 
 
 def orthogonalize(matrix: Tensor) -> Tensor:
@@ -26,12 +29,15 @@ class Muon(torch.optim.Optimizer):
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
         (group,) = self.param_groups
-        for weight in group["params"]:
-            if weight.grad is None:
-                continue
+        rank, ranks = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+        weights, updates = [weight for weight in group["params"] if weight.grad is not None], []
+        for index, weight in enumerate(weights):
             momentum = self.state[weight].setdefault("momentum", torch.zeros_like(weight))
             momentum.lerp_(weight.grad, 0.05)
-            update = orthogonalize(weight.grad.lerp(momentum, 0.95).flatten(1))
+            update = weight.grad.lerp(momentum, 0.95).flatten(1)
+            updates.append(orthogonalize(update) if index % ranks == rank else update.zero_())  # ranks share the cost
+        sum_over_ranks(updates)
+        for weight, update in zip(weights, updates, strict=True):
             weight.mul_(1 - group["lr"] * group["weight_decay"])
             weight.sub_(update.reshape(weight.shape), alpha=0.2 * group["lr"] * max(update.shape) ** 0.5)
 

@@ -5,6 +5,7 @@
 #include "key_values.h"
 
 constexpr int kTileQueries = 2 * kLanes;
+constexpr int kNarrow = kLanes / 2;  // lines that meet a tile at once: its sums fill half of the registers
 constexpr int kTilesPerTask = 4;  // they reuse each block of K and V while it is in the cache
 constexpr float kLog2E = 1.44269504f, kLowest = -3e38f;
 
@@ -18,13 +19,13 @@ inline Floats exp2_of(Floats x) {
   return (Floats)((Quads)power + ((Quads)whole << 23));
 }
 
-// The inner loop of both products: 16 unsigned lines times 4 signed ones, in 8 registers.
-// `narrow` points at the first of four neighbouring lanes of a panel.
-inline void multiply(const Quads* left, const Quads* right, const uint32_t* narrow, int quads, Sums (&sums)[4][2]) {
-#pragma GCC unroll 4
+// The inner loop of both products: two panels of unsigned lines times half a panel of signed ones.
+// `narrow` points at the first lane of that half.
+inline void multiply(const Quads* left, const Quads* right, const uint32_t* narrow, int quads, Sums (&sums)[kNarrow][2]) {
+#pragma GCC unroll 2
   for (int quad = 0; quad < quads; ++quad) {
-#pragma GCC unroll 4
-    for (int i = 0; i < 4; ++i) {
+#pragma GCC unroll 8
+    for (int i = 0; i < kNarrow; ++i) {
       const Quads codes = splat_quad(narrow[quad * kLanes + i]);
       sums[i][0] += multiply_pairs(left[quad], codes);
       sums[i][1] += multiply_pairs(right[quad], codes);
@@ -32,15 +33,16 @@ inline void multiply(const Quads* left, const Quads* right, const uint32_t* narr
   }
 }
 
-// Eight queries, and their softmax so far. Scores are in units of log 2.
+// A query in each lane, and their softmax so far. Scores are in units of log 2.
 struct Panel {
   Quads q[kMaxDim / 4];
   Floats q_step;
+  Floats shift;          // what centring K takes from every score
   Floats peak, total;    // the largest score, and the sum of 2^(score - peak)
   Floats out[kMaxDim];   // V summed with those same weights
 };
 
-// Eight queries against the block at hand.
+// A panel against the block at hand.
 struct Scratch {
   Floats scores[kBlockKeys];
   Floats peak;
@@ -50,16 +52,16 @@ struct Scratch {
 
 inline void find_scores(const KeyValues& kv, const Block& block, const Panel* panels, Scratch* scratch) {
   Floats peaks[2] = {splat(kLowest), splat(kLowest)};
-  for (int key = 0; key < block.keys; key += 4) {
+  for (int key = 0; key < block.keys; key += kNarrow) {
     const int panel = key / kLanes, lane = key % kLanes;
     for (int run = 0; run < kv.runs; ++run) {
       const int start = run * kRunQuads;
-      Sums sums[4][2];
-      for (int i = 0; i < 4; ++i) sums[i][0] = sums[i][1] = (Sums)splat_quad(block.k_undo[panel * kv.runs + run][lane + i]);
+      Sums sums[kNarrow][2];
+      for (int i = 0; i < kNarrow; ++i) sums[i][0] = sums[i][1] = (Sums)splat_quad(block.k_undo[panel * kv.runs + run][lane + i]);
       const uint32_t* codes = (const uint32_t*)(block.k + panel * kv.quads + start) + lane;
       multiply(panels[0].q + start, panels[1].q + start, codes, std::min(kRunQuads, kv.quads - start), sums);
-#pragma GCC unroll 8
-      for (int n = 0; n < 8; ++n) {
+#pragma GCC unroll 16
+      for (int n = 0; n < 2 * kNarrow; ++n) {
         const int i = n / 2, side = n % 2;
         Floats score = to_floats(sums[i][side]) * (block.k_step[panel][lane + i] * panels[side].q_step);
         if (run > 0) score += scratch[side].scores[key + i];
@@ -122,12 +124,12 @@ inline void soften(int quads, int value_dim, Panel& panel, Scratch& s) {
 }
 
 inline void add_values(const Block& block, int quads, int value_dim, const Scratch* scratch, Panel* panels) {
-  for (int d = 0; d < value_dim; d += 4) {
+  for (int d = 0; d < value_dim; d += kNarrow) {
     const int panel = d / kLanes, lane = d % kLanes;
-    Sums sums[4][2] = {};
+    Sums sums[kNarrow][2] = {};
     multiply(scratch[0].p, scratch[1].p, (const uint32_t*)(block.v + panel * kRunQuads) + lane, quads, sums);
-#pragma GCC unroll 8
-    for (int n = 0; n < 8; ++n) {
+#pragma GCC unroll 16
+    for (int n = 0; n < 2 * kNarrow; ++n) {
       const int i = n / 2, side = n % 2;
       panels[side].out[d + i] += to_floats(sums[i][side]) * (block.v_step[panel][lane + i] * scratch[side].p_step);
     }
@@ -135,11 +137,16 @@ inline void add_values(const Block& block, int quads, int value_dim, const Scrat
 }
 
 // Returns false if the queries hold NaN or infinity.
-inline bool start_panel(const Problem& p, const KeyValues& kv, int64_t b, int64_t h, int64_t query, Panel& panel) {
+inline bool start_panel(const Problem& p, const KeyValues& kv, const float* k_mean, int64_t b, int64_t h, int64_t query, Panel& panel) {
   static constexpr float kNoCentre[kMaxDim] = {};
   Floats terms[kMaxDim];
   gather_rows(p.q.at(b, h, std::min(query, p.queries - 1)), p.q.row, p.queries - query, p.dim, kNoCentre, terms);
   panel.q_step = quantize(terms, kv.quads, kQueryOffset - 1, kQueryOffset, panel.q) * float(p.scale * kLog2E);
+  Floats shifts[4] = {};
+  for (int quad = 0; quad < kv.quads; ++quad) {
+    for (int i = 0; i < 4; ++i) shifts[i] += terms[4 * quad + i] * k_mean[4 * quad + i];
+  }
+  panel.shift = (shifts[0] + shifts[1] + shifts[2] + shifts[3]) * float(p.scale);
   panel.peak = splat(kLowest);
   panel.total = Floats{};
   std::memset(panel.out, 0, sizeof(Floats) * kLanes * kv.v_panels);
@@ -147,8 +154,7 @@ inline bool start_panel(const Problem& p, const KeyValues& kv, int64_t b, int64_
 }
 
 // Returns false if the scores overflowed.
-inline bool finish_panel(const Problem& p, const KeyValues& kv, int64_t b, int64_t h, int64_t kv_head, int64_t query, Panel& panel) {
-  const float *k_mean = kv.k_mean(kv_head), *v_mean = kv.v_mean(kv_head);
+inline bool finish_panel(const Problem& p, const float* v_mean, int64_t b, int64_t h, int64_t query, Panel& panel) {
   for (int d = 0; d < p.value_dim; d += kLanes) transpose(panel.out + d);
   for (int lane = 0; lane < std::min<int64_t>(kLanes, p.queries - query); ++lane) {
     if (!std::isfinite(panel.peak[lane])) return false;
@@ -157,12 +163,7 @@ inline bool finish_panel(const Problem& p, const KeyValues& kv, int64_t b, int64
     for (int d = 0; d < p.value_dim; d += kLanes) {  // a row whose keys are all masked is zero, as in SDPA
       store(out + d, total > 0 ? panel.out[d + lane] * share + load(v_mean + d, kLanes) : Floats{}, p.value_dim - d);
     }
-    const float* q = p.q.at(b, h, query + lane);
-    Floats products = {};
-    for (int d = 0; d < p.dim; d += kLanes) products += load(q + d, p.dim - d) * load(k_mean + d, kLanes);
-    float shift = 0;  // what centring K took from every score of this row
-    for (int i = 0; i < kLanes; ++i) shift += products[i];
-    *p.lse.at(b, h, query + lane) = panel.peak[lane] / kLog2E + std::log(total) + shift * float(p.scale);
+    *p.lse.at(b, h, query + lane) = panel.peak[lane] / kLog2E + std::log(total) + panel.shift[lane];
   }
   return true;
 }
@@ -173,7 +174,7 @@ inline bool attend_queries(const Problem& p, const KeyValues& kv, int64_t b, int
   Panel panels[2 * kTilesPerTask];
   Scratch scratch[2];
   for (int i = 0; i < count; ++i) {
-    if (!start_panel(p, kv, b, h, first + i * kLanes, panels[i])) return false;
+    if (!start_panel(p, kv, kv.k_mean(kv_head), b, h, first + i * kLanes, panels[i])) return false;
   }
   for (int64_t index = 0; index < kv.blocks; ++index) {
     const Block block = kv.block(kv_head, index);
@@ -184,7 +185,7 @@ inline bool attend_queries(const Problem& p, const KeyValues& kv, int64_t b, int
       if (p.causal && first_key >= query + kTileQueries) continue;
       find_scores(kv, block, panels + i, scratch);
       // With two runs, the peak that find_scores saw includes half-finished scores.
-      const bool irregular = p.mask.data || block.keys % 4 || kv.runs > 1 || (p.causal && first_key + block.keys > query);
+      const bool irregular = p.mask.data || block.keys % kNarrow || kv.runs > 1 || (p.causal && first_key + block.keys > query);
       for (int side = 0; side < 2; ++side) {
         if (irregular) hide_scores(p, b, h, query + side * kLanes, first_key, block.keys, scratch[side]);
         soften(quads, p.value_dim, panels[i + side], scratch[side]);
@@ -193,7 +194,7 @@ inline bool attend_queries(const Problem& p, const KeyValues& kv, int64_t b, int
     }
   }
   for (int i = 0; i < count; ++i) {
-    if (!finish_panel(p, kv, b, h, kv_head, first + i * kLanes, panels[i])) return false;
+    if (!finish_panel(p, kv.v_mean(kv_head), b, h, first + i * kLanes, panels[i])) return false;
   }
   return true;
 }

@@ -2,6 +2,7 @@
 #if defined(__x86_64__)
 #include <immintrin.h>
 
+#define LANES 8
 #include "support.h"
 
 #if defined(__clang__)

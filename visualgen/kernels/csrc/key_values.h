@@ -4,7 +4,7 @@ constexpr int kMaxDim = 256;
 constexpr int kBlockKeys = kRun;  // so that P times V is a single run
 constexpr int kQueryOffset = 64;  // the instruction wants one side unsigned: Q's 7-bit codes are shifted up
 
-// One block of keys of one head. A "panel" is eight lines.
+// One block of keys of one head. A "panel" is kLanes lines.
 struct Block {
   Quads* k;         // [key panel][quad]
   Quads* k_undo;    // [key panel][run]: sums start here, which cancels kQueryOffset

@@ -3,18 +3,20 @@
 
 #include "problem.h"
 
-extern "C" int visualgen_has_avx2() {
+extern "C" int visualgen_best_path() {
 #if defined(__x86_64__)
-  return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-#else
-  return 0;
+  if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq")) return kAvx512;
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) return kAvx2;
 #endif
+  return kPortable;
 }
 
-extern "C" int visualgen_int8_attention(const Problem* problem, [[maybe_unused]] int use_avx2) {
+// `path` is at most visualgen_best_path().
+extern "C" int visualgen_int8_attention(const Problem* problem, [[maybe_unused]] int path) {
   try {
 #if defined(__x86_64__)
-    if (use_avx2 && visualgen_has_avx2()) return attend_avx2(*problem);
+    if (path == kAvx512) return attend_avx512(*problem);
+    if (path == kAvx2) return attend_avx2(*problem);
 #endif
     return attend_portable(*problem);
   } catch (const std::bad_alloc&) {

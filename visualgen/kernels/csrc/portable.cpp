@@ -1,4 +1,5 @@
 // The kernel for any CPU: the same integer arithmetic as avx2.cpp, without intrinsics.
+#define LANES 8
 #include "support.h"
 
 namespace {

@@ -21,5 +21,9 @@ struct Problem {
 
 enum Status : int { kDone = 0, kNotFinite = 1, kOutOfMemory = 2 };
 
+// From slowest to fastest. A CPU that can take one path can take those before it.
+enum Path : int { kPortable = 0, kAvx2 = 1, kAvx512 = 2 };
+
 Status attend_portable(const Problem& problem);
 Status attend_avx2(const Problem& problem);
+Status attend_avx512(const Problem& problem);

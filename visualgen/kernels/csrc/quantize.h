@@ -1,7 +1,7 @@
 // Turning float32 into 8-bit codes whose dot products fit in 16 bits.
 //
 // A "line" is one side of a dot product: a query or a key along its channels, or a row of P or a
-// channel of V along the keys. Eight lines lie side by side, one to a lane, so nothing ever sums
+// channel of V along the keys. Lines lie side by side, one to a lane, so nothing ever sums
 // across lanes. Four consecutive terms of a line make a quad.
 //
 // Summing in 16 bits is what makes the kernel fast. Terms 0 and 1 of each quad go to one sum, and
@@ -14,8 +14,8 @@ constexpr int kRunQuads = kRun / 4;
 constexpr float kNormLimit = 176.9f;    // rounding 64 terms adds at most sqrt(64) / 2 = 4
 constexpr float kRounder = 12582912.f;  // adding 1.5 x 2^23 leaves the nearest integer in the low bits
 
-inline Floats splat(float x) { return Floats{x, x, x, x, x, x, x, x}; }
-inline Quads splat_quad(uint32_t x) { return Quads{x, x, x, x, x, x, x, x}; }
+inline Floats splat(float x) { return x - Floats{}; }
+inline Quads splat_quad(uint32_t x) { return x + Quads{}; }
 inline Floats magnitude(Floats x) { return (Floats)((Quads)x & 0x7fffffff); }
 inline Floats to_floats(Sums sums) { return __builtin_convertvector(widen(sums), Floats); }
 
@@ -72,7 +72,7 @@ inline void store(float* target, Floats x, int count) {
   }
 }
 
-// Lays up to eight rows side by side, less `centre`. What is missing is zero.
+// Lays up to kLanes rows side by side, less `centre`. What is missing is zero.
 inline void gather_rows(const float* first, int64_t stride, int64_t rows, int dim, const float* centre, Floats* terms) {
   for (int d = 0; d < dim; d += kLanes) {
     const Floats middle = load(centre + d, kLanes);

@@ -11,16 +11,16 @@
 
 #include "problem.h"
 
-// Eight 32-bit lanes. The compiler maps them to whatever registers the target has.
-using Floats = float __attribute__((vector_size(32)));
-using Ints = int32_t __attribute__((vector_size(32)));
-using Quads = uint32_t __attribute__((vector_size(32)));  // four 8-bit codes in each lane
-using Sums = uint16_t __attribute__((vector_size(32)));   // two 16-bit sums in each lane; they may wrap
-constexpr int kLanes = 8;
+// Vectors of 32-bit lanes. Each instruction set's file says how many, and the compiler finds the registers.
+constexpr int kLanes = LANES;
+using Floats = float __attribute__((vector_size(4 * kLanes)));
+using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
+using Quads = uint32_t __attribute__((vector_size(4 * kLanes)));  // four 8-bit codes in each lane
+using Sums = uint16_t __attribute__((vector_size(4 * kLanes)));   // two 16-bit sums in each lane; they may wrap
 
 constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
-// Uninitialised, and aligned for AVX2 even where the default target would not ask for that.
+// Uninitialised, and aligned to a whole vector even where the default target would not ask for that.
 template <typename Vector>
 class Buffer {
  public:
@@ -28,7 +28,7 @@ class Buffer {
   Vector* at(int64_t index) const { return reinterpret_cast<Vector*>(cells_.get() + index); }
 
  private:
-  struct alignas(32) Cell {
+  struct alignas(sizeof(Vector)) Cell {
     unsigned char bytes[sizeof(Vector)];
   };
   std::unique_ptr<Cell[]> cells_;
