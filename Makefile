@@ -19,6 +19,8 @@ test: lint notebooks
 	$(BIN)/pytest -q
 
 test-slow: $(INSTALLED)
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[gpu]"
+	@.ci/install-arm-tools || echo "The Arm test will be skipped: it needs aarch64-linux-gnu-g++ and qemu-aarch64."
 	$(BIN)/pytest -q -m slow
 
 lint: $(INSTALLED)

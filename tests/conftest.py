@@ -14,6 +14,7 @@ settings.load_profile("seeded")
 
 for name in [name for name in os.environ if name.startswith("VISUALGEN_") and name != "VISUALGEN_UPSTREAM_DATA"]:
     del os.environ[name]
+os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is first imported, which torch may do
 
 
 @pytest.fixture(scope="session")

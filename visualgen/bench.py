@@ -1,23 +1,16 @@
 """Times the INT8 kernel beside float32 SDPA, in turns, and checks it against float64."""
 
-import platform
-import re
 import statistics
-import time
-from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 
 import torch
-import torch.nn.functional as F
-from torch import Tensor
 
-from visualgen.attention.select import dense_attention
 from visualgen.errors import VisualGenError
 from visualgen.kernels import int8_attention, library
+from visualgen.kernels import measure as m
+from visualgen.kernels.dense import dense_attention
 
 HEADS, KV_HEADS = 8, 2
-CHECKED_ROWS = 512  # float64 for every row would take longer than the timings
 
 
 @dataclass(frozen=True)
@@ -32,42 +25,21 @@ class Row:
 
 
 def describe_machine() -> dict[str, str | int]:
-    instructions, info = library.instruction_set(), Path("/proc/cpuinfo")
+    instructions = library.instruction_set()
     if instructions is None:
         raise VisualGenError(f"there is nothing to time: {library.NOT_BUILT}")
-    named = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
     return {
-        "cpu": named[1] if named else platform.machine(),
+        "cpu": m.device_name("cpu"),
         "kernel": f"int8-cpu-{instructions}",
         "threads": torch.get_num_threads(),
         "torch": str(torch.__version__),
     }
 
 
-def seconds(call: Callable[[], Tensor]) -> float:
-    started = time.perf_counter()
-    call()
-    return time.perf_counter() - started
-
-
 def measure(tokens: int, head_size: int, repeats: int) -> Row:
-    generator = torch.Generator().manual_seed(0)
-    q, k, v = (torch.randn(1, heads, tokens, head_size, generator=generator) for heads in (HEADS, KV_HEADS, KV_HEADS))
-    rows = slice(None, None, max(tokens // CHECKED_ROWS, 1))
-    got, exact = (
-        int8_attention(q, k, v)[:, :, rows].double(),
-        dense_attention(q[:, :, rows].double(), k.double(), v.double()),
-    )
-    dense_attention(q, k, v)  # both are now warm
-    pairs = [
-        (seconds(lambda: dense_attention(q, k, v)), seconds(lambda: int8_attention(q, k, v))) for _ in range(repeats)
-    ]
-    return Row(
-        tokens=tokens,
-        head_size=head_size,
-        sdpa_ms=1000 * statistics.median(dense for dense, _ in pairs),
-        int8_ms=1000 * statistics.median(ours for _, ours in pairs),
-        speed_up=statistics.median(dense / ours for dense, ours in pairs),
-        cosine=F.cosine_similarity(got.flatten(), exact.flatten(), dim=0).item(),
-        relative_l1=((got - exact).abs().sum() / exact.abs().sum()).item(),
-    )
+    q, k, v = m.draw("gaussian", m.Shape(tokens, tokens, head_size, HEADS, KV_HEADS))
+    error = m.find_error(m.checked_rows(int8_attention(q, k, v)), m.exact_attention(m.checked_rows(q), k, v))
+    calls = {"sdpa": lambda: dense_attention(q, k, v), "int8": lambda: int8_attention(q, k, v)}
+    sdpa, int8 = m.time_in_turns(calls, repeats).values()
+    milliseconds = 1000 * statistics.median(sdpa), 1000 * statistics.median(int8)
+    return Row(tokens, head_size, *milliseconds, m.speed_up(sdpa, int8), *error)

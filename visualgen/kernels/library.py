@@ -9,13 +9,15 @@ from functools import cache
 import torch
 from torch import Tensor
 
-PATHS = ("portable", "avx2", "avx512")
+from visualgen.kernels.inputs import empty_results
+
+PATHS = ("portable", "neon", "avx2", "avx512")
 NOT_FINITE, OUT_OF_MEMORY = 1, 2
 NOT_BUILT = (
     "the INT8 kernel was not built, so attention runs in float32 SDPA at less than half the speed: "
     "install g++ or clang++, then reinstall visualgen"
 )
-SLOW_PATH = "the INT8 kernel is on its portable path, which is slower than dense attention: only x86 CPUs have a fast one"
+SLOW_PATH = "the INT8 kernel is on its portable path, slower than dense attention: it wants AVX2 or Arm's dot product"
 
 
 class View(ctypes.Structure):
@@ -40,7 +42,7 @@ def load() -> ctypes.CDLL | None:
 def usable_paths() -> tuple[str, ...]:
     """From slowest to fastest."""
     library = load()
-    return PATHS[: library.visualgen_best_path() + 1] if library else ()
+    return tuple(name for path, name in enumerate(PATHS) if library and library.visualgen_can_take(path))
 
 
 def instruction_set() -> str | None:
@@ -56,12 +58,6 @@ def instruction_set() -> str | None:
 
 def view(tensor: Tensor | None) -> View:
     return View() if tensor is None else View(tensor.data_ptr(), *tensor.stride())
-
-
-def empty_results(q: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-    """Tokens come before heads in memory, so that the caller can merge heads without a copy."""
-    batch, heads, queries, _ = q.shape
-    return q.new_empty(batch, queries, heads, v.shape[3]).transpose(1, 2), q.new_empty(batch, heads, queries)
 
 
 @torch.library.custom_op("visualgen::int8_attention", mutates_args=(), device_types="cpu")

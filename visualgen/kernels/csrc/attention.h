@@ -1,11 +1,11 @@
 // Flash-style INT8 attention: scores, softmax and P times V for a block of keys at a time, so the
-// score matrix is never stored. Each instruction set's file defines multiply_pairs, widen,
-// maximum and transpose, and then includes this one.
+// score matrix is never stored. Each instruction set's file defines Sums, add_products,
+// widen, maximum and transpose, and then includes this one.
 #include "quantize.h"
 #include "key_values.h"
 
 constexpr int kTileQueries = 2 * kLanes;
-constexpr int kNarrow = kLanes / 2;  // lines that meet a tile at once: its sums fill half of the registers
+constexpr int kNarrow = kLanes == 16 ? 8 : 4;  // lines that meet a tile at once; their sums stay in registers
 constexpr int kTilesPerTask = 4;  // they reuse each block of K and V while it is in the cache
 constexpr float kLog2E = 1.44269504f, kLowest = -3e38f;
 
@@ -19,16 +19,16 @@ inline Floats exp2_of(Floats x) {
   return (Floats)((Quads)power + ((Quads)whole << 23));
 }
 
-// The inner loop of both products: two panels of unsigned lines times half a panel of signed ones.
-// `narrow` points at the first lane of that half.
+// The inner loop of both products: two panels of unsigned lines times kNarrow signed ones.
+// `narrow` points at the first of those, which are neighbouring lanes of a panel.
 inline void multiply(const Quads* left, const Quads* right, const uint32_t* narrow, int quads, Sums (&sums)[kNarrow][2]) {
 #pragma GCC unroll 2
   for (int quad = 0; quad < quads; ++quad) {
 #pragma GCC unroll 8
     for (int i = 0; i < kNarrow; ++i) {
       const Quads codes = splat_quad(narrow[quad * kLanes + i]);
-      sums[i][0] += multiply_pairs(left[quad], codes);
-      sums[i][1] += multiply_pairs(right[quad], codes);
+      sums[i][0] = add_products(sums[i][0], left[quad], codes);
+      sums[i][1] = add_products(sums[i][1], right[quad], codes);
     }
   }
 }
@@ -110,7 +110,7 @@ inline void soften(int quads, int value_dim, Panel& panel, Scratch& s) {
   Sums total = {};  // of the rounded codes, so that the weights still add up to exactly one
   for (int quad = 0; quad < quads; ++quad) {
     s.p[quad] = pack(s.scores + 4 * quad, gain, 0);
-    total += multiply_pairs(s.p[quad], splat_quad(0x01010101));
+    total = add_products(total, s.p[quad], splat_quad(0x01010101));
   }
   const Floats peak = maximum(panel.peak, block_peak);
   if (std::memcmp(&peak, &panel.peak, sizeof peak) != 0) {

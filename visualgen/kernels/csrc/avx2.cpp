@@ -13,9 +13,11 @@
 
 namespace {
 
+using Sums = Pairs;
+
 // Unsigned codes times signed codes, neighbours added. 2 x 127 x 127 fits, so it never saturates.
-inline Sums multiply_pairs(Quads positive, Quads any) {
-  return (Sums)_mm256_maddubs_epi16((__m256i)positive, (__m256i)any);
+inline Sums add_products(Sums sums, Quads positive, Quads any) {
+  return sums + (Sums)_mm256_maddubs_epi16((__m256i)positive, (__m256i)any);
 }
 
 // Each lane's two signed 16-bit sums, added.

@@ -19,8 +19,10 @@
 
 namespace {
 
-inline Sums multiply_pairs(Quads positive, Quads any) {
-  return (Sums)_mm512_maddubs_epi16((__m512i)positive, (__m512i)any);
+using Sums = Pairs;
+
+inline Sums add_products(Sums sums, Quads positive, Quads any) {
+  return sums + (Sums)_mm512_maddubs_epi16((__m512i)positive, (__m512i)any);
 }
 
 inline Ints widen(Sums sums) { return (Ints)_mm512_madd_epi16((__m512i)sums, _mm512_set1_epi16(1)); }

@@ -67,9 +67,10 @@ class KeyValues {
       all_steps += out.k_step[panel] = quantize(terms, quads, 127, 0, codes);
       Sums undo[kMaxDim / kRun] = {};
       for (int quad = 0; quad < quads; ++quad) {
-        undo[quad / kRunQuads] -= multiply_pairs(splat_quad(0x01010101u * kQueryOffset), codes[quad]);
+        Sums& sums = undo[quad / kRunQuads];
+        sums = add_products(sums, splat_quad(0x01010101u * kQueryOffset), codes[quad]);
       }
-      for (int run = 0; run < runs; ++run) out.k_undo[panel * runs + run] = (Quads)undo[run];
+      for (int run = 0; run < runs; ++run) out.k_undo[panel * runs + run] = (Quads)-undo[run];
     }
     for (int panel = 0; panel < v_panels; ++panel) {
       const int channel = panel * kLanes;

@@ -3,20 +3,30 @@
 
 #include "problem.h"
 
-extern "C" int visualgen_best_path() {
-#if defined(__x86_64__)
-  if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq")) return kAvx512;
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) return kAvx2;
+#if defined(HAS_NEON_PATH) && !defined(__ARM_FEATURE_DOTPROD)
+#include <sys/auxv.h>
 #endif
-  return kPortable;
+
+extern "C" int visualgen_can_take(int path) {
+#if defined(__x86_64__)
+  if (path == kAvx512) return __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq");
+  if (path == kAvx2) return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+#elif defined(HAS_NEON_PATH) && defined(__ARM_FEATURE_DOTPROD)
+  if (path == kNeon) return true;
+#elif defined(HAS_NEON_PATH)
+  if (path == kNeon) return (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0;
+#endif
+  return path == kPortable;
 }
 
-// `path` is at most visualgen_best_path().
+// `path` is one that this CPU can take.
 extern "C" int visualgen_int8_attention(const Problem* problem, [[maybe_unused]] int path) {
   try {
 #if defined(__x86_64__)
     if (path == kAvx512) return attend_avx512(*problem);
     if (path == kAvx2) return attend_avx2(*problem);
+#elif defined(HAS_NEON_PATH)
+    if (path == kNeon) return attend_neon(*problem);
 #endif
     return attend_portable(*problem);
   } catch (const std::bad_alloc&) {

@@ -4,11 +4,12 @@
 
 namespace {
 
+using Sums = Pairs;
 using Shorts = int16_t __attribute__((vector_size(32)));
 
-inline Sums multiply_pairs(Quads positive, Quads any) {
+inline Sums add_products(Sums sums, Quads positive, Quads any) {
   const Sums a = (Sums)positive, b = (Sums)any;
-  return (a & 0xff) * (Sums)((Shorts)(b << 8) >> 8) + (a >> 8) * (Sums)((Shorts)b >> 8);
+  return sums + (a & 0xff) * (Sums)((Shorts)(b << 8) >> 8) + (a >> 8) * (Sums)((Shorts)b >> 8);
 }
 
 inline Ints widen(Sums sums) { return ((Ints)((Quads)sums << 16) >> 16) + ((Ints)sums >> 16); }

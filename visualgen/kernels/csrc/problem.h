@@ -21,9 +21,14 @@ struct Problem {
 
 enum Status : int { kDone = 0, kNotFinite = 1, kOutOfMemory = 2 };
 
-// From slowest to fastest. A CPU that can take one path can take those before it.
-enum Path : int { kPortable = 0, kAvx2 = 1, kAvx512 = 2 };
+enum Path : int { kPortable, kNeon, kAvx2, kAvx512, kPaths };
+
+// Apple's compiler has the dot product on already. Elsewhere it is switched on for one file, which old clangs cannot do.
+#if defined(__aarch64__) && (defined(__ARM_FEATURE_DOTPROD) || (defined(__linux__) && !(__clang__ && __clang_major__ < 16)))
+#define HAS_NEON_PATH
+#endif
 
 Status attend_portable(const Problem& problem);
+Status attend_neon(const Problem& problem);
 Status attend_avx2(const Problem& problem);
 Status attend_avx512(const Problem& problem);

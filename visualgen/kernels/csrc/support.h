@@ -16,7 +16,7 @@ constexpr int kLanes = LANES;
 using Floats = float __attribute__((vector_size(4 * kLanes)));
 using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
 using Quads = uint32_t __attribute__((vector_size(4 * kLanes)));  // four 8-bit codes in each lane
-using Sums = uint16_t __attribute__((vector_size(4 * kLanes)));   // two 16-bit sums in each lane; they may wrap
+using Pairs = uint16_t __attribute__((vector_size(4 * kLanes)));  // two 16-bit sums in each lane; they may wrap
 
 constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 

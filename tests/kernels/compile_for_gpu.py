@@ -1,0 +1,70 @@
+"""`python -m tests.kernels.compile_for_gpu SM`: compile just what the launcher would there, and describe it as JSON.
+
+No GPU is needed. It is a program of its own because the other tests switch Triton to its interpreter.
+"""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+from types import SimpleNamespace
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from visualgen.kernels.arithmetic import SAMPLES
+from visualgen.kernels.gpu.launch import triton_attention
+from visualgen.kernels.gpu.targets import native
+
+
+def compile_instead_of_running(sm):
+    compiled, run, target = [], triton.JITFunction.run, GPUTarget("cuda", sm, 32)
+    driver = SimpleNamespace(
+        get_current_device=lambda: 0, get_current_stream=lambda device: 0, get_current_target=lambda: target
+    )
+    triton.runtime.driver.set_active(driver)
+    triton.JITFunction.run = lambda *args, **options: compiled.append(run(*args, **options | {"warmup": True}))
+    return compiled
+
+
+def products_start_from_zero(ir):
+    """For each matrix product: is its accumulator a constant, rather than the running sum?"""
+    constants = re.findall(r"(%[\w.]+) = arith\.constant dense<0[.0e+]*>", ir)
+    return [start in constants for start in re.findall(r"tt\.dot %\S+, %\S+, (%[\w.]+)", ir)]
+
+
+def describe(kernel):
+    tools = triton.knobs.nvidia
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
+        cubin.write(kernel.asm["cubin"])
+        cubin.flush()
+        usage = subprocess.check_output([tools.cuobjdump.path, "--dump-resource-usage", cubin.name], text=True)
+        code = subprocess.check_output([tools.nvdisasm.path, "--print-code", cubin.name], text=True)
+    return {
+        "registers": int(re.search(r"REG:(\d+)", usage)[1]),
+        "spilled_bytes": int(re.search(r"STACK:(\d+)", usage)[1]),
+        "shared_bytes": kernel.metadata.shared,
+        "instructions": sorted(set(re.findall(r"\b[A-Z]+MMA[\w.]*", code))),
+        "products_from_zero": products_start_from_zero(kernel.asm["ttir"]),
+    }
+
+
+def main(sm):
+    compiled, report = compile_instead_of_running(sm), []
+    for how in filter(None, (native(how, sm) for how in SAMPLES)):
+        # The largest head size needs the most registers. Only block scales change the instructions at a smaller one.
+        for dim, masked in [(128, False), (128, True), *[(64, False)] * (how.qk in ("mxfp8", "nvfp4"))]:
+            q = torch.zeros(1, 300, 8, dim, dtype=torch.bfloat16).transpose(1, 2)
+            k = torch.zeros(1, 2, 333, dim, dtype=torch.bfloat16)
+            triton_attention(q, k, k, how, attn_mask=torch.zeros(333) if masked else None, is_causal=masked)
+            quantize, attend = map(describe, compiled[-2:])
+            report.append(
+                {"qk": how.qk, "v": how.v, "dim": dim, "masked": masked, "quantize": quantize, "attend": attend}
+            )
+    print(json.dumps(report))
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]))

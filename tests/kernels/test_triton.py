@@ -1,0 +1,151 @@
+"""The GPU kernels without a GPU: run in Triton's interpreter, and compiled for each architecture."""
+
+import dataclasses
+import json
+import math
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.helpers import ROOT
+from tests.kernels.oracle import draw, exact, l1
+from visualgen.kernels.arithmetic import SAMPLES
+from visualgen.kernels.gpu.targets import native
+from visualgen.kernels.measure import most_error
+from visualgen.kernels.reference import emulated_attention
+from visualgen.tune.candidates import every_recipe
+
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(sys.platform != "linux", reason="Triton has wheels for Linux only"),
+    pytest.mark.filterwarnings("ignore::RuntimeWarning"),  # numpy's, of NaN and infinity that are meant
+]
+KERNELS = list(dict.fromkeys(filter(None, (native(how, sm) for _, how in every_recipe() for sm in (80, 100, 120)))))
+each_format = pytest.mark.parametrize("how", [*SAMPLES, native(SAMPLES[0], 80)], ids=str)
+
+
+@pytest.fixture(scope="module")
+def kernel():
+    from tests.kernels.interpreter import mend
+    from visualgen.kernels.gpu.launch import triton_attention
+
+    with pytest.MonkeyPatch.context() as patch:
+        mend(patch)
+        yield triton_attention
+
+
+def assert_matches(kernel, how, q, k, v, **options):
+    (got, lse), (wanted, wanted_lse) = (
+        f(q, k, v, how, return_lse=True, **options) for f in (kernel, emulated_attention)
+    )
+    assert (got.shape, got.dtype) == (wanted.shape, wanted.dtype)
+    # A value on a rounding edge may go either way. Any other recipe's arithmetic is over 2% away.
+    assert l1(got.double(), wanted.double()) < 0.002
+    torch.testing.assert_close(lse, wanted_lse, atol=0.02, rtol=1e-5)
+    return got
+
+
+@pytest.mark.parametrize("how", KERNELS, ids=lambda how: "-".join(map(str, dataclasses.astuple(how))))
+def test_every_kernel_matches_its_reference(kernel, how):
+    q, k, v = draw(140, 200, 128, heads=2, kv_heads=1)
+    assert l1(assert_matches(kernel, how, q, k + 0.3, v), exact(q, k + 0.3, v)[0]) < most_error(how)
+
+
+@each_format
+@settings(max_examples=8)
+@given(
+    lengths=st.tuples(st.integers(1, 140), st.integers(1, 200)),
+    dims=st.tuples(st.integers(8, 128), st.integers(1, 128)),
+    counts=st.sampled_from([(1, 1, 1), (2, 2, 1), (1, 4, 2), (2, 2, 2)]),
+    dtype=st.sampled_from([torch.float32, torch.bfloat16, torch.float16]),
+    axes=st.sampled_from([(0, 0), (1, 2), (2, 3)]),
+    causal=st.booleans(),
+    scale=st.sampled_from([None, -0.1, 0]),
+)
+def test_any_shape_stride_and_dtype(kernel, how, lengths, dims, counts, dtype, axes, causal, scale):
+    tensors = draw(*lengths, dims[0], value_dim=dims[1], batch=counts[0], heads=counts[1], kv_heads=counts[2])
+    strided = (x.to(dtype).transpose(*axes).contiguous().transpose(*axes) for x in tensors)
+    assert_matches(kernel, how, *strided, is_causal=causal, scale=scale)
+
+
+@each_format
+def test_masks_are_honoured(kernel, how):
+    q, k, v = draw(130, 150, batch=2, heads=2, kv_heads=1)
+    bias = torch.randn(2, 2, 130, 150, generator=torch.Generator().manual_seed(1))
+    bias[:, :, 7], bias[:, :, 8, :128] = -math.inf, -math.inf
+    assert not assert_matches(kernel, how, q, k, v, attn_mask=bias)[:, :, 7].any()
+    assert_matches(kernel, how, q, k, v, attn_mask=bias[0, 0, 0] > 0, is_causal=True)
+
+
+@each_format
+@pytest.mark.parametrize("which", range(4))
+@pytest.mark.parametrize("poison", [math.nan, math.inf])
+def test_nan_is_never_hidden(kernel, how, which, poison):
+    tensors = [*draw(20, 70, heads=1, kv_heads=1), torch.zeros(1, 1, 20, 70)]
+    tensors[which][0, 0, 15, 3] = poison
+    assert not kernel(*tensors[:3], how, attn_mask=tensors[3] if which == 3 else None).isfinite().all()
+
+
+@each_format
+@pytest.mark.parametrize(("qk", "values"), [(0, 1), (1e-25, 6e4), (1, 0)])
+def test_degenerate_values(kernel, how, qk, values):
+    q, k, v = draw(20, 70, heads=1, kv_heads=1)
+    q, k, v = q * qk, k * qk, v.clamp(-1, 1) * values
+    assert (kernel(q, k, v, how) - exact(q, k, v)[0]).abs().max() <= 0.02 * values
+
+
+@pytest.mark.parametrize("how", SAMPLES[:2], ids=str)
+def test_error_does_not_grow_with_length(kernel, how):
+    short, long = (l1(kernel(*x, how), exact(*x)[0]) for x in (draw(128, n, heads=1, kv_heads=1) for n in (256, 16384)))
+    assert long < 1.15 * short
+
+
+def test_a_head_that_is_too_large_is_refused(kernel):
+    with pytest.raises(ValueError, match="from 1 to 128"):
+        kernel(*draw(dim=160), SAMPLES[0])
+
+
+# For each architecture: its shared memory per block in KB, then the instruction for P times V and for each Q/K format.
+TARGETS = {
+    80: (99, "HMMA", {"int8": "IMMA"}),  # sm_86's memory, as it runs the same code
+    89: (99, "QMMA", {"int8": "IMMA", "fp8": "QMMA", "bf16": "HMMA"}),
+    90: (227, "QGMMA", {"int8": "IGMMA", "fp8": "QGMMA", "bf16": "HGMMA"}),
+    100: (
+        227,
+        "UTCQMMA",
+        {"int8": "IMMA", "fp8": "UTCQMMA", "bf16": "UTCHMMA", "mxfp8": "UTCQMMA", "nvfp4": "UTCOMMA"},
+    ),
+    120: (99, "QMMA", {"int8": "IMMA", "fp8": "QMMA", "bf16": "HMMA", "mxfp8": "QMMA.SF", "nvfp4": "OMMA.SF"}),
+}
+
+
+@pytest.fixture(scope="module")
+def compiled():
+    def compile_for(sm):
+        command = [sys.executable, "-m", "tests.kernels.compile_for_gpu", str(sm)]
+        return subprocess.run(
+            command, cwd=ROOT, env=os.environ | {"TRITON_INTERPRET": "0"}, capture_output=True, text=True
+        )
+
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        order = sorted(TARGETS, reverse=True)  # the slowest first
+        return dict(zip(order, pool.map(compile_for, order), strict=True))
+
+
+@pytest.mark.parametrize("sm", TARGETS)
+def test_it_compiles_to_tensor_core_instructions_without_spills(compiled, sm):
+    assert compiled[sm].returncode == 0, compiled[sm].stderr
+    rows, (shared_kb, pv, qk) = json.loads(compiled[sm].stdout), TARGETS[sm]
+    assert {row["qk"] for row in rows} == set(qk)
+    for row in rows:
+        attend = row["attend"]
+        assert all(any(wanted in found for found in attend["instructions"]) for wanted in (pv, qk[row["qk"]])), row
+        assert attend["spilled_bytes"] == row["quantize"]["spilled_bytes"] == 0, row
+        assert attend["shared_bytes"] <= 1024 * shared_kb, row
+        assert attend["products_from_zero"] and all(attend["products_from_zero"]), row

@@ -1,0 +1,57 @@
+"""What a quantized recipe computes. The reference and the GPU kernels both follow this one description."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from visualgen.kernels.formats import E4M3_MAX
+
+LARGEST_CODE = {"int8": 126.9, "fp8": E4M3_MAX}
+LEAST_AMAX = 1e-3  # of a group of tokens, or of V
+LEAST_TENSOR_AMAX = 1e-6  # of all of Q, or all of K
+
+
+class Groups(NamedTuple):
+    """Which tokens share a scale. Lay them out as (..., repeats, groups, run): the `groups` axis picks the scale."""
+
+    repeats: int
+    groups: int
+    run: int
+
+
+@dataclass(frozen=True)
+class Arithmetic:
+    qk: str  # bf16, int8, fp8, mxfp8 or nvfp4
+    v: str  # fp8, mxfp8 or nvfp4; or fp16, on GPUs without FP8
+    q_block: int = 0  # tokens to a scale; 0 gives the whole tensor one
+    k_block: int = 0
+    v_block: int = 0  # 1 gives each channel a scale
+    smooth_k: bool = False
+    balance: bool = False  # move each channel's range from Q to K before rounding
+    peak_lag: int = 0  # how far, in powers of two, the softmax's running peak may trail the true one
+    key_tile: int = 64  # keys per softmax step; the weights are rounded against the peak so far
+
+    def __str__(self) -> str:
+        return f"{self.qk}-{self.v}"
+
+    @property
+    def token_groups(self) -> tuple[Groups, Groups] | tuple[None, None]:
+        """Q's and K's."""
+        if self.q_block == 2:  # Hopper's recipe groups the tokens that one thread holds, which are not neighbours
+            return Groups(2, 8, 1), Groups(8, 4, 2)
+        return (Groups(1, 1, self.q_block), Groups(1, 1, self.k_block)) if self.q_block else (None, None)
+
+    @property
+    def p_gain(self) -> float:
+        """Lifts the softmax weights to the top of e4m3's range, less the room that a trailing peak needs."""
+        return 2.0 ** math.floor(math.log2(E4M3_MAX) - self.peak_lag) if self.peak_lag else E4M3_MAX
+
+
+# One recipe for each Q/K format, for checks and benchmarks that have no config to read.
+SAMPLES = (
+    Arithmetic("int8", "fp8", 2, 16, 1, smooth_k=True),
+    Arithmetic("fp8", "fp8", 1, 4, 1, smooth_k=True),
+    Arithmetic("bf16", "fp8"),
+    Arithmetic("mxfp8", "fp8", v_block=1, smooth_k=True, balance=True, peak_lag=8),
+    Arithmetic("nvfp4", "fp8"),
+)

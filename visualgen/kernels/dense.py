@@ -1,0 +1,40 @@
+"""Unquantized attention, behind the same arguments as the other kernels."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from visualgen.kernels.inputs import as_bias, check_inputs
+from visualgen.kernels.reference import online_softmax
+
+
+def dense_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    attn_mask: Tensor | None = None,
+    is_causal: bool = False,
+    scale: float | None = None,
+    return_lse: bool = False,
+) -> Any:
+    """SDPA, except for what SDPA lacks: the log-sum-exp, and a mask beside `is_causal`."""
+    if attn_mask is not None:
+        attn_mask = torch.atleast_2d(attn_mask)
+    if not return_lse and (attn_mask is None or not is_causal):
+        if attn_mask is not None and attn_mask.is_floating_point():
+            attn_mask = attn_mask.to(q.dtype)
+        return F.scaled_dot_product_attention(q, k, v, attn_mask, is_causal=is_causal, scale=scale, enable_gqa=True)
+    check_inputs(q, k, v)
+    wide, scale = torch.promote_types(q.dtype, torch.float32), q.shape[3] ** -0.5 if scale is None else scale
+    out, lse = online_softmax(q.to(wide) * scale, k.to(wide), v.to(wide), as_bias(attn_mask, q, k), is_causal, None)
+    return (out.to(q.dtype), lse.float()) if return_lse else out.to(q.dtype)
+
+
+def attention_on(backend: SDPBackend, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Any:
+    """Dense attention on one of SDPA's kernels, and no other."""
+    with sdpa_kernel(backend):
+        return dense_attention(q, k, v, **options)

@@ -1,0 +1,50 @@
+"""The narrow number formats, as float32 in and float32 out: each function returns what survives the rounding."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+E4M3_MAX, E2M1_MAX = 448.0, 6.0
+MX_BLOCK, NV_BLOCK = 32, 16
+NV_RANGE = E4M3_MAX * E2M1_MAX  # the largest block scale times the largest code
+
+
+def power_below(x: Tensor) -> Tensor:
+    """The largest power of two that is at most |x|: its exponent bits alone."""
+    return (x.view(torch.int32) & 0x7F800000).view(torch.float32)
+
+
+def to_small_float(x: Tensor, mantissa_bits: int, least_normal: float, largest: float) -> Tensor:
+    """Round to nearest, ties to even, and saturate. Under `least_normal` the spacing stays even."""
+    x = x.clamp(-largest, largest)
+    spacing = power_below(x).clamp(min=least_normal) / 2**mantissa_bits
+    return (x / spacing).round() * spacing
+
+
+def to_e4m3(x: Tensor) -> Tensor:
+    return to_small_float(x, 3, 2**-6, E4M3_MAX)
+
+
+def to_e2m1(x: Tensor) -> Tensor:
+    return to_small_float(x, 1, 1.0, E2M1_MAX)
+
+
+def in_blocks(x: Tensor, size: int) -> Tensor:
+    return F.pad(x, (0, -x.shape[-1] % size)).unflatten(-1, (-1, size))
+
+
+def to_mxfp8(x: Tensor) -> Tensor:
+    """e4m3, with a power-of-two scale for every 32 values of the last axis. It rounds up, so nothing saturates."""
+    blocks = in_blocks(x, MX_BLOCK)
+    needed = (blocks.abs().amax(-1, keepdim=True) / E4M3_MAX).clamp(min=2**-126)
+    scale = power_below(needed) * (1 + (needed > power_below(needed)))
+    return (to_e4m3(blocks / scale) * scale).flatten(-2)[..., : x.shape[-1]]
+
+
+def to_nvfp4(x: Tensor, largest: Tensor | float | None = None) -> Tensor:
+    """e2m1, with an e4m3 scale for every 16 values of the last axis, and one float32 scale over those."""
+    overall = (x.abs().amax().clamp(min=1e-6) if largest is None else largest) / NV_RANGE
+    blocks = in_blocks(x, NV_BLOCK)
+    scale = to_e4m3(blocks.abs().amax(-1, keepdim=True) / (E2M1_MAX * overall)) * overall
+    codes = to_e2m1(blocks / scale).where(scale != 0, 0)
+    return (codes * scale).flatten(-2)[..., : x.shape[-1]]

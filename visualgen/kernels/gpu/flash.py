@@ -1,0 +1,136 @@
+"""Flash attention on quantized K and V. One program takes one tile of queries of one head through all the keys."""
+
+import triton
+import triton.language as tl
+
+from visualgen.kernels.gpu.quantize import load_tile, quantize_qk, tensor_scale
+
+LOG2_E = tl.constexpr(1.4426950408889634)
+LOWEST = tl.constexpr(-3e38)
+
+
+@triton.jit
+def load_rows(source: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tensor:
+    return tl.load(source + tl.arange(0, ROWS)[:, None] * COLUMNS + tl.arange(0, COLUMNS)[None, :])
+
+
+@triton.jit
+def find_scores(
+    query: tl.tuple, key: tl.tuple, place: tl.tensor, FORMAT: tl.constexpr, TILE: tl.constexpr
+) -> tl.tensor:
+    """Against one tile of keys, and still to be multiplied by each query's scale."""
+    q_codes, q_block_scales, q_scales = query
+    k_codes, k_block_scales, k_scales = key
+    WIDTH: tl.constexpr = q_codes.shape[1]
+    codes = tl.trans(load_rows(k_codes + place * (TILE * WIDTH), TILE, WIDTH))
+    if FORMAT == "mxfp8" or FORMAT == "nvfp4":
+        BLOCKS: tl.constexpr = q_block_scales.shape[1]
+        ELEMENT: tl.constexpr = "e4m3" if FORMAT == "mxfp8" else "e2m1"
+        block_scales = load_rows(k_block_scales + place * (TILE * BLOCKS), TILE, BLOCKS)
+        # Triton 3.7 fails on sm_100 if it can see that this product starts from zero.
+        zeros = tl.broadcast_to(0 * q_scales[:, None], q_codes.shape[0], TILE)
+        products = tl.dot_scaled(q_codes, q_block_scales, ELEMENT, codes, block_scales, ELEMENT, zeros)
+    else:
+        products = tl.dot(q_codes, codes).to(tl.float32)
+    if k_scales is not None:
+        products *= tl.load(k_scales + place * TILE + tl.arange(0, TILE))[None, :]
+    return products
+
+
+@triton.jit
+def add_values(
+    state: tl.tuple, scores: tl.tensor, unit: tl.tensor, v_codes: tl.tensor, LIFT: tl.constexpr, LAG: tl.constexpr
+) -> tl.tuple:
+    """One step of the online softmax, on `scores` times each row's positive `unit`, in powers of two.
+
+    The weights are lifted by 2^LIFT. `out` and `total` both carry that, so it cancels in the end.
+    """
+    out, peak, total = state
+    highest = tl.max(scores, 1) * unit
+    new_peak = tl.where(highest > peak + LAG, highest, peak)
+    fade = tl.exp2(peak - new_peak)
+    weights = tl.exp2(scores * unit[:, None] + (LIFT - new_peak)[:, None])  # one multiply-add for each score
+    values = tl.trans(load_rows(v_codes, out.shape[1], scores.shape[1]))
+    # FP8 tensor cores keep only some 22 bits of a running sum, which would drift over a long sequence. So each
+    # tile's product starts from zero. It is added by fma, as the compiler would fold a plain sum back into the dot.
+    out = tl.fma(out, tl.broadcast_to(fade[:, None], out.shape), tl.dot(weights.to(values.dtype), values))
+    return out, new_peak, total * fade + tl.sum(weights, 1)
+
+
+@triton.jit
+def attend_tile(
+    q: tl.tensor,
+    q_strides: tl.tuple,
+    centre: tl.tensor,
+    balance: tl.tensor,
+    q_amax: tl.tensor,
+    k_amax: tl.tensor,
+    k_codes: tl.tensor,
+    k_block_scales: tl.tensor,
+    k_scales: tl.tensor,
+    v_codes: tl.tensor,
+    v_scales: tl.tensor,
+    bias: tl.tensor,
+    bias_strides: tl.tuple,
+    result: tl.tensor,
+    result_strides: tl.tuple,
+    lse: tl.tensor,
+    queries: tl.int32,
+    keys: tl.int32,
+    scale: tl.float32,
+    group: tl.constexpr,  # query heads to a KV head
+    dim: tl.constexpr,
+    value_dim: tl.constexpr,
+    CAUSAL: tl.constexpr,
+    LIFT: tl.constexpr,
+    LAG: tl.constexpr,
+    QUERY_TILE: tl.constexpr,
+    FORMAT: tl.constexpr,
+    GROUPS: tl.constexpr,
+    TILE: tl.constexpr,
+    DIM: tl.constexpr,
+) -> None:
+    first, h, b = tl.program_id(0) * QUERY_TILE, tl.program_id(1).to(tl.int64), tl.program_id(2).to(tl.int64)
+    head = b * tl.num_programs(1) + h
+    rows, channels = first + tl.arange(0, QUERY_TILE), tl.arange(0, DIM)
+
+    x = load_tile(q, q_strides, b, h, rows, (rows < queries)[:, None] & (channels < dim)[None, :])
+    shift = scale * tl.sum(x * tl.load(centre + head // group * DIM + channels)[None, :], 1)
+    x = tl.where(scale < 0, -x, x) / tl.load(balance + h // group * DIM + channels)[None, :]
+    q_codes, q_block_scales, q_scales = quantize_qk(x, tl.load(q_amax), FORMAT, GROUPS)
+    query, key = (q_codes, q_block_scales, q_scales), (k_codes, k_block_scales, k_scales)
+    unit = q_scales * (tl.abs(scale) * LOG2_E)
+    if k_scales is None:
+        unit *= tensor_scale(tl.load(k_amax), FORMAT)
+
+    # Leading tiles in which every query sees every key need no comparisons. The rest are the edge.
+    tiles, plain = tl.cdiv(keys, TILE), keys // TILE
+    start = head // group * tiles
+    if CAUSAL:
+        tiles, plain = tl.minimum(tiles, tl.cdiv(first + QUERY_TILE, TILE)), tl.minimum(plain, first // TILE)
+    if bias is not None:
+        plain = 0
+    zeros = tl.zeros([QUERY_TILE], tl.float32)
+    state = (tl.zeros([QUERY_TILE, DIM], tl.float32), zeros + LOWEST, zeros)
+    for tile in range(plain):
+        scores = find_scores(query, key, start + tile, FORMAT, TILE)
+        state = add_values(state, scores, unit, v_codes + (start + tile) * (DIM * TILE), LIFT, LAG)
+    for tile in tl.range(plain, tiles, num_stages=1):
+        scores = find_scores(query, key, start + tile, FORMAT, TILE) * unit[:, None]
+        columns = tile * TILE + tl.arange(0, TILE)
+        seen = (columns < keys)[None, :]
+        if CAUSAL:
+            seen = seen & (columns[None, :] <= rows[:, None])
+        if bias is not None:
+            corner = bias + tl.cast(tile * TILE, tl.int64) * bias_strides[3]
+            added = load_tile(corner, bias_strides, b, h, rows, seen & (rows < queries)[:, None])
+            # A finite bias must stay finite, so that a row of float32's lowest value is even, as in SDPA.
+            scores += tl.where((added < LOWEST / 2) & (added > float("-inf")), LOWEST / 2, added) * LOG2_E
+        scores = tl.where(seen, scores, float("-inf"))
+        state = add_values(state, scores, zeros + 1, v_codes + (start + tile) * (DIM * TILE), LIFT, LAG)
+
+    out, peak, total = state
+    out = out / tl.where(total == 0, 1.0, total)[:, None] * tl.load(v_scales + h // group * DIM + channels)[None, :]
+    places = result + b * result_strides[0] + h * result_strides[1] + rows.to(tl.int64)[:, None] * result_strides[2]
+    tl.store(places + channels[None, :], out, (rows < queries)[:, None] & (channels < value_dim)[None, :])
+    tl.store(lse + head * queries + rows, (peak + tl.log2(total) - LIFT) / LOG2_E + shift, rows < queries)

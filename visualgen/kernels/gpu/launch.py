@@ -1,0 +1,127 @@
+"""Gathers the few statistics that span a whole tensor, then launches the two Triton kernels."""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+import triton
+from torch import Tensor
+
+from visualgen.kernels.arithmetic import LEAST_AMAX, LEAST_TENSOR_AMAX, Arithmetic
+from visualgen.kernels.formats import E4M3_MAX, MX_BLOCK, NV_BLOCK
+from visualgen.kernels.gpu.flash import attend_tile
+from visualgen.kernels.gpu.quantize import quantize_key_values
+from visualgen.kernels.gpu.targets import MAX_HEAD_SIZE
+from visualgen.kernels.inputs import as_bias, check_inputs, empty_results, refuse_gradients
+from visualgen.kernels.reference import balance_for
+
+QUERY_TILE = 128
+FP8 = torch.float8_e4m3fn
+CODES = {
+    "bf16": torch.bfloat16,
+    "fp16": torch.float16,
+    "int8": torch.int8,
+    "fp8": FP8,
+    "mxfp8": FP8,
+    "nvfp4": torch.uint8,
+}
+BLOCK_SCALES = {"mxfp8": (MX_BLOCK, torch.uint8), "nvfp4": (NV_BLOCK, FP8)}
+
+
+class Statistics(NamedTuple):
+    centre: Tensor  # (batch, KV heads, channels)
+    balance: Tensor  # (KV heads, channels)
+    q_amax: Tensor  # of the whole tensor, after centring and balancing
+    k_amax: Tensor
+    v_scales: Tensor  # (KV heads, channels)
+
+
+def amax(x: Tensor, dims: tuple[int, ...]) -> Tensor:
+    return torch.linalg.vector_norm(x, math.inf, dims).float()  # unlike abs().amax(), it makes no copy
+
+
+def find_statistics(q: Tensor, k: Tensor, v: Tensor, how: Arithmetic, width: int) -> Statistics:
+    batch, heads, _, dim = k.shape
+    centre = k.mean(2, dtype=torch.float32) if how.smooth_k else k.new_zeros(batch, heads, dim, dtype=torch.float32)
+    balance = torch.ones_like(centre[0])
+    q_amax = k_amax = balance[0, 0]  # unused where groups of tokens have scales of their own
+    if not how.q_block and how.qk != "bf16":
+        q_channels, (low, high) = amax(q.unflatten(1, (heads, -1)), (0, 2, 3)), k.aminmax(dim=2)
+        if how.balance:
+            balance = balance_for(q_channels, high.maximum(-low).amax(0).float())
+        q_amax = (q_channels / balance).amax().clamp(min=LEAST_TENSOR_AMAX)
+        k_amax = ((high - centre).maximum(centre - low) * balance).amax().clamp(min=LEAST_TENSOR_AMAX)
+    v_amax = amax(v, (0, 2)).clamp(min=LEAST_AMAX)
+    v_scales = (v_amax if how.v_block else v_amax.amax().expand_as(v_amax)) / E4M3_MAX
+
+    def padded(x: Tensor) -> Tensor:
+        return F.pad(x, (0, width - x.shape[-1]), value=1).contiguous()
+
+    return Statistics(padded(centre), padded(balance), q_amax, k_amax, padded(v_scales))
+
+
+def triton_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    how: Arithmetic,
+    *,
+    attn_mask: Tensor | None = None,
+    is_causal: bool = False,
+    scale: float | None = None,
+    return_lse: bool = False,
+) -> Any:
+    """`reference.emulated_attention` on tensor cores. `targets.native` says which `how` a GPU can run."""
+    check_inputs(q, k, v, MAX_HEAD_SIZE)
+    refuse_gradients(q, k, v)
+    bias, (out, lse) = as_bias(attn_mask, q, k), empty_results(q, v)
+    if not q.numel():
+        return (out, lse) if return_lse else out
+    (batch, heads, queries, dim), (_, kv_heads, keys, value_dim) = q.shape, v.shape
+    width, tiles = 64 if max(dim, value_dim) <= 64 else 128, triton.cdiv(keys, how.key_tile)
+    stats, (q_groups, k_groups) = find_statistics(q, k, v, how, width), how.token_groups
+
+    def per_key(count: int, dtype: torch.dtype) -> Tensor:
+        return q.new_empty(batch * kv_heads * tiles * how.key_tile * count, dtype=dtype)
+
+    block, block_dtype = BLOCK_SCALES.get(how.qk, (0, FP8))
+    quantized = {
+        "k_codes": per_key(width // 2 if how.qk == "nvfp4" else width, CODES[how.qk]),
+        "k_block_scales": per_key(width // block, block_dtype) if block else None,
+        "k_scales": per_key(1, torch.float32) if k_groups else None,
+        "v_codes": per_key(width, CODES[how.v]),
+    }
+    shared: dict[str, Any] = {
+        "centre": stats.centre,
+        "balance": stats.balance,
+        "k_amax": stats.k_amax,
+        "v_scales": stats.v_scales,
+    }
+    shared |= {"keys": keys, "dim": dim, "value_dim": value_dim, "FORMAT": how.qk, "TILE": how.key_tile, "DIM": width}
+    shared |= {"num_warps": 8, "enable_fp_fusion": True, **quantized}
+    with torch.cuda.device_of(q):
+        quantize_key_values[tiles, kv_heads, batch](
+            k, k.stride(), v, v.stride(), GROUPS=k_groups and tuple(k_groups), **shared
+        )
+        attend_tile[triton.cdiv(queries, QUERY_TILE), heads, batch](
+            q,
+            q.stride(),
+            q_amax=stats.q_amax,
+            bias=bias,
+            bias_strides=None if bias is None else bias.stride(),
+            result=out,
+            result_strides=out.stride(),
+            lse=lse,
+            queries=queries,
+            scale=dim**-0.5 if scale is None else float(scale),
+            group=heads // kv_heads,
+            CAUSAL=is_causal,
+            LIFT=math.log2(how.p_gain),
+            LAG=how.peak_lag,
+            QUERY_TILE=QUERY_TILE,
+            GROUPS=q_groups and tuple(q_groups),
+            num_stages=3,
+            **shared,
+        )
+    return (out, lse) if return_lse else out

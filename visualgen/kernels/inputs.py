@@ -1,0 +1,48 @@
+"""The checks that every kernel makes of SDPA's arguments."""
+
+import math
+
+import torch
+from torch import Tensor
+
+
+def check_inputs(q: Tensor, k: Tensor, v: Tensor, max_head_size: float = math.inf) -> None:
+    def refuse(rule: str) -> ValueError:
+        return ValueError(f"{rule} (got q {tuple(q.shape)}, k {tuple(k.shape)}, v {tuple(v.shape)})")
+
+    if not q.ndim == k.ndim == v.ndim == 4:
+        raise refuse("q, k and v must be (batch, heads, tokens, head size)")
+    if q.shape[0] != k.shape[0] or k.shape[:3] != v.shape[:3] or q.shape[3] != k.shape[3]:
+        raise refuse("q and k must agree in batch and head size, and k and v in batch, heads and tokens")
+    if 0 in k.shape[1:3] or q.shape[1] % k.shape[1]:
+        raise refuse("there must be at least one key, and the query heads must be a multiple of the KV heads")
+    if not (0 < q.shape[3] <= max_head_size and 0 < v.shape[3] <= max_head_size):
+        raise refuse(f"the head size must be from 1 to {max_head_size}")
+    if not (q.is_floating_point() and q.dtype == k.dtype == v.dtype):
+        raise ValueError(f"q, k and v must share one floating dtype (got {q.dtype}, {k.dtype}, {v.dtype})")
+    if not q.device == k.device == v.device:
+        raise ValueError(f"q, k and v must be on one device (got {q.device}, {k.device}, {v.device})")
+
+
+def refuse_gradients(*tensors: Tensor) -> None:
+    if torch.is_grad_enabled() and any(x.requires_grad for x in tensors):
+        raise ValueError("quantized attention has no backward pass: call it under torch.no_grad()")
+
+
+def as_bias(mask: Tensor | None, q: Tensor, k: Tensor) -> Tensor | None:
+    """An SDPA mask as float32 to add to the scores, broadcast without a copy."""
+    if mask is None:
+        return None
+    shape = (*q.shape[:3], k.shape[2])
+    if mask.device != q.device or not (mask.dtype == torch.bool or mask.is_floating_point()):
+        raise ValueError(f"attn_mask must be boolean or floating, on {q.device} (got {mask.dtype} on {mask.device})")
+    if mask.ndim > 4 or any(have not in (1, need) for have, need in zip(mask.shape[::-1], shape[::-1], strict=False)):
+        raise ValueError(f"attn_mask {tuple(mask.shape)} does not broadcast to the scores {shape}")
+    return (torch.where(mask, 0.0, -math.inf) if mask.dtype == torch.bool else mask).float().expand(shape)
+
+
+def empty_results(q: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+    """The output and the log-sum-exp. Tokens come before heads in memory, so that merging heads needs no copy."""
+    batch, heads, queries, _ = q.shape
+    out = q.new_empty(batch, queries, heads, v.shape[3]).transpose(1, 2)
+    return out, q.new_empty(batch, heads, queries, dtype=torch.float32)

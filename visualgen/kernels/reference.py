@@ -1,0 +1,108 @@
+"""Each recipe's arithmetic in plain PyTorch: slow, but it runs on any device, in memory linear in length."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from visualgen.kernels.arithmetic import LARGEST_CODE, LEAST_AMAX, LEAST_TENSOR_AMAX, Arithmetic, Groups
+from visualgen.kernels.formats import E4M3_MAX, to_e4m3, to_mxfp8, to_nvfp4
+from visualgen.kernels.inputs import as_bias, check_inputs, empty_results, refuse_gradients
+
+Rounding = Callable[[Tensor], Tensor]
+PLAIN: dict[str, Rounding] = {"int8": torch.round, "fp8": to_e4m3, "fp16": lambda x: x.half().float()}
+BLOCK_SCALED: dict[str, Rounding] = {"mxfp8": to_mxfp8, "nvfp4": to_nvfp4}
+
+
+def group_amax(x: Tensor, groups: Groups) -> Tensor:
+    """For each token, the largest magnitude in its group."""
+    tokens = x.shape[2]
+    laid_out = F.pad(x.abs().amax(3), (0, -tokens % math.prod(groups))).unflatten(2, (-1, *groups))
+    return laid_out.amax((3, 5), keepdim=True).expand_as(laid_out).flatten(2)[:, :, :tokens, None]
+
+
+def round_qk(x: Tensor, format: str, groups: Groups | None) -> Tensor:
+    if format == "bf16":
+        return x.bfloat16().float()
+    if format in BLOCK_SCALED:
+        return BLOCK_SCALED[format](x)
+    amax = group_amax(x, groups).clamp(min=LEAST_AMAX) if groups else x.abs().amax().clamp(min=LEAST_TENSOR_AMAX)
+    scale = amax / LARGEST_CODE[format]
+    return PLAIN[format](x / scale) * scale
+
+
+def round_v(v: Tensor, how: Arithmetic) -> Tensor:
+    if how.v in BLOCK_SCALED:  # blocks lie along the axis that the product sums over: here, the keys
+        return BLOCK_SCALED[how.v](v.mT).mT
+    scale = v.abs().amax((0, 2) if how.v_block else (), keepdim=True).clamp(min=LEAST_AMAX) / E4M3_MAX
+    return PLAIN[how.v](v / scale) * scale
+
+
+def round_weights(p: Tensor, how: Arithmetic) -> Tensor:
+    if how.v in BLOCK_SCALED:
+        return to_nvfp4(p, largest=1.0) if how.v == "nvfp4" else to_mxfp8(p)
+    return PLAIN[how.v](p * how.p_gain) / how.p_gain
+
+
+def balance_for(q_amax: Tensor, k_amax: Tensor) -> Tensor:
+    """What each channel of Q is divided by, and of K multiplied by. Their products stay the same."""
+    return (q_amax.clamp(min=1e-4) ** 0.7 / k_amax.clamp(min=1e-4) ** 0.3).clamp(1e-4, 1e4)
+
+
+def online_softmax(
+    q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, is_causal: bool, how: Arithmetic | None
+) -> tuple[Tensor, Tensor]:
+    """softmax(q kᵀ + bias) v and its log-sum-exp, a tile of keys at a time. `how` rounds the weights."""
+    tile, lag = (how.key_tile, how.peak_lag * math.log(2)) if how else (256, 0)
+    out, total = q.new_zeros(*q.shape[:3], v.shape[3]), q.new_zeros(*q.shape[:3], 1)
+    peak = torch.full_like(total, torch.finfo(q.dtype).min)
+    rows, columns = (torch.arange(x.shape[2], device=q.device) for x in (q, k))
+    for start in range(0, k.shape[2], tile):
+        keys = slice(start, start + tile)
+        k_tile, v_tile = (x[:, :, keys].repeat_interleave(q.shape[1] // k.shape[1], dim=1) for x in (k, v))
+        scores = q @ k_tile.mT if bias is None else q @ k_tile.mT + bias[..., keys]
+        if is_causal:
+            scores = scores.masked_fill(columns[keys] > rows[:, None], -math.inf)
+        highest = scores.amax(3, keepdim=True)
+        new_peak = highest.where(highest > peak + lag, peak)
+        fade, weights, peak = (peak - new_peak).exp(), (scores - new_peak).exp(), new_peak
+        out = out * fade + (round_weights(weights, how) if how else weights) @ v_tile
+        total = total * fade + weights.sum(3, keepdim=True)
+    return out / total.where(total != 0, 1), (peak + total.log())[..., 0]  # a row with no keys is zero, as in SDPA
+
+
+def emulated_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    how: Arithmetic,
+    *,
+    attn_mask: Tensor | None = None,
+    is_causal: bool = False,
+    scale: float | None = None,
+    return_lse: bool = False,
+) -> Any:
+    """SDPA's arguments. Values are rounded as the recipe rounds them, and then multiplied in float32."""
+    check_inputs(q, k, v)
+    refuse_gradients(q, k, v)
+    bias, dtype, group = as_bias(attn_mask, q, k), q.dtype, q.shape[1] // k.shape[1]
+    if not q.numel():
+        return empty_results(q, v) if return_lse else empty_results(q, v)[0]
+    scale = q.shape[3] ** -0.5 if scale is None else scale
+    q, k, v = q.float(), k.float(), v.float()
+
+    centre = k.mean(2, keepdim=True) * how.smooth_k
+    shift = scale * (q * centre.repeat_interleave(group, dim=1)).sum(3)  # centring takes this from a row's every score
+    balance = torch.ones_like(centre)
+    if how.balance:
+        q_amax = q.unflatten(1, (-1, group)).abs().amax((0, 2, 3))
+        balance = balance_for(q_amax, k.abs().amax((0, 2)))[None, :, None]
+    q_groups, k_groups = how.token_groups
+    q = round_qk(q / balance.repeat_interleave(group, dim=1), how.qk, q_groups)
+    k = round_qk((k - centre) * balance, how.qk, k_groups)
+
+    out, lse = online_softmax(q * scale, k, round_v(v, how), bias, is_causal, how)
+    return (out.to(dtype), lse + shift) if return_lse else out.to(dtype)
