@@ -18,13 +18,12 @@ from visualgen.pocket.judge_training import train_judge
 from visualgen.pocket.loop import Stage
 from visualgen.pocket.student import train_student
 from visualgen.pocket.teacher import train_teacher
-from visualgen.pocket.vae import train_decoder, train_vae
+from visualgen.pocket.vae import train_vae
 
 # Each stage, and the steps that the bundled weights had.
 STAGES = {
     "vae": (train_vae, 7200),
-    "decoder": (train_decoder, 2200),
-    "teacher": (train_teacher, 6000),
+    "teacher": (train_teacher, 4800),
     "student": (train_student, 1000),
     "judge": (train_judge, 1800),
 }

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from visualgen.checkpoint.locate import checkpoint_path
 from visualgen.media.images import encode_image
@@ -69,10 +70,20 @@ def shares(scenes: list[Scene], verdicts: list[Verdict]) -> dict[str, float]:
     return {"all_right": mean(right), "held_out_right": mean(held_out or [float("nan")]), "held_out": len(held_out)}
 
 
+def make_still(generate: Generate, scene: Scene, seed: int, **sampling: Any) -> Tensor:
+    params = VisualGenParams(seed=SEED + seed, extra_params={"output_type": "image"}, **sampling)
+    return generate(f"a {scene.colour} {scene.subject} on a road {WHEN[scene.time]}", params).image[0]
+
+
+def make_clip(generate: Generate, scene: Scene, seed: int, *, from_image: bool = True, **sampling: Any) -> Tensor:
+    first = MediaRef(encode_image(true_frames(scene, 1)[0], "png"), "bytes") if from_image else None
+    prompt = ACTION[scene.motion].format(f"{scene.colour} {scene.subject}") + f" {WHEN[scene.time]}" * (not from_image)
+    return generate(prompt, VisualGenParams(seed=SEED + seed, image_reference=first, **sampling)).video[0]
+
+
 def score_stills(generate: Generate, scenes: list[Scene], **sampling: Any) -> dict[str, float]:
     def verdict(scene: Scene, seed: int) -> Verdict:
-        params = VisualGenParams(seed=SEED + seed, extra_params={"output_type": "image"}, **sampling)
-        return judge(generate(f"a {scene.colour} {scene.subject} on a road {WHEN[scene.time]}", params).image[0])
+        return judge(make_still(generate, scene, seed, **sampling))
 
     # Variety is measured within one prompt: a model that tied position to the prompt would score nothing.
     group = scenes[: max(len(scenes) // 4, 2)]
@@ -81,17 +92,17 @@ def score_stills(generate: Generate, scenes: list[Scene], **sampling: Any) -> di
     return shares(scenes, [verdict(scene, seed) for seed, scene in enumerate(scenes)]) | {"spread": spread}
 
 
-def score_clips(
-    generate: Generate, scenes: list[Scene], *, from_image: bool = True, **sampling: Any
-) -> dict[str, float]:
-    verdicts = []
-    for seed, scene in enumerate(scenes):
-        first = MediaRef(encode_image(true_frames(scene, 1)[0], "png"), "bytes") if from_image else None
-        prompt = ACTION[scene.motion].format(f"{scene.colour} {scene.subject}") + (
-            "" if from_image else f" {WHEN[scene.time]}"
-        )
-        verdicts.append(
-            judge(generate(prompt, VisualGenParams(seed=SEED + seed, image_reference=first, **sampling)).video[0])
-        )
+def score_clips(generate: Generate, scenes: list[Scene], **options: Any) -> dict[str, float]:
+    verdicts = [judge(make_clip(generate, scene, seed, **options)) for seed, scene in enumerate(scenes)]
     motion = mean(verdict.motion == scene.motion for scene, verdict in zip(scenes, verdicts, strict=True))
     return shares(scenes, verdicts) | {"motion_right": motion}
+
+
+def compare(generate: Generate, baseline: Generate, scenes: list[Scene], *, clips: bool) -> tuple[float, list[float]]:
+    """On paired seeds: the share of the judge's verdicts that differ in any word, and each pair's PSNR."""
+    changed, levels = [], []
+    for seed, scene in enumerate(scenes):
+        pair = [(make_clip if clips else make_still)(each, scene, seed) for each in (generate, baseline)]
+        changed.append(len({dataclasses.replace(judge(pixels), x=0) for pixels in pair}) > 1)
+        levels.append(psnr(*pair))
+    return mean(changed), levels

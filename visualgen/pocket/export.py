@@ -74,7 +74,7 @@ def save_checkpoint(folder: Path, transformer: Any, vae: Any, *, distilled: bool
 
 def export_model(work: Path, folder: Path, *, distilled: bool) -> None:
     vae, transformer, data = build_vae(), build_stock_transformer(), load_training_set(Stage("teacher", work, 1))
-    load_stage(vae, work, "decoder")
+    load_stage(vae, work, "vae")
     load_stage(transformer, work, "student" if distilled else "teacher")
     vae.register_to_config(latents_mean=data.mean.tolist(), latents_std=[data.std] * CHANNELS)
     with torch.no_grad():  # the encoder's variance was never trained: make sampling it harmless

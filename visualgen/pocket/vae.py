@@ -1,4 +1,4 @@
-"""Stage one: the VAE. Its encoder is then frozen, and the decoder goes on learning alone."""
+"""Stage one: the VAE. It limits how sharp any picture can be."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ from diffusers import AutoencoderKLWan
 from torch import Tensor
 
 from visualgen.pocket import whole_clip
-from visualgen.pocket.loop import Stage, load_stage
+from visualgen.pocket.loop import Stage
 from visualgen.pocket.muon import make_optimizers
 from visualgen.pocket.render import render
 from visualgen.pocket.world import FRAMES, HEIGHT, WIDTH, Scene, draw_scene, rock_path, subject_path
@@ -94,14 +94,3 @@ def train_vae(stage: Stage) -> None:
         else:
             loss = mixed_loss(vae, step, rng)
         stage.descend(loss, optimizers, stage.rate(step, cooldown=0.6, floor=0.05))
-
-
-def train_decoder(stage: Stage) -> None:
-    """Needs only the finished encoder, so it can run beside the teacher."""
-    vae = build_vae()
-    load_stage(vae, stage.work, "vae")
-    vae.encoder.requires_grad_(False)
-    vae.quant_conv.requires_grad_(False)
-    optimizers = make_optimizers(vae, lr=1e-3, weight_decay=0.03)
-    for step, rng in stage.run(vae, *optimizers):
-        stage.descend(mixed_loss(vae, step, rng), optimizers, stage.rate(step, cooldown=0.9))
