@@ -1,5 +1,5 @@
-# Attention in 8-bit integers. On a CPU this runs on visualgen's own kernel, which picks its own
-# scales; the block sizes are those that trtllm-serve takes on an H100.
+# Attention in 8-bit integers, with the block sizes that trtllm-serve takes on an H100.
+# On a CPU, visualgen's kernel picks its own scales.
 attention_config:
   backend: TRTLLM
   quant_attention_config:

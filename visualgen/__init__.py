@@ -43,7 +43,7 @@ __all__ = list(_HOMES)
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("config", "kernels"):
+    if name in ("attention", "config", "kernels"):
         return importlib.import_module(f"visualgen.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'visualgen' has no attribute {name!r}")

@@ -96,6 +96,7 @@ def serve(
     guardrails: Mode = "on",
     blocklist: PathLike | None = None,
     guardrail_networks: bool = False,
+    emulate: bool = False,
     timeout: float | None = None,
 ) -> Server:
     """Start a server on loopback, and return once it is ready. Port 0 takes a free one.
@@ -107,7 +108,7 @@ def serve(
     location = service.checkpoint.location
     options = {"port": port, "device": device, "guardrails": guardrails, "blocklist": blocklist}
     flags = [f"--{name}={value}" for name, value in options.items() if value is not None]
-    flags += ["--guardrail_networks"] * guardrail_networks
+    flags += ["--guardrail_networks"] * guardrail_networks + ["--emulate"] * emulate
     server = Server(
         [*flags, "--", model if isinstance(model, str) else str(location.folder)], changed_keys(service.args)
     )

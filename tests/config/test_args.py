@@ -82,10 +82,6 @@ def test_errors_name_the_path_and_the_way_out(text, message):
     ("text", "key"),
     [
         (
-            "attention_config: {backend: CUTEDSL, quant_attention_config: {}}",
-            "attention_config.quant_attention_config.qk_dtype",
-        ),
-        (
             f"attention_config: {{backend: TRTLLM, {SAGE}, sparse_attention_config: {{algorithm: vsa}}}}",
             "attention_config.sparse_attention_config",
         ),
@@ -110,8 +106,10 @@ def test_refusals_and_notes_depend_on_the_device():
     for args in (load_config(INT8), parse("cuda_graph_config: {enable: true}")):
         refuse_unbuilt(args, "cpu")
         assert "idle" in next(idle_keys(args, "cpu"))
-        with pytest.raises(vg.ConfigError, match="not built yet"):
-            refuse_unbuilt(args, "cuda")
+    with pytest.raises(vg.ConfigError, match="not built yet"):
+        refuse_unbuilt(args, "cuda")
+    assert not list(idle_keys(load_config(INT8), "cpu", emulate=True))
+    assert "emulate is idle" in next(idle_keys(vg.VisualGenArgs(), "cpu", emulate=True))
 
 
 def test_keys_of_a_section_that_is_off_are_noted():

@@ -11,8 +11,8 @@ from PIL import Image
 
 import visualgen as vg
 from tests.helpers import FIRST_FRAME, file_bytes
-from visualgen.attention.select import dense_attention
 from visualgen.checkpoint.cosmos3 import open_checkpoint
+from visualgen.kernels.dense import dense_attention
 from visualgen.models.cosmos3.pipeline import Cosmos3Pipeline
 from visualgen.request.receipt import blank_receipt
 from visualgen.request.resolve import resolve

@@ -1,1 +1,5 @@
-"""From `attention_config` to the function that the denoiser calls."""
+"""Attention as an `attention_config` asks for it."""
+
+from visualgen.attention.api import attend
+
+__all__ = ["attend"]

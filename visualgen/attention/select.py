@@ -1,41 +1,85 @@
-"""Chooses the kernel for a config that `refuse_unbuilt` has passed."""
+"""From a config and a device to the kernel that runs it."""
 
+import importlib.util
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import torch.nn.functional as F
-from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
+import torch
+from torch.nn.attention import SDPBackend
 
 from visualgen.config import AttentionConfig
+from visualgen.config.attention import HOPPER_RECIPE
 from visualgen.errors import ConfigError
-from visualgen.kernels import int8_attention, library
-from visualgen.kernels.int8 import MAX_HEAD_SIZE
+from visualgen.kernels import int8, library
+from visualgen.kernels.arithmetic import Arithmetic
+from visualgen.kernels.dense import attention_on, dense_attention
+from visualgen.kernels.gpu import targets
+from visualgen.kernels.reference import emulated_attention
 
-dense_attention = partial(F.scaled_dot_product_attention, enable_gqa=True)
+TO_EMULATE = "--emulate (emulate=True in Python) shows its quality, slowly"
 
 
 @dataclass(frozen=True)
 class Kernel:
     name: str  # as the receipt gives it
-    run: Callable[..., Tensor]
-    fallback: str = ""  # why this is not what the config asked for
+    run: Callable[..., Any]  # takes `attend`'s tensors and options
+    how: Arithmetic | None = None  # the recipe, if it rounds anything
+    fallback: str = ""  # how it falls short of what the config asked for
 
 
-def cudnn_attention(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
-    with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
-        return dense_attention(q, k, v, **options)
+def arithmetic_of(config: AttentionConfig) -> Arithmetic | None:
+    if (quant := config.quant_attention_config) is None:
+        return None
+    cute = config.backend == "CUTEDSL"
+    balance = cute and quant.qk_dtype in ("mxfp8", "nvfp4")  # always on there, with the centring of K
+    blocks = quant.q_block_size, quant.k_block_size, quant.v_block_size
+    return Arithmetic(quant.qk_dtype, quant.v_dtype, *blocks, quant.smooth_k or balance, balance, 8 if cute else 0)
 
 
-def select_kernel(config: AttentionConfig, device: str, head_size: int) -> Kernel:
-    if config.quant_attention_config is None:
-        cudnn = (config.backend, device) == ("CUDNN", "cuda")
-        return Kernel("sdpa-cudnn", cudnn_attention) if cudnn else Kernel("sdpa", dense_attention)
-    if head_size > MAX_HEAD_SIZE:
-        raise ConfigError(f"INT8 attention takes head sizes up to {MAX_HEAD_SIZE}, but this model's is {head_size}")
+def emulated(how: Arithmetic) -> Kernel:
+    note = f"{how} attention is emulated: it shows the recipe's quality, but is slower than dense attention"
+    return Kernel(f"emulated-{how}", partial(emulated_attention, how=how), how, note)
+
+
+def on_cpu(how: Arithmetic, head_size: int) -> Kernel:
+    if how.qk != "int8":
+        return emulated(how)
+    if head_size > int8.MAX_HEAD_SIZE:
+        raise ConfigError(f"the INT8 kernel takes head sizes up to {int8.MAX_HEAD_SIZE}, not {head_size}; {TO_EMULATE}")
     if instructions := library.instruction_set():
-        run = partial(int8_attention, smooth_k=config.quant_attention_config.smooth_k)
-        return Kernel(f"int8-cpu-{instructions}", run, library.SLOW_PATH if instructions == "portable" else "")
-    return Kernel("sdpa", dense_attention, library.NOT_BUILT)
+        run = partial(int8.int8_attention, smooth_k=how.smooth_k)
+        return Kernel(f"int8-cpu-{instructions}", run, how, library.SLOW_PATH if instructions == "portable" else "")
+    return Kernel("sdpa", dense_attention, None, library.NOT_BUILT)
+
+
+def on_gpu(how: Arithmetic, sm: int, head_size: int) -> Kernel:
+    if (native := targets.native(how, sm)) is None:
+        there = f"the fast recipe there is TRTLLM {HOPPER_RECIPE}" if sm >= targets.LEAST_SM["int8"] else "none has"
+        raise ConfigError(f"{how} attention has no kernel for sm_{sm} ({there}); {TO_EMULATE}")
+    if head_size > targets.MAX_HEAD_SIZE:
+        raise ConfigError(
+            f"the GPU kernels take head sizes up to {targets.MAX_HEAD_SIZE}, not {head_size}; {TO_EMULATE}"
+        )
+    if not importlib.util.find_spec("triton"):
+        raise ConfigError("quantized attention on a GPU needs Triton: pip install 'visualgen[gpu]'")
+    from visualgen.kernels.gpu.launch import triton_attention
+
+    note = "" if native.v == how.v else f"sm_{sm} has no FP8, so attention keeps V in {native.v}"
+    return Kernel(f"triton-{native}", partial(triton_attention, how=native), native, note)
+
+
+def select_kernel(config: AttentionConfig, device: torch.device | str, head_size: int, emulate: bool = False) -> Kernel:
+    if sparse := config.sparse_attention_config:
+        raise ConfigError(f"attention_config.sparse_attention_config: not built yet: {sparse.algorithm} attention")
+    how, on_cuda = arithmetic_of(config), torch.device(device).type == "cuda"
+    if how is None:
+        if config.backend == "CUDNN" and on_cuda:
+            return Kernel("sdpa-cudnn", partial(attention_on, SDPBackend.CUDNN_ATTENTION))
+        return Kernel("sdpa", dense_attention)
+    if emulate:
+        return emulated(how)
+    if on_cuda:
+        return on_gpu(how, targets.sm_of(device), head_size)
+    return on_cpu(how, head_size) if torch.device(device).type == "cpu" else emulated(how)

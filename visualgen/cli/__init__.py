@@ -8,6 +8,7 @@ from visualgen.cli.bench import bench
 from visualgen.cli.check import check
 from visualgen.cli.generate import generate
 from visualgen.cli.serve import serve
+from visualgen.cli.tune import tune
 from visualgen.errors import VisualGenError
 
 app = typer.Typer(
@@ -20,7 +21,7 @@ app = typer.Typer(
         "help_option_names": ["-h", "--help"],
     },
 )
-for command in (serve, generate, check, bench):
+for command in (serve, generate, check, tune, bench):
     app.command()(command)
 
 

@@ -14,6 +14,7 @@ from visualgen.cli.options import (
     Blocklist,
     Config,
     Device,
+    Emulate,
     Guardrails,
     Networks,
     NumFrames,
@@ -27,12 +28,22 @@ if TYPE_CHECKING:
     from visualgen.request.service import Service
 
 
-def prompt_from(argument: str) -> str:
-    """A mistyped file name must not turn into a prompt."""
-    from visualgen.request.prompts import PROMPT_SUFFIXES, read_prompt
+def names_a_file(argument: str) -> bool:
+    """Whether or not it exists: a mistyped file name must not turn into a prompt."""
+    from visualgen.request.prompts import PROMPT_SUFFIXES
 
-    is_file = argument.lower().endswith(PROMPT_SUFFIXES) and "\n" not in argument
-    return read_prompt(argument) if is_file else argument
+    return argument.lower().endswith(PROMPT_SUFFIXES) and "\n" not in argument
+
+
+def prompt_from(argument: str) -> str:
+    from visualgen.request.prompts import read_prompt
+
+    return read_prompt(argument) if names_a_file(argument) else argument
+
+
+def progress_bar() -> Progress:
+    columns = (TextColumn("{task.description}"), BarColumn(), TaskProgressColumn(), TimeElapsedColumn())
+    return Progress(*columns, console=Console(stderr=True))
 
 
 def check_writable(output: Path) -> None:
@@ -95,6 +106,7 @@ def generate(
     receipt_path: Annotated[Path | None, typer.Option("--receipt", help="Also write the receipt here.")] = None,
     config: Config = None,
     device: Device = None,
+    emulate: Emulate = False,
     guardrails: Guardrails = "on",
     blocklist: Blocklist = None,
     networks: Networks = False,
@@ -105,8 +117,8 @@ def generate(
     from visualgen.media.formats import format_of
     from visualgen.request.service import open_service
 
-    if url and (model or config or device or blocklist or networks or guardrails != "on"):
-        raise typer.BadParameter("the model, config, device and guardrail flags are the server's: drop them, or --url")
+    if url and (model or config or device or emulate or blocklist or networks or guardrails != "on"):
+        raise typer.BadParameter("the flags that choose and set up a model are the server's: drop them, or --url")
     if format_of(output) != "mp4" and (image or num_frames or fps):
         raise typer.BadParameter("--image, --num_frames and --fps make a clip, so the output must end in .mp4")
     fields: dict[str, Any] = {"seed": seed, "num_frames": num_frames, "frame_rate": fps, "num_inference_steps": steps}
@@ -116,14 +128,12 @@ def generate(
     for path in filter(None, (output, receipt_path)):
         check_writable(path)
 
-    columns = (TextColumn("{task.description}"), BarColumn(), TaskProgressColumn(), TimeElapsedColumn())
-    with Progress(*columns, console=Console(stderr=True)) as bar:
+    with progress_bar() as bar:
         if url:
             receipt = generate_there(bar, prompt, fields, image, output, url)
         else:
-            service = open_service(
-                model or "pocket-4step", config, device, make_policy(guardrails, blocklist, networks)
-            )
+            policy = make_policy(guardrails, blocklist, networks)
+            service = open_service(model or "pocket-4step", config, device, policy, emulate)
             receipt = generate_here(bar, prompt, fields, image, output, service)
     if receipt_path:
         write_atomically(receipt_path, json.dumps(receipt, indent=2).encode() + b"\n")

@@ -17,6 +17,9 @@ Config = Annotated[
 Device = Annotated[
     str | None, typer.Option(help="cpu or cuda. Default: cuda if there is one, but cpu for the pocket models.")
 ]
+Emulate = Annotated[
+    bool, typer.Option("--emulate", help="Run the attention recipe in plain PyTorch: its quality, not its speed.")
+]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Blocklist = Annotated[Path | None, typer.Option(help="Word lists in NVIDIA's folder layout, in place of the default.")]
 Guardrails = Annotated[Literal["on", "required", "off"], typer.Option(help="required: requests cannot turn them off.")]

@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 import typer
 
-from visualgen.cli.options import MODEL_HELP, Blocklist, Config, Device, Guardrails, Networks
+from visualgen.cli.options import MODEL_HELP, Blocklist, Config, Device, Emulate, Guardrails, Networks
 from visualgen.logs import log_to_stderr
 
 
@@ -14,6 +14,7 @@ def serve(
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
     device: Device = None,
+    emulate: Emulate = False,
     guardrails: Guardrails = "on",
     blocklist: Blocklist = None,
     networks: Networks = False,
@@ -28,5 +29,5 @@ def serve(
     from visualgen.server.run import run_server
 
     log_to_stderr(log_level.upper())
-    service = open_service(model, config, device, make_policy(guardrails, blocklist, networks))
+    service = open_service(model, config, device, make_policy(guardrails, blocklist, networks), emulate)
     run_server(service, host, port, tied_to_stdin=tied_to_stdin)

@@ -21,9 +21,10 @@ class Recipe(NamedTuple):
         return self.qk_dtype != other.qk_dtype, sum(a != b for a, b in zip(self, other, strict=True))
 
 
+HOPPER_RECIPE = Recipe("int8", "fp8", 2, 16, 1)
 RECIPES = {
     "TRTLLM": [
-        Recipe("int8", "fp8", 2, 16, 1),
+        HOPPER_RECIPE,
         *(Recipe(qk, "fp8", 1, k, 1) for qk in ("int8", "fp8") for k in (16, 4, 1)),
         Recipe("bf16", "fp8"),
         Recipe("fp8", "fp8"),

@@ -16,11 +16,6 @@ def non_default(section: Section) -> list[str]:
 def unbuilt(args: VisualGenArgs, device: str | None) -> Iterator[tuple[str, str]]:
     """Keys that ask for something that visualgen cannot do yet, each with what that is."""
     attention, compiling = args.attention_config, args.torch_compile_config
-    if quant := attention.quant_attention_config:
-        if quant.qk_dtype != "int8":
-            yield "attention_config.quant_attention_config.qk_dtype", f"{quant.qk_dtype} attention (int8 is)"
-        elif device == "cuda":
-            yield "attention_config.quant_attention_config", "quantized attention on a GPU (on a CPU it is)"
     if sparse := attention.sparse_attention_config:
         yield "attention_config.sparse_attention_config", f"{sparse.algorithm} attention"
     if args.cache_config:
@@ -57,12 +52,15 @@ def refuse_unbuilt(args: VisualGenArgs, device: str | None = None) -> None:
         raise ConfigError("\n".join(lines))
 
 
-def idle_keys(args: VisualGenArgs, device: str) -> Iterator[str]:
+def idle_keys(args: VisualGenArgs, device: str, emulate: bool = False) -> Iterator[str]:
     """Notes on what a config that passed `refuse_unbuilt` sets to no effect."""
     attention, compiling = args.attention_config, args.torch_compile_config
-    if attention.quant_attention_config:
+    quant = attention.quant_attention_config
+    if quant and (quant.qk_dtype, device, emulate) == ("int8", "cpu", False):
         yield "quant_attention_config: v_dtype and the block sizes are idle, as the CPU kernel has its own scales"
-    elif attention.backend != "VANILLA" and (attention.backend, device) != ("CUDNN", "cuda"):
+    if not quant and emulate:
+        yield "emulate is idle, as the config has no quant_attention_config"
+    if not quant and attention.backend != "VANILLA" and (attention.backend, device) != ("CUDNN", "cuda"):
         yield f"attention_config.backend: {attention.backend} without a recipe runs as torch's dense SDPA"
     if args.cuda_graph_config.enable:
         yield "cuda_graph_config.enable is idle on a CPU"

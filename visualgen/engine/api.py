@@ -34,6 +34,7 @@ class VisualGen:
 
     `args` is a VisualGenArgs, a dict or a YAML file. `device` is cpu or cuda. `guardrails` is on,
     required or off; `blocklist` replaces the default word lists; `guardrail_networks` adds NVIDIA's.
+    `emulate` runs the attention recipe's arithmetic in plain PyTorch, to preview its quality.
     """
 
     def __init__(
@@ -45,8 +46,10 @@ class VisualGen:
         guardrails: Mode = "on",
         blocklist: PathLike | None = None,
         guardrail_networks: bool = False,
+        emulate: bool = False,
     ) -> None:
-        self._service = open_service(model, args, device, make_policy(guardrails, blocklist, guardrail_networks))
+        policy = make_policy(guardrails, blocklist, guardrail_networks)
+        self._service = open_service(model, args, device, policy, emulate)
         self._runner: Runner | None = Runner(self._service)
         self._lock = threading.RLock()  # the VAE keeps state while it runs
         self._background = ThreadPoolExecutor(1, "visualgen")

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from visualgen.attention.select import select_kernel
+from visualgen.attention.self_test import Heads, self_test
 from visualgen.checkpoint.cosmos3 import Checkpoint
-from visualgen.checkpoint.memory import count_weights
+from visualgen.checkpoint.memory import DEFAULTS, count_weights
 from visualgen.config import CompilationConfig
 from visualgen.config.support import idle_keys, refuse_unbuilt
 from visualgen.errors import CheckpointError, ConfigError, OutOfMemoryError
@@ -51,10 +52,12 @@ class Runner:
         self.dtype = torch.bfloat16 if self.device == "cuda" else torch.float32  # bf16 is far slower on most CPUs
         refuse_unbuilt(args, self.device)
         check_room(self.checkpoint, self.device, self.dtype)
-        self.kernel = select_kernel(
-            args.attention_config, self.device, self.checkpoint.transformer.get("head_dim", 128)
-        )
-        self.notes = [*idle_model_keys(args, self.checkpoint), *idle_keys(args, self.device)]
+        model = DEFAULTS | self.checkpoint.transformer
+        self.heads = Heads(model["head_dim"], model["num_attention_heads"], model["num_key_value_heads"])
+        self.kernel = select_kernel(args.attention_config, self.device, self.heads.size, service.emulate)
+        if self.kernel.name != "sdpa":
+            self_test(self.kernel, self.heads, self.device, self.dtype)
+        self.notes = [*idle_model_keys(args, self.checkpoint), *idle_keys(args, self.device, service.emulate)]
         for note in self.notes:
             log.info("Config: %s", note)
         if self.kernel.fallback:

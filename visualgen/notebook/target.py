@@ -29,7 +29,7 @@ class Target:
         self.pocket = not self.url and self.model == "pocket-4step"
         key = os.environ.get("VISUALGEN_API_KEY")
         self.headers = {"Authorization": f"Bearer {key}"} if key else {}
-        # The INT8 kernel runs on CPUs, and any other model will want a GPU.
+        # Any other model stays dense: its recipe is for `visualgen tune` to choose.
         self.config = find_repository() / "configs/int8-attention.yaml" if self.pocket else None
         self._server: Server | None = None
 

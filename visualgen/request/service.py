@@ -27,6 +27,7 @@ class Service:
     args: VisualGenArgs
     device: str | None  # None: CUDA if torch finds it
     policy: Policy
+    emulate: bool = False
 
     def admit(self, prompt: str, params: VisualGenParams) -> Plan:
         plan = resolve(prompt, params, self.checkpoint)
@@ -46,10 +47,12 @@ def idle_model_keys(args: VisualGenArgs, checkpoint: Checkpoint) -> Iterator[str
         yield f"revision: {quote(args.revision)} is idle, as {checkpoint.name} is not a Hub id"
 
 
-def open_service(model: PathLike, config: ConfigLike, device: str | None, policy: Policy) -> Service:
+def open_service(
+    model: PathLike, config: ConfigLike, device: str | None, policy: Policy, emulate: bool = False
+) -> Service:
     args = load_config(config)
     device = device or os.environ.get("VISUALGEN_DEVICE") or ("cpu" if model in BUNDLED else None)
     if device not in ("cpu", "cuda", None):
         raise ConfigError(f"the device must be cpu or cuda (got {quote(device)}); CUDA_VISIBLE_DEVICES picks the GPU")
     refuse_unbuilt(args, device)
-    return Service(open_checkpoint(model, args.revision), args, device, policy)
+    return Service(open_checkpoint(model, args.revision), args, device, policy, emulate)

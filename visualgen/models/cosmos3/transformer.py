@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from visualgen.attention.select import dense_attention
+from visualgen.kernels.dense import dense_attention
 from visualgen.models.cosmos3.blocks import Attention, GeneratorBlock, KeyValue, ReasonerBlock, Rope, adopt
 
 

@@ -1,0 +1,88 @@
+"""Choosing a kernel, its self-test, and what the receipt says of both."""
+
+import importlib.util
+import math
+from statistics import median
+
+import pytest
+import torch
+
+import visualgen as vg
+from tests.helpers import IMAGE, INT8
+from visualgen.attention import select
+from visualgen.attention.self_test import Heads, self_test
+from visualgen.kernels import int8
+from visualgen.kernels.arithmetic import SAMPLES, Arithmetic
+from visualgen.kernels.dense import dense_attention
+from visualgen.models.cosmos3.vae import psnr
+from visualgen.pocket import evaluate
+from visualgen.tune.candidates import every_recipe
+
+NVFP4 = {"attention_config": {"backend": "CUTEDSL", "quant_attention_config": {"qk_dtype": "nvfp4"}}}
+STILL = vg.VisualGenParams(seed=0, extra_params=IMAGE)
+
+
+@pytest.mark.parametrize(
+    ("how", "sm", "head_size", "message"),
+    [
+        (SAMPLES[3], 90, 128, "no kernel for sm_90 .the fast recipe there is TRTLLM .qk_dtype: int8.*--emulate"),
+        (SAMPLES[1], 80, 128, "no kernel for sm_80"),
+        (Arithmetic("mxfp8", "mxfp8"), 100, 128, "mxfp8-mxfp8 attention has no kernel"),
+        (SAMPLES[0], 75, 128, "none has"),
+        (SAMPLES[0], 90, 160, "up to 128, not 160"),
+    ],
+)
+def test_a_gpu_never_emulates_unasked(how, sm, head_size, message):
+    with pytest.raises(vg.ConfigError, match=message):
+        select.on_gpu(how, sm, head_size)
+
+
+def test_a_gpu_without_triton_says_what_to_install(monkeypatch):
+    monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
+    with pytest.raises(vg.ConfigError, match="needs Triton"):
+        select.on_gpu(SAMPLES[0], 90, 128)
+
+
+@pytest.mark.parametrize("head_size", [64, 128])
+def test_every_recipe_passes_the_self_test_with_room_to_spare(head_size):
+    for _, how in every_recipe():
+        error = self_test(select.emulated(how), Heads(head_size, 2, 1), "cpu", torch.bfloat16)
+        assert error.relative_l1 < (0.22 if how.qk == "nvfp4" else 0.06)
+
+
+FAULTS = {
+    "drops the last tile": lambda q, k, v: dense_attention(q, k[:, :, :320], v[:, :, :320]),
+    "ignores strides": lambda q, k, v: dense_attention(q.transpose(1, 2).reshape(q.shape), k, v),
+    "pairs heads wrongly": lambda q, k, v: dense_attention(q, k.repeat(1, 2, 1, 1), v.repeat(1, 2, 1, 1)),
+    "gives NaN": lambda q, k, v: q * math.nan,
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_faulty_kernel_stops_start_up_with_the_figures(monkeypatch, fault):
+    monkeypatch.setattr(int8, "int8_attention", lambda *tensors, smooth_k: FAULTS[fault](*tensors))
+    with pytest.raises(vg.ConfigError, match=r"self-test .4 heads and 2 KV.* cosine .* L1 .* limit is 8%"):
+        vg.VisualGen("pocket-4step", INT8)
+
+
+@pytest.mark.parametrize(("config", "emulate", "name"), [(NVFP4, False, "nvfp4-fp8"), (INT8, True, "int8-fp8")])
+def test_an_emulated_recipe_runs_and_says_so(student, config, emulate, name):
+    with vg.VisualGen("pocket-4step", config, emulate=emulate) as engine:
+        got, dense = (each.generate("a red car by day", STILL) for each in (engine, student))
+    assert got.receipt["kernels"]["attention"] == f"emulated-{name}" and "is emulated" in got.receipt["warnings"][0]
+    assert 15 < psnr(got.image, dense.image) < math.inf
+
+
+def test_a_server_can_be_told_to_emulate():
+    with vg.serve("pocket-4step", config=INT8, emulate=True) as server:
+        assert vg.Client(server.url).image("a car").receipt["kernels"]["attention"] == "emulated-int8-fp8"
+        assert "Self-test of emulated-int8-fp8" in server.logs
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("clips", [False, True])
+def test_int8_keeps_the_judges_verdicts_on_200_paired_seeds(student, clips):
+    with vg.VisualGen("pocket-4step", INT8) as fast:
+        changed, levels = evaluate.compare(fast.generate, student.generate, evaluate.unseen_scenes(200), clips=clips)
+    print(f"verdicts changed: {changed:.1%}; PSNR median {median(levels):.1f} dB, worst {min(levels):.1f}")
+    assert changed <= 0.02 and median(levels) >= 35

@@ -1,0 +1,37 @@
+"""One call for every backend and recipe."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor
+
+from visualgen.attention.select import select_kernel
+from visualgen.config import AttentionConfig
+from visualgen.config.args import load_config
+from visualgen.kernels.inputs import check_inputs
+
+
+def attend(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    config: AttentionConfig | Mapping[str, Any],
+    *,
+    attn_mask: Tensor | None = None,
+    is_causal: bool = False,
+    scale: float | None = None,
+    return_lse: bool = False,
+    context: object = None,
+    emulate: bool = False,
+) -> Any:
+    """softmax(q kᵀ scale) v, with the backend and recipe of `config`: an `attention_config` section.
+
+    Tensors are (batch, heads, tokens, head size); k and v may have fewer heads. `return_lse` adds each
+    row's float32 log-sum-exp. `emulate` runs the recipe's arithmetic in plain PyTorch, whatever the
+    device. `context` is for sparse methods: no dense or quantized recipe depends on it.
+    """
+    if not isinstance(config, AttentionConfig):
+        config = load_config({"attention_config": config}).attention_config
+    check_inputs(q, k, v)
+    kernel = select_kernel(config, q.device, max(q.shape[3], v.shape[3]), emulate)
+    return kernel.run(q, k, v, attn_mask=attn_mask, is_causal=is_causal, scale=scale, return_lse=return_lse)

@@ -1,0 +1,27 @@
+"""What a model really hands to attention."""
+
+from typing import TYPE_CHECKING, Any
+
+from visualgen.request.params import VisualGenParams
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from visualgen.engine import VisualGen
+
+
+def record_attention(engine: "VisualGen", prompt: str, params: VisualGenParams) -> list[tuple["Tensor", ...]]:
+    """(q, k, v) of each layer in each step, as float32 on the CPU. Only the first KV head and its queries are kept."""
+    pipeline, calls = engine._running().pipeline, []
+    attention = pipeline.attention
+
+    def record(q: "Tensor", k: "Tensor", v: "Tensor", **options: Any) -> "Tensor":
+        calls.append(tuple(x[:, : x.shape[1] // k.shape[1]].float().cpu() for x in (q, k, v)))
+        return attention(q, k, v, **options)
+
+    pipeline.attention = record
+    try:
+        engine.generate(prompt, params)
+    finally:
+        pipeline.attention = attention
+    return calls

@@ -1,0 +1,86 @@
+"""Runs the user's requests densely and with each candidate, in turns."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from visualgen.attention.self_test import self_test
+from visualgen.engine.runner import Runner
+from visualgen.errors import ConfigError, GenerationError
+from visualgen.kernels.dense import dense_attention
+from visualgen.kernels.gpu.targets import sm_of
+from visualgen.kernels.measure import device_name, speed_up
+from visualgen.models.cosmos3.blocks import Attention
+from visualgen.models.cosmos3.pipeline import OnStep
+from visualgen.models.cosmos3.vae import psnr
+from visualgen.request.plan import Plan
+from visualgen.request.service import Service
+from visualgen.tune.candidates import Candidate, find_candidates
+from visualgen.tune.probe import Probe
+from visualgen.tune.report import IDENTICAL_DB, Result, Trials
+
+Progress = Callable[[int, int], object]  # runs done, and runs in all
+
+
+def dense_in_reverse(q: Tensor, k: Tensor, v: Tensor, attn_mask: None = None) -> Tensor:
+    """The same sums in another order. What this changes in a picture is rounding noise, and no recipe's fault."""
+    return dense_attention(q, k.flip(2), v.flip(2))
+
+
+def run_trials(runner: Runner, plans: Sequence[Plan], candidates: Sequence[Candidate], progress: Progress) -> Trials:
+    results = [
+        Result(each.label, each.kernel.name, each.config.model_dump(exclude_none=True), each.eligible)
+        for each in candidates
+    ]
+    pairs = list(zip(candidates, results, strict=True))
+    for candidate, result in pairs:
+        try:
+            self_test(candidate.kernel, runner.heads, runner.device, runner.dtype)
+        except ConfigError as error:
+            result.failure = str(error)
+    pairs = [(candidate, result) for candidate, result in pairs if not result.failure]
+    done, warnings = 0, dict[str, Any]()
+
+    def run(plan: Plan, attention: Attention, on_step: OnStep | None = None) -> tuple[Tensor, float]:
+        nonlocal done
+        progress(done, 1 + len(plans) * (2 + len(pairs)))
+        done += 1
+        runner.pipeline.attention = attention
+        frames, receipt = runner.run(plan, on_step)
+        warnings.update(dict.fromkeys(receipt["warnings"]))
+        return frames, receipt["seconds"]["denoise"]
+
+    kernels = {candidate.label: candidate.kernel.run for candidate, _ in pairs}
+    probe = Probe(kernels, len(runner.pipeline.transformer.generator))
+    run(plans[0], probe, probe.end_step)  # it also warms up every kernel before any is timed
+
+    noise_floor, dense_seconds, seconds = [], [], {label: list[float]() for label in kernels}
+    for plan in plans:
+        wanted, taken = run(plan, dense_attention)
+        dense_seconds.append(taken)
+        for candidate, result in pairs:
+            try:
+                frames, taken = run(plan, candidate.kernel.run)
+            except GenerationError as error:
+                result.failure = str(error)
+            else:
+                result.psnr.append(min(psnr(frames, wanted), IDENTICAL_DB))
+                seconds[candidate.label].append(taken)
+        noise_floor.append(min(psnr(run(plan, dense_in_reverse)[0], wanted), IDENTICAL_DB))
+
+    for candidate, result in pairs:
+        result.layer_errors = [] if result.failure else probe.errors[candidate.label]
+        if candidate.timed and not result.failure:
+            result.speed_up = speed_up(dense_seconds, seconds[candidate.label])
+    return Trials(device_name(runner.device), results, noise_floor, dense_seconds, list(warnings))
+
+
+def measure_recipes(
+    service: Service, plans: Sequence[Plan], sm: int | None, all_recipes: bool, progress: Progress
+) -> Trials:
+    """For the service's device, or for a GPU of compute capability `sm`, here or not."""
+    runner = Runner(service, warm_up=False)
+    here = runner.device == "cuda" and sm_of(runner.device) == sm
+    candidates = find_candidates(runner.device, None if here else sm, runner.heads.size, all_recipes)
+    return run_trials(runner, plans, list(candidates), progress)
