@@ -21,7 +21,7 @@ test: lint notebooks
 test-slow: $(INSTALLED)
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[gpu]"
 	@.ci/install-arm-tools || echo "The Arm test will be skipped: it needs aarch64-linux-gnu-g++ and qemu-aarch64."
-	$(BIN)/pytest -q -m slow
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -m slow --numprocesses auto --maxprocesses 4 --dist worksteal
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -44,6 +44,11 @@ def test_every_backend_is_dense_without_a_recipe(backend, return_lse, masked):
     torch.testing.assert_close(got, wanted if return_lse else wanted[0], check_dtype=False, atol=1e-5, rtol=1e-5)
 
 
+def test_a_float32_bias_keeps_its_precision_beside_bf16():
+    (q, k, v), bias = (x.bfloat16() for x in draw()), 200 + torch.randn(200, 300, generator=torch.Generator())
+    assert l1(attend(q, k, v, {}, attn_mask=bias), exact(q, k, v, attn_mask=bias)[0]) < 0.005
+
+
 @each_recipe
 def test_each_recipe_rounds_and_costs_what_its_formats_should(config):
     q, k, v = draw(128, 1024, 128)

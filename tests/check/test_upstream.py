@@ -2,8 +2,8 @@ import pytest
 
 from tests.helpers import INT8
 from visualgen.check.configs import check_config
-from visualgen.check.gpus import find_gpu
 from visualgen.checkpoint.cosmos3 import open_checkpoint
+from visualgen.config.gpus import find_gpu
 
 EFFECTIVE, IDLE, REFUSED, UNKNOWN = "effective", "accepted but idle", "refused", "could not tell"
 

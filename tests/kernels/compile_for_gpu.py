@@ -3,6 +3,7 @@
 No GPU is needed. It is a program of its own because the other tests switch Triton to its interpreter.
 """
 
+import dataclasses
 import json
 import re
 import subprocess
@@ -17,6 +18,7 @@ from triton.backends.compiler import GPUTarget
 from visualgen.kernels.arithmetic import SAMPLES
 from visualgen.kernels.gpu.launch import triton_attention
 from visualgen.kernels.gpu.targets import native
+from visualgen.tune.candidates import every_recipe
 
 
 def compile_instead_of_running(sm):
@@ -51,18 +53,25 @@ def describe(kernel):
     }
 
 
+def variants(sm):
+    """Each format and grouping of tokens: other recipes differ only in constants. Then a mask, and a small head."""
+    natives = filter(None, (native(how, sm) for _, how in every_recipe()))
+    for how in {(how.qk, how.token_groups): how for how in natives}.values():
+        yield how, 128, False  # the largest head size needs the most registers
+    for how in filter(None, (native(how, sm) for how in SAMPLES)):
+        yield how, 128, True
+        if how.qk in ("mxfp8", "nvfp4"):  # only block scales could lose their instruction at a smaller size
+            yield how, 64, False
+
+
 def main(sm):
     compiled, report = compile_instead_of_running(sm), []
-    for how in filter(None, (native(how, sm) for how in SAMPLES)):
-        # The largest head size needs the most registers. Only block scales change the instructions at a smaller one.
-        for dim, masked in [(128, False), (128, True), *[(64, False)] * (how.qk in ("mxfp8", "nvfp4"))]:
-            q = torch.zeros(1, 300, 8, dim, dtype=torch.bfloat16).transpose(1, 2)
-            k = torch.zeros(1, 2, 333, dim, dtype=torch.bfloat16)
-            triton_attention(q, k, k, how, attn_mask=torch.zeros(333) if masked else None, is_causal=masked)
-            quantize, attend = map(describe, compiled[-2:])
-            report.append(
-                {"qk": how.qk, "v": how.v, "dim": dim, "masked": masked, "quantize": quantize, "attend": attend}
-            )
+    for how, dim, masked in variants(sm):
+        q = torch.zeros(1, 300, 8, dim, dtype=torch.bfloat16).transpose(1, 2)
+        k = torch.zeros(1, 2, 333, dim, dtype=torch.bfloat16)
+        triton_attention(q, k, k, how, attn_mask=torch.zeros(333) if masked else None, is_causal=masked)
+        quantize, attend = map(describe, compiled[-2:])
+        report.append(dataclasses.asdict(how) | {"dim": dim, "masked": masked, "quantize": quantize, "attend": attend})
     print(json.dumps(report))
 
 

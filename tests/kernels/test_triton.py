@@ -6,7 +6,6 @@ import math
 import os
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -81,6 +80,8 @@ def test_masks_are_honoured(kernel, how):
     bias[:, :, 7], bias[:, :, 8, :128] = -math.inf, -math.inf
     assert not assert_matches(kernel, how, q, k, v, attn_mask=bias)[:, :, 7].any()
     assert_matches(kernel, how, q, k, v, attn_mask=bias[0, 0, 0] > 0, is_causal=True)
+    for huge in (-1e8, torch.finfo().min):  # as padding is often hidden
+        assert_matches(kernel, how, q[:1], k[:1], v[:1], attn_mask=huge * (torch.arange(150) < 64))
 
 
 @each_format
@@ -125,23 +126,12 @@ TARGETS = {
 }
 
 
-@pytest.fixture(scope="module")
-def compiled():
-    def compile_for(sm):
-        command = [sys.executable, "-m", "tests.kernels.compile_for_gpu", str(sm)]
-        return subprocess.run(
-            command, cwd=ROOT, env=os.environ | {"TRITON_INTERPRET": "0"}, capture_output=True, text=True
-        )
-
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
-        order = sorted(TARGETS, reverse=True)  # the slowest first
-        return dict(zip(order, pool.map(compile_for, order), strict=True))
-
-
 @pytest.mark.parametrize("sm", TARGETS)
-def test_it_compiles_to_tensor_core_instructions_without_spills(compiled, sm):
-    assert compiled[sm].returncode == 0, compiled[sm].stderr
-    rows, (shared_kb, pv, qk) = json.loads(compiled[sm].stdout), TARGETS[sm]
+def test_it_compiles_to_tensor_core_instructions_without_spills(sm):
+    command = [sys.executable, "-m", "tests.kernels.compile_for_gpu", str(sm)]
+    result = subprocess.run(command, cwd=ROOT, env=os.environ | {"TRITON_INTERPRET": "0"}, capture_output=True)
+    assert result.returncode == 0, result.stderr.decode()[-3000:]
+    rows, (shared_kb, pv, qk) = json.loads(result.stdout), TARGETS[sm]
     assert {row["qk"] for row in rows} == set(qk)
     for row in rows:
         attend = row["attend"]

@@ -96,9 +96,12 @@ def test_the_comparison_would_notice_a_wrong_prompt_or_rate(published, model):
 @pytest.mark.parametrize("model", ["pocket", "pocket-4step", "base", "distilled"])
 def test_bf16_is_as_close_to_float32_as_stocks(published, model, task):
     folder = published.get(model) or vg.checkpoint_path(model)
-    plan = make_plan(folder, task, **({"num_frames": 5} if task == "image-to-video" else {}))
-    exact = stock(folder, plan)
-    our_error, stock_error = (abs(run(folder, plan, torch.bfloat16) - exact).mean() for run in (ours, stock))
+    errors = []
+    for seed in range(4):  # rounding can nudge a whole subject, so one seed says little
+        plan = make_plan(folder, task, seed=seed, **({"num_frames": 5} if task == "image-to-video" else {}))
+        exact = stock(folder, plan)
+        errors.append([abs(run(folder, plan, torch.bfloat16) - exact).mean() for run in (ours, stock)])
+    our_error, stock_error = np.mean(errors, axis=0)
     print(f"{model} {task}: mean error {our_error:.3f}, stock's {stock_error:.3f}")
     assert our_error <= 1.05 * stock_error  # two roundings of equal precision differ by a few percent
 

@@ -14,11 +14,13 @@ def load(folder, dtype=torch.float32):
     return load_transformer(folder / "transformer", open_checkpoint(folder).transformer, "cpu", dtype)
 
 
-def test_shards_load_without_the_unused_heads_and_time_stays_float32(published):
+def test_shards_load_without_the_unused_heads_and_the_small_layers_stay_float32(published):
     assert len(list((published["base"] / "transformer").glob("*.safetensors"))) > 3
     dtypes = {name: weight.dtype for name, weight in load(published["base"], torch.bfloat16).named_parameters()}
     assert not [name for name in dtypes if name.startswith(("lm_head", "audio", "action"))]
-    assert all((dtype == torch.float32) == name.startswith("time_embedder") for name, dtype in dtypes.items())
+    assert all(
+        (dtype == torch.float32) == name.startswith(("time_embedder", "proj_")) for name, dtype in dtypes.items()
+    )
     assert {"reasoner.0.self_attn.to_q.weight", "generator.0.self_attn.add_q_proj.weight"} <= set(dtypes)
 
 

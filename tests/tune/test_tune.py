@@ -8,11 +8,13 @@ import visualgen as vg
 from tests.helpers import IMAGE
 from tests.kernels.oracle import draw, exact, l1
 from visualgen.cli import app
-from visualgen.kernels import int8
+from visualgen.config.gpus import find_gpu
+from visualgen.kernels import int8, library
 from visualgen.models.cosmos3.vae import psnr
 from visualgen.tune.candidates import find_candidates
 from visualgen.tune.probe import Probe
 from visualgen.tune.report import Result, Trials, choose
+from visualgen.tune.trials import is_here
 
 PROMPT = "a red car by day"
 
@@ -20,6 +22,7 @@ PROMPT = "a red car by day"
 @pytest.fixture
 def tune(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path))
 
     def run(*flags, model="pocket-4step"):
         common = ["--prompt", PROMPT, "--num_frames", "1", "--seeds", "2", "-o", "out.yaml", "--report", "out.json"]
@@ -58,8 +61,21 @@ def test_a_broken_kernel_is_reported_and_never_chosen(tune, monkeypatch):
     assert "failed its self-test" in result.stdout and report["winner"] is None
 
 
+def test_a_kernel_that_was_not_built_cannot_win(tune, monkeypatch):
+    monkeypatch.setattr(library, "load", lambda: None)
+    result, report = tune("--min_psnr", "0")
+    assert "was not built" in result.stdout and report["winner"] is None
+
+
+@pytest.mark.parametrize(("name", "here"), [("H100", True), ("sm_90", True), ("H20", False), ("sm_100", False)])
+def test_another_card_of_the_same_architecture_is_not_here(monkeypatch, name, here):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "NVIDIA H100 80GB HBM3")
+    assert is_here(find_gpu(name), "cuda") == here
+
+
 @pytest.mark.parametrize(
-    "flags", [["--visual_gen_args", "out.yaml"], ["--report", "out.yaml"], ["--prompt", "out.json"], ["--gpu", "H10"]]
+    "flags", [["--visual_gen_args", "out.yaml"], ["--report", "~/out.yaml"], ["--prompt", "out.json"], ["--gpu", "H10"]]
 )
 def test_wrong_use_overwrites_nothing(tune, tmp_path, flags):
     (tmp_path / "out.yaml").write_text("# mine")
@@ -82,7 +98,9 @@ def test_only_recipes_with_a_kernel_can_win(sm, formats):
 
 
 def row(name, levels, speed=None, qk="int8", eligible=True):
-    return Result(name, "", {"quant_attention_config": {"qk_dtype": qk}}, eligible, levels, [[0.1]], speed)
+    return Result(
+        name, "", {"quant_attention_config": {"qk_dtype": qk}} if qk else {}, eligible, levels, [[0.1]], speed
+    )
 
 
 @pytest.mark.parametrize(
@@ -90,6 +108,7 @@ def row(name, levels, speed=None, qk="int8", eligible=True):
     [
         ([row("slow", [50], 1.2), row("fast", [31], 1.5)], "fast"),
         ([row("safe", [31, 31, 31], 1.2), row("one bad clip", [50, 50, 29], 2)], "safe"),
+        ([row("cudnn", [60], 1.3, qk=None), row("lossy", [50], 1.31)], "cudnn"),
         ([row("within the noise", [50], 1.04)], None),
         ([row("no kernel", [50], eligible=False)], None),
         ([row("wide", [50]), row("narrow", [31], qk="nvfp4"), row("better", [33], qk="nvfp4")], "better"),

@@ -23,6 +23,7 @@ class Heads(NamedTuple):
 
 def self_test(kernel: Kernel, heads: Heads, device: str, dtype: torch.dtype) -> Error:
     q, k, v = draw("gaussian", Shape(QUERIES, KEYS, *heads), device, dtype)
+    k, v = k.contiguous(), v.contiguous()  # as the model leaves them, when it puts the prompt in front
     where = f"{heads.queries} heads and {heads.key_values} KV heads of size {heads.size}, {dtype} on {device}"
     try:
         with torch.no_grad():

@@ -4,11 +4,11 @@ import shlex
 from pathlib import Path
 
 from visualgen.check import upstream
-from visualgen.check.gpus import Gpu
 from visualgen.check.report import Section
 from visualgen.checkpoint.cosmos3 import Checkpoint, open_checkpoint
 from visualgen.checkpoint.memory import DEFAULTS
 from visualgen.config import VisualGenArgs
+from visualgen.config.gpus import Gpu
 from visualgen.config.support import idle_keys, refuse_unbuilt
 from visualgen.errors import CheckpointError, ConfigError
 from visualgen.files import MAX_TEXT_BYTES, find_encoding, parse_yaml, read_bytes, read_text

@@ -1,9 +1,9 @@
 """A model's contract, sizes and memory."""
 
-from visualgen.check.gpus import Gpu
 from visualgen.check.report import Section
 from visualgen.checkpoint.cosmos3 import Checkpoint
 from visualgen.checkpoint.memory import count_weights
+from visualgen.config.gpus import Gpu
 from visualgen.request.resolve import defaults_for
 
 

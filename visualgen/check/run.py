@@ -3,13 +3,13 @@
 from pathlib import Path
 
 from visualgen.check.configs import check_config
-from visualgen.check.gpus import Gpu
 from visualgen.check.images import check_image
 from visualgen.check.model import check_model
 from visualgen.check.prompts import Find, PromptOptions, check_prompt
 from visualgen.check.report import Section
 from visualgen.checkpoint.cosmos3 import Checkpoint
 from visualgen.config import VisualGenArgs
+from visualgen.config.gpus import Gpu
 from visualgen.errors import RequestError
 from visualgen.files import parse_json, read_bytes, read_text
 from visualgen.guardrail import Guardrail

@@ -4,8 +4,8 @@ import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from visualgen.check.gpus import Gpu
 from visualgen.config import AttentionConfig, QuantAttentionConfig, VisualGenArgs
+from visualgen.config.gpus import Gpu
 from visualgen.config.support import non_default
 
 EFFECTIVE, IDLE, REFUSED, UNKNOWN = "effective", "accepted but idle", "refused", "could not tell"

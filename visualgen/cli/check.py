@@ -26,11 +26,11 @@ def check(
     as_json: Json = False,
 ) -> None:
     """Find what would go wrong, without loading weights. Exit 0 clean, 1 findings, 2 wrong use, 3 could not tell."""
-    from visualgen.check.gpus import find_gpu
     from visualgen.check.prompts import PromptOptions
     from visualgen.check.report import WRONG_USE, exit_code
     from visualgen.check.run import check_files, choose_matcher, kind_of
     from visualgen.checkpoint.cosmos3 import open_checkpoint
+    from visualgen.config.gpus import find_gpu
     from visualgen.hints import printable
     from visualgen.request.params import VisualGenParams
 

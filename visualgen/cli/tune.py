@@ -44,8 +44,8 @@ def tune(
     blocklist: Blocklist = None,
 ) -> None:
     """Measure each attention recipe on your prompts, and write the fastest config within a quality budget."""
-    from visualgen.check.gpus import find_gpu
     from visualgen.config.args import changed_keys, load_config
+    from visualgen.config.gpus import find_gpu
     from visualgen.files import write_atomically
     from visualgen.guardrail.policy import make_policy
     from visualgen.request.params import MediaRef, VisualGenParams
@@ -58,8 +58,8 @@ def tune(
         raise typer.BadParameter(str(error)) from None
     if math.isnan(min_psnr):
         raise typer.BadParameter("--min_psnr must be a number")
-    written = [path.resolve() for path in (output, report_path) if path]
-    read = [path.resolve() for path in (config, image, *map(Path, filter(names_a_file, prompts))) if path]
+    written = [path.expanduser().resolve() for path in (output, report_path) if path]
+    read = [path.expanduser().resolve() for path in (config, image, *map(Path, filter(names_a_file, prompts))) if path]
     if len(set(written)) < len(written) or set(written) & set(read):
         raise typer.BadParameter("--output and --report must differ from each other, and from the files that are read")
     for path in written:
@@ -86,7 +86,7 @@ def tune(
         trials = measure_recipes(
             service,
             plans,
-            target and target.sm,
+            target,
             all_recipes,
             lambda n, total: bar.update(task, completed=n, total=total),
         )

@@ -21,7 +21,6 @@ from visualgen.kernels.dense import attention_on, dense_attention
 from visualgen.kernels.gpu import targets
 from visualgen.kernels.reference import emulated_attention
 
-MOST_FROM_REFERENCE = 0.01  # a GPU kernel and its reference differ only where a value falls on a rounding edge
 Run = Callable[..., Tensor]
 
 
@@ -72,7 +71,8 @@ def check(subject: Subject, shape: m.Shape, device: str, dtype: torch.dtype) -> 
             away = m.find_error(
                 subject.run(*inputs, **options), emulated_attention(*inputs, how=subject.how, **options)
             )
-            right &= away.relative_l1 <= MOST_FROM_REFERENCE
+            # A GPU divides approximately, and may round twice, so values near an edge go the other way.
+            right &= away.relative_l1 <= m.most_error(subject.how) / 2
             line += f"  {away.relative_l1:.2%} from the reference" + ", masked" * bool(options)
     print(line + "  WRONG" * (not right), flush=True)
     return right

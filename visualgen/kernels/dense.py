@@ -21,13 +21,10 @@ def dense_attention(
     scale: float | None = None,
     return_lse: bool = False,
 ) -> Any:
-    """SDPA, except for what SDPA lacks: the log-sum-exp, and a mask beside `is_causal`."""
-    if attn_mask is not None:
-        attn_mask = torch.atleast_2d(attn_mask)
-    if not return_lse and (attn_mask is None or not is_causal):
-        if attn_mask is not None and attn_mask.is_floating_point():
-            attn_mask = attn_mask.to(q.dtype)
-        return F.scaled_dot_product_attention(q, k, v, attn_mask, is_causal=is_causal, scale=scale, enable_gqa=True)
+    """SDPA, except for what SDPA lacks: the log-sum-exp, and a mask beside `is_causal` or in another dtype."""
+    if not return_lse and (attn_mask is None or (not is_causal and attn_mask.dtype in (torch.bool, q.dtype))):
+        mask = None if attn_mask is None else torch.atleast_2d(attn_mask)
+        return F.scaled_dot_product_attention(q, k, v, mask, is_causal=is_causal, scale=scale, enable_gqa=True)
     check_inputs(q, k, v)
     wide, scale = torch.promote_types(q.dtype, torch.float32), q.shape[3] ** -0.5 if scale is None else scale
     out, lse = online_softmax(q.to(wide) * scale, k.to(wide), v.to(wide), as_bias(attn_mask, q, k), is_causal, None)

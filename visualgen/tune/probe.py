@@ -30,7 +30,8 @@ class Probe:
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
         if self.calls < self.layers:  # with guidance a second pass follows, on the negative prompt
             few = some_queries(q)
-            wanted = dense_attention(few.float(), k.float(), v.float(), **options)
+            # With the log-sum-exp it goes tile by tile. On a GPU, float32 SDPA would store every score.
+            wanted, _ = dense_attention(few.float(), k.float(), v.float(), return_lse=True, **options)
             for label, kernel in self.kernels.items():
                 if self.calls == 0:
                     self.errors[label].append([])

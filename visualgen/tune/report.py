@@ -22,6 +22,10 @@ class Result:
     speed_up: float | None = None  # of denoising; None if it was emulated
     failure: str = ""
 
+    @property
+    def quant(self) -> dict[str, Any]:
+        return self.attention_config.get("quant_attention_config", {})
+
 
 @dataclass(frozen=True)
 class Trials:
@@ -46,12 +50,13 @@ def choose(trials: Trials, min_psnr: float) -> tuple[Result | None, str]:
     if not timed:
 
         def bits(result: Result) -> int:
-            return QK_BITS[result.attention_config["quant_attention_config"]["qk_dtype"]]
+            return QK_BITS[result.quant["qk_dtype"]]
 
         best = min(good, key=lambda result: (bits(result), -min(result.psnr)))
         why = f"has the narrowest Q and K within {min_psnr:g} dB, and the best quality at that width"
         return best, f"{best.recipe} {why}. It was emulated, so dense may be faster: run tune on that GPU."
-    gain, best = max(timed, key=lambda pair: pair[0])
+    # A recipe must clear the margin over every dense kernel, and cuDNN's may be among those timed.
+    gain, best = max(timed, key=lambda pair: pair[0] / (LEAST_GAIN if pair[1].quant else 1))
     if gain < LEAST_GAIN:
         fastest = f"the fastest recipe within {min_psnr:g} dB, {best.recipe}, runs at {gain:.2f}x"
         return None, f"Dense wins: {fastest}, under the {LEAST_GAIN}x that a recipe must reach."

@@ -1,11 +1,11 @@
 """Runs the user's requests densely and with each candidate, in turns."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from torch import Tensor
 
 from visualgen.attention.self_test import self_test
+from visualgen.config.gpus import Gpu
 from visualgen.engine.runner import Runner
 from visualgen.errors import ConfigError, GenerationError
 from visualgen.kernels.dense import dense_attention
@@ -35,12 +35,15 @@ def run_trials(runner: Runner, plans: Sequence[Plan], candidates: Sequence[Candi
     ]
     pairs = list(zip(candidates, results, strict=True))
     for candidate, result in pairs:
+        if candidate.config.quant_attention_config and not candidate.kernel.how:  # it fell back to dense
+            result.failure = candidate.kernel.fallback
+            continue
         try:
             self_test(candidate.kernel, runner.heads, runner.device, runner.dtype)
         except ConfigError as error:
             result.failure = str(error)
     pairs = [(candidate, result) for candidate, result in pairs if not result.failure]
-    done, warnings = 0, dict[str, Any]()
+    done, warnings = 0, dict.fromkeys(each.kernel.fallback for each, _ in pairs if each.timed and each.kernel.fallback)
 
     def run(plan: Plan, attention: Attention, on_step: OnStep | None = None) -> tuple[Tensor, float]:
         nonlocal done
@@ -76,11 +79,18 @@ def run_trials(runner: Runner, plans: Sequence[Plan], candidates: Sequence[Candi
     return Trials(device_name(runner.device), results, noise_floor, dense_seconds, list(warnings))
 
 
+def is_here(gpu: Gpu, device: str) -> bool:
+    """Another card of the same architecture has another speed."""
+    if device != "cuda" or sm_of(device) != gpu.sm:
+        return False
+    return gpu.name.startswith("sm_") or gpu.is_called(device_name(device))
+
+
 def measure_recipes(
-    service: Service, plans: Sequence[Plan], sm: int | None, all_recipes: bool, progress: Progress
+    service: Service, plans: Sequence[Plan], gpu: Gpu | None, all_recipes: bool, progress: Progress
 ) -> Trials:
-    """For the service's device, or for a GPU of compute capability `sm`, here or not."""
+    """For the service's device, or for `gpu`, here or not."""
     runner = Runner(service, warm_up=False)
-    here = runner.device == "cuda" and sm_of(runner.device) == sm
-    candidates = find_candidates(runner.device, None if here else sm, runner.heads.size, all_recipes)
+    absent_sm = gpu.sm if gpu and not is_here(gpu, runner.device) else None
+    candidates = find_candidates(runner.device, absent_sm, runner.heads.size, all_recipes)
     return run_trials(runner, plans, list(candidates), progress)

@@ -25,7 +25,7 @@ def find_scores(
     codes = tl.trans(load_rows(k_codes + place * (TILE * WIDTH), TILE, WIDTH))
     if FORMAT == "mxfp8" or FORMAT == "nvfp4":
         BLOCKS: tl.constexpr = q_block_scales.shape[1]
-        ELEMENT: tl.constexpr = "e4m3" if FORMAT == "mxfp8" else "e2m1"
+        ELEMENT: tl.constexpr = tl.constexpr("e4m3" if FORMAT == "mxfp8" else "e2m1")
         block_scales = load_rows(k_block_scales + place * (TILE * BLOCKS), TILE, BLOCKS)
         # Triton 3.7 fails on sm_100 if it can see that this product starts from zero.
         zeros = tl.broadcast_to(0 * q_scales[:, None], q_codes.shape[0], TILE)
@@ -41,15 +41,18 @@ def find_scores(
 def add_values(
     state: tl.tuple, scores: tl.tensor, unit: tl.tensor, v_codes: tl.tensor, LIFT: tl.constexpr, LAG: tl.constexpr
 ) -> tl.tuple:
-    """One step of the online softmax, on `scores` times each row's positive `unit`, in powers of two.
+    """One step of the online softmax, on `scores` times each row's positive `unit` if there is one, in powers of two.
 
     The weights are lifted by 2^LIFT. `out` and `total` both carry that, so it cancels in the end.
     """
     out, peak, total = state
-    highest = tl.max(scores, 1) * unit
+    highest = tl.max(scores, 1) if unit is None else tl.max(scores, 1) * unit
     new_peak = tl.where(highest > peak + LAG, highest, peak)
     fade = tl.exp2(peak - new_peak)
-    weights = tl.exp2(scores * unit[:, None] + (LIFT - new_peak)[:, None])  # one multiply-add for each score
+    if unit is None:  # a mask can make the peak so large that LIFT would be lost in its rounding
+        weights = tl.exp2((scores - new_peak[:, None]) + LIFT)
+    else:
+        weights = tl.exp2(scores * unit[:, None] + (LIFT - new_peak)[:, None])  # one multiply-add for each score
     values = tl.trans(load_rows(v_codes, out.shape[1], scores.shape[1]))
     # FP8 tensor cores keep only some 22 bits of a running sum, which would drift over a long sequence. So each
     # tile's product starts from zero. It is added by fma, as the compiler would fold a plain sum back into the dot.
@@ -127,7 +130,7 @@ def attend_tile(
             # A finite bias must stay finite, so that a row of float32's lowest value is even, as in SDPA.
             scores += tl.where((added < LOWEST / 2) & (added > float("-inf")), LOWEST / 2, added) * LOG2_E
         scores = tl.where(seen, scores, float("-inf"))
-        state = add_values(state, scores, zeros + 1, v_codes + (start + tile) * (DIM * TILE), LIFT, LAG)
+        state = add_values(state, scores, None, v_codes + (start + tile) * (DIM * TILE), LIFT, LAG)
 
     out, peak, total = state
     out = out / tl.where(total == 0, 1.0, total)[:, None] * tl.load(v_scales + h // group * DIM + channels)[None, :]

@@ -99,11 +99,11 @@ class Cosmos3Transformer(nn.Module):
     ) -> Tensor:
         """The float32 velocity of (B, C, T, H, W) latents at timesteps (B,); zero on the leading clean frames."""
         patch = self.config.latent_patch_size
-        tokens = self.proj_in(patchify(latents, patch).to(self.proj_in.weight.dtype))
+        tokens = self.proj_in(patchify(latents, patch))
         noisy = torch.arange(latents.shape[2], device=latents.device)[:, None, None] >= clean_frames
-        time = self.time_embedder(self.time_proj(timestep * self.config.timestep_scale)).to(tokens.dtype)
-        x = (tokens + time[:, None, None, None] * noisy[..., None]).flatten(1, 3)
+        time = self.time_embedder(self.time_proj(timestep * self.config.timestep_scale))
+        x = (tokens + time[:, None, None, None] * noisy[..., None]).flatten(1, 3).to(self.embed_tokens.weight.dtype)
         for block, text in zip(self.generator, conditioning.text, strict=True):
             x = block(x, conditioning.rope, text, conditioning.mask, attention)
-        velocity = self.proj_out(self.norm_moe_gen(x)).unflatten(1, tokens.shape[1:4])
-        return unpatchify(velocity, patch, *latents.shape[3:]).float() * noisy
+        velocity = self.proj_out(self.norm_moe_gen(x).float()).unflatten(1, tokens.shape[1:4])
+        return unpatchify(velocity, patch, *latents.shape[3:]) * noisy

@@ -19,6 +19,7 @@ from visualgen.models.cosmos3.transformer import Cosmos3Transformer
 log = logging.getLogger(__name__)
 
 UNUSED = ("lm_head.", "norm.", "audio_", "action_")  # heads for text, sound and actions
+IN_FLOAT32 = ("time_embedder", "proj_in", "proj_out")  # they are small, and every latent passes through them
 SINGLE_FILE = "diffusion_pytorch_model.safetensors"
 
 
@@ -77,6 +78,6 @@ def load_transformer(folder: Path, config: dict[str, Any], device: str, dtype: t
         with safe_open(shard, "pt") as file:
             for key, name in keys.items():
                 owner, _, leaf = name.rpartition(".")
-                tensor = file.get_tensor(key).to(device, torch.float32 if owner.startswith("time_embedder") else dtype)
+                tensor = file.get_tensor(key).to(device, torch.float32 if owner.startswith(IN_FLOAT32) else dtype)
                 model.get_submodule(owner).register_parameter(leaf, nn.Parameter(tensor, requires_grad=False))
     return model.to(device).eval()

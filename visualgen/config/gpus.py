@@ -11,6 +11,10 @@ class Gpu(NamedTuple):
     sm: int  # compute capability, times ten
     memory_gb: int | None = None  # of the largest common variant
 
+    def is_called(self, name: str) -> bool:
+        """`name` may be as nvidia-smi prints it."""
+        return bool(re.search(rf"\b{self.name}\b", re.sub(r"(RTX|PRO)[ _-]", r"\1", name.upper())))
+
 
 GPUS = [
     Gpu("A100", 80, 80),
@@ -35,9 +39,8 @@ def find_gpu(name: str) -> Gpu:
     """Takes H100, sm_90, or a name as nvidia-smi prints it."""
     if found := re.fullmatch(r"sm_?(\d{2,3})a?", name.lower()):
         return Gpu(f"sm_{found[1]}", int(found[1]))
-    words = re.sub(r"(RTX|PRO)[ _-]", r"\1", name.upper())
     for gpu in GPUS:
-        if re.search(rf"\b{gpu.name}\b", words):
+        if gpu.is_called(name):
             return gpu
     names = [gpu.name for gpu in GPUS]
     raise ValueError(f"unknown GPU {quote(name)}: use sm_90 or the like, or {', '.join(names)}{suggest(name, names)}")
