@@ -118,7 +118,7 @@ def attend_tile(
     for tile in range(plain):
         scores = find_scores(query, key, start + tile, FORMAT, TILE)
         state = add_values(state, scores, unit, v_codes + (start + tile) * (DIM * TILE), LIFT, LAG)
-    for tile in tl.range(plain, tiles, num_stages=1):
+    for tile in tl.range(plain, tiles, num_stages=1, disable_licm=True):  # hoisting from here only costs registers
         scores = find_scores(query, key, start + tile, FORMAT, TILE) * unit[:, None]
         columns = tile * TILE + tl.arange(0, TILE)
         seen = (columns < keys)[None, :]

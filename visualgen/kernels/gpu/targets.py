@@ -20,7 +20,7 @@ def native(how: Arithmetic, sm: int) -> Arithmetic | None:
     """What the kernel computes on that GPU when asked for `how`, or None if there is no kernel."""
     if how.v != "fp8" or sm < LEAST_SM[how.qk]:
         return None
-    if how.qk in ("bf16", "mxfp8") and not 90 <= sm < 120:
-        # These GPUs keep Q in registers. Beside so wide a Q, a full tile of scores would spill.
+    if how.qk in ("bf16", "mxfp8", "nvfp4") and not 90 <= sm < 120:
+        # These GPUs keep Q in registers. Beside a wide Q, or its block scales, a full tile of scores would spill.
         return dataclasses.replace(how, key_tile=32)
     return how if sm >= FIRST_WITH_FP8 else dataclasses.replace(how, v="fp16")
