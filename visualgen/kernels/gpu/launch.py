@@ -16,7 +16,6 @@ from visualgen.kernels.gpu.targets import MAX_HEAD_SIZE
 from visualgen.kernels.inputs import as_bias, check_inputs, empty_results, refuse_gradients
 from visualgen.kernels.reference import balance_for
 
-QUERY_TILE = 128
 FP8 = torch.float8_e4m3fn
 CODES = {
     "bf16": torch.bfloat16,
@@ -81,6 +80,7 @@ def triton_attention(
     (batch, heads, queries, dim), (_, kv_heads, keys, value_dim) = q.shape, v.shape
     width, tiles = 64 if max(dim, value_dim) <= 64 else 128, triton.cdiv(keys, how.key_tile)
     stats, (q_groups, k_groups) = find_statistics(q, k, v, how, width), how.token_groups
+    query_tile = 64 if k_groups and bias is not None else 128  # a bias beside the keys' scales would spill registers
 
     def per_key(count: int, dtype: torch.dtype) -> Tensor:
         return q.new_empty(batch * kv_heads * tiles * how.key_tile * count, dtype=dtype)
@@ -104,7 +104,7 @@ def triton_attention(
         quantize_key_values[tiles, kv_heads, batch](
             k, k.stride(), v, v.stride(), GROUPS=k_groups and tuple(k_groups), **shared
         )
-        attend_tile[triton.cdiv(queries, QUERY_TILE), heads, batch](
+        attend_tile[triton.cdiv(queries, query_tile), heads, batch](
             q,
             q.stride(),
             q_amax=stats.q_amax,
@@ -119,7 +119,7 @@ def triton_attention(
             CAUSAL=is_causal,
             LIFT=math.log2(how.p_gain),
             LAG=how.peak_lag,
-            QUERY_TILE=QUERY_TILE,
+            QUERY_TILE=query_tile,
             GROUPS=q_groups and tuple(q_groups),
             num_stages=3,
             **shared,
