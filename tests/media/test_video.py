@@ -28,3 +28,12 @@ def test_colours_are_bt709_and_say_so():
     luma = 16 + 219 / 255 * (BARS @ (0.2126, 0.7152, 0.0722))
     assert abs(frame.to_ndarray()[32, 8::16] - luma).max() <= 1
     assert abs(decode_video(data)[0, 32, 8::16].astype(int) - BARS).max() <= 2
+
+
+def test_the_same_frames_give_the_same_file():
+    rng, files = np.random.default_rng(0), set()
+    frames = np.stack([np.roll(FRAME, n, 1) + rng.integers(5, size=FRAME.shape, dtype=np.uint8) for n in range(17)])
+    for _ in range(10):
+        rng.random((100, rng.integers(1, 150)))  # leaves other bytes in the memory that the encoder gets next
+        files.add(encode_mp4(frames, 12))
+    assert len(files) == 1

@@ -9,7 +9,10 @@ import av
 import numpy as np
 from av.video.reformatter import ColorRange, Colorspace, Interpolation
 
-CRF = 17  # upstream's 23 visibly smears small frames
+X264 = {
+    "crf": "17",  # upstream's 23 visibly smears small frames
+    "x264-params": "cpu-independent=1",  # on AVX-512 CPUs, the same frames otherwise give a new file each time
+}
 BT709 = 1
 # Without accurate rounding, swscale darkens every colour by a level or two.
 CAREFUL = Interpolation.BICUBIC | Interpolation.ACCURATE_RND | Interpolation.FULL_CHR_H_INT
@@ -20,7 +23,7 @@ def encode_mp4(frames: np.ndarray, frame_rate: float) -> bytes:
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / "clip.mp4"  # moving the index to the front needs a real file
         with av.open(str(path), "w", options={"movflags": "+faststart"}) as container:
-            stream = container.add_stream("libx264", Fraction(frame_rate).limit_denominator(1001), {"crf": str(CRF)})
+            stream = container.add_stream("libx264", Fraction(frame_rate).limit_denominator(1001), X264)
             stream.height, stream.width = frames.shape[1:3]
             stream.pix_fmt = "yuv420p"
             codec = stream.codec_context
