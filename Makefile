@@ -5,8 +5,11 @@ export PATH := $(BIN):$(PATH)
 
 INSTALLED := .venv/installed
 EXECUTE := $(BIN)/jupyter nbconvert --execute --to notebook --output-dir outputs/notebooks
+NOTEBOOKS := $(wildcard cookbooks/*.ipynb)
+# The models are small, so tests gain more from processes than from threads.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses auto --maxprocesses 4 --dist worksteal
 
-.PHONY: demo lab test test-slow lint notebooks gallery install
+.PHONY: demo lab test test-slow lint notebooks gallery install $(NOTEBOOKS)
 
 demo: $(INSTALLED)
 	$(EXECUTE) cookbooks/0[123]_*.ipynb
@@ -15,13 +18,14 @@ demo: $(INSTALLED)
 lab: $(INSTALLED)
 	$(BIN)/jupyter lab --ServerApp.root_dir=. --FileContentsManager.preferred_dir=cookbooks
 
-test: lint notebooks
-	$(BIN)/pytest -q
+test: $(INSTALLED)
+	OMP_NUM_THREADS=1 $(MAKE) --jobs 2 lint notebooks
+	$(PYTEST)
 
 test-slow: $(INSTALLED)
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[gpu]"
 	@.ci/install-arm-tools || echo "The Arm test will be skipped: it needs aarch64-linux-gnu-g++ and qemu-aarch64."
-	OMP_NUM_THREADS=1 $(BIN)/pytest -q -m slow --numprocesses auto --maxprocesses 4 --dist worksteal
+	$(PYTEST) -m slow
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
@@ -29,8 +33,10 @@ lint: $(INSTALLED)
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
-notebooks: $(INSTALLED)
-	$(EXECUTE) cookbooks/*.ipynb
+notebooks: $(NOTEBOOKS)
+
+$(NOTEBOOKS): $(INSTALLED)
+	$(EXECUTE) $@
 
 # The README's pictures.
 gallery: demo
