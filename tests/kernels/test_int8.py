@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.kernels.oracle import draw, exact, l1
-from visualgen.kernels import int8, int8_attention, library
+from visualgen.kernels import int8, int8_attention, library, measure
 
 PATHS = library.usable_paths()
 
@@ -27,6 +27,13 @@ def test_gaussian_inputs_agree_with_float64(path, dim):
     got, wanted = int8_attention(q, k, v), exact(q, k, v)[0]
     assert F.cosine_similarity(got.flatten(), wanted.flatten(), dim=0) >= 0.9995
     assert l1(got, wanted) <= 0.03
+
+
+@pytest.mark.parametrize("kind", ["sharp", "offset", "outliers"])
+@pytest.mark.parametrize("dim", [64, 128])
+def test_hard_inputs_stay_within_five_percent(kind, dim):
+    q, k, v = measure.draw(kind, measure.Shape(256, 32768, dim, 2, 1))
+    assert l1(int8_attention(q, k, v), exact(q, k, v)[0]) <= 0.05
 
 
 @pytest.mark.parametrize("isa", PATHS)

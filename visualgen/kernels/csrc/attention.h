@@ -46,33 +46,42 @@ struct Panel {
 struct Scratch {
   Floats scores[kBlockKeys];
   Floats peak;
-  Quads p[kRunQuads];
+  Quads p[kValueQuads];
   Floats p_step;
 };
 
+// The number of runs is a template argument so that their loop unrolls, and its branches go.
+template <int kRuns>
 inline void find_scores(const KeyValues& kv, const Block& block, const Panel* panels, Scratch* scratch) {
   Floats peaks[2] = {splat(kLowest), splat(kLowest)};
   for (int key = 0; key < block.keys; key += kNarrow) {
     const int panel = key / kLanes, lane = key % kLanes;
-    for (int run = 0; run < kv.runs; ++run) {
-      const int start = run * kRunQuads;
+#pragma GCC unroll 4
+    for (int run = 0; run < kRuns; ++run) {
+      const int start = run * kScoreQuads;
       Sums sums[kNarrow][2];
-      for (int i = 0; i < kNarrow; ++i) sums[i][0] = sums[i][1] = (Sums)splat_quad(block.k_undo[panel * kv.runs + run][lane + i]);
+      for (int i = 0; i < kNarrow; ++i) sums[i][0] = sums[i][1] = (Sums)splat_quad(block.k_undo[panel * kRuns + run][lane + i]);
       const uint32_t* codes = (const uint32_t*)(block.k + panel * kv.quads + start) + lane;
-      multiply(panels[0].q + start, panels[1].q + start, codes, std::min(kRunQuads, kv.quads - start), sums);
+      multiply(panels[0].q + start, panels[1].q + start, codes, std::min(kScoreQuads, kv.quads - start), sums);
 #pragma GCC unroll 16
       for (int n = 0; n < 2 * kNarrow; ++n) {
         const int i = n / 2, side = n % 2;
-        Floats score = to_floats(sums[i][side]) * (block.k_step[panel][lane + i] * panels[side].q_step);
-        if (run > 0) score += scratch[side].scores[key + i];
-        scratch[side].scores[key + i] = score;
-        peaks[side] = maximum(peaks[side], score);
+        Floats& score = scratch[side].scores[key + i];
+        const Ints product = run > 0 ? widen(sums[i][side]) + (Ints)score : widen(sums[i][side]);
+        if (run + 1 < kRuns) {
+          score = (Floats)product;  // the integer's bits wait here for the next run
+        } else {
+          score = __builtin_convertvector(product, Floats) * (block.k_step[panel][lane + i] * panels[side].q_step);
+          peaks[side] = maximum(peaks[side], score);
+        }
       }
     }
   }
   scratch[0].peak = peaks[0];
   scratch[1].peak = peaks[1];
 }
+
+constexpr decltype(&find_scores<1>) kFindScores[] = {find_scores<1>, find_scores<2>, find_scores<3>, find_scores<4>};
 
 // The slow path: masks, the causal diagonal and a ragged last block. It finds the peak afresh.
 inline void hide_scores(const Problem& p, int64_t b, int64_t h, int64_t query, int64_t first_key, int keys, Scratch& s) {
@@ -127,7 +136,7 @@ inline void add_values(const Block& block, int quads, int value_dim, const Scrat
   for (int d = 0; d < value_dim; d += kNarrow) {
     const int panel = d / kLanes, lane = d % kLanes;
     Sums sums[kNarrow][2] = {};
-    multiply(scratch[0].p, scratch[1].p, (const uint32_t*)(block.v + panel * kRunQuads) + lane, quads, sums);
+    multiply(scratch[0].p, scratch[1].p, (const uint32_t*)(block.v + panel * kValueQuads) + lane, quads, sums);
 #pragma GCC unroll 16
     for (int n = 0; n < 2 * kNarrow; ++n) {
       const int i = n / 2, side = n % 2;
@@ -141,7 +150,7 @@ inline bool start_panel(const Problem& p, const KeyValues& kv, const float* k_me
   static constexpr float kNoCentre[kMaxDim] = {};
   Floats terms[kMaxDim];
   gather_rows(p.q.at(b, h, std::min(query, p.queries - 1)), p.q.row, p.queries - query, p.dim, kNoCentre, terms);
-  panel.q_step = quantize(terms, kv.quads, kQueryOffset - 1, kQueryOffset, panel.q) * float(p.scale * kLog2E);
+  panel.q_step = quantize(terms, kv.quads, kScoreQuads, kQueryOffset - 1, kQueryOffset, panel.q) * float(p.scale * kLog2E);
   Floats shifts[4] = {};
   for (int quad = 0; quad < kv.quads; ++quad) {
     for (int i = 0; i < 4; ++i) shifts[i] += terms[4 * quad + i] * k_mean[4 * quad + i];
@@ -183,9 +192,8 @@ inline bool attend_queries(const Problem& p, const KeyValues& kv, int64_t b, int
     for (int i = 0; i < count; i += 2) {
       const int64_t query = first + i * kLanes;
       if (p.causal && first_key >= query + kTileQueries) continue;
-      find_scores(kv, block, panels + i, scratch);
-      // With two runs, the peak that find_scores saw includes half-finished scores.
-      const bool irregular = p.mask.data || block.keys % kNarrow || kv.runs > 1 || (p.causal && first_key + block.keys > query);
+      kFindScores[kv.runs - 1](kv, block, panels + i, scratch);
+      const bool irregular = p.mask.data || block.keys % kNarrow || (p.causal && first_key + block.keys > query);
       for (int side = 0; side < 2; ++side) {
         if (irregular) hide_scores(p, b, h, query + side * kLanes, first_key, block.keys, scratch[side]);
         soften(quads, p.value_dim, panels[i + side], scratch[side]);

@@ -1,7 +1,7 @@
 // K and V, quantized once per call and shared by all the query heads of a group.
 
 constexpr int kMaxDim = 256;
-constexpr int kBlockKeys = kRun;  // so that P times V is a single run
+constexpr int kBlockKeys = 4 * kValueQuads;  // so that P times V is a single run
 constexpr int kQueryOffset = 64;  // the instruction wants one side unsigned: Q's 7-bit codes are shifted up
 
 // One block of keys of one head. A "panel" is kLanes lines.
@@ -9,7 +9,7 @@ struct Block {
   Quads* k;         // [key panel][quad]
   Quads* k_undo;    // [key panel][run]: sums start here, which cancels kQueryOffset
   Floats* k_step;   // [key panel]
-  Quads* v;         // [channel panel][kRunQuads]
+  Quads* v;         // [channel panel][kValueQuads]
   Floats* v_step;   // [channel panel]
   int keys;
 };
@@ -21,11 +21,11 @@ class KeyValues {
 
   explicit KeyValues(const Problem& p)
       : quads(ceil_div(p.dim, 4)),
-        runs(ceil_div(quads, kRunQuads)),
+        runs(ceil_div(quads, kScoreQuads)),
         v_panels(ceil_div(p.value_dim, kLanes)),
         blocks(ceil_div(p.keys, kBlockKeys)),
         p_(p),
-        cells_per_block_(kPanels * (quads + runs + 1) + v_panels * (kRunQuads + 1)),
+        cells_per_block_(kPanels * (quads + runs + 1) + v_panels * (kValueQuads + 1)),
         cells_(p.batch * p.kv_heads * blocks * cells_per_block_),
         means_(p.batch * p.kv_heads * 2 * kMaxDim) {}
 
@@ -39,7 +39,7 @@ class KeyValues {
     Quads* k_step = k_undo + kPanels * runs;
     Quads* v = k_step + kPanels;
     const int keys = std::min<int64_t>(kBlockKeys, p_.keys - index * kBlockKeys);
-    return {k, k_undo, (Floats*)k_step, v, (Floats*)(v + v_panels * kRunQuads), keys};
+    return {k, k_undo, (Floats*)k_step, v, (Floats*)(v + v_panels * kValueQuads), keys};
   }
 
   // Softmax ignores a shift of K, and a shift of V is added back, so both can spend their codes on what varies.
@@ -64,10 +64,10 @@ class KeyValues {
       const int key = panel * kLanes;
       gather_rows(p_.k.at(b, h, first + key), p_.k.row, out.keys - key, p_.dim, k_mean(head), terms);
       Quads* codes = out.k + panel * quads;
-      all_steps += out.k_step[panel] = quantize(terms, quads, 127, 0, codes);
-      Sums undo[kMaxDim / kRun] = {};
+      all_steps += out.k_step[panel] = quantize(terms, quads, kScoreQuads, 127, 0, codes);
+      Sums undo[kMaxDim / 4 / kScoreQuads] = {};
       for (int quad = 0; quad < quads; ++quad) {
-        Sums& sums = undo[quad / kRunQuads];
+        Sums& sums = undo[quad / kScoreQuads];
         sums = add_products(sums, splat_quad(0x01010101u * kQueryOffset), codes[quad]);
       }
       for (int run = 0; run < runs; ++run) out.k_undo[panel * runs + run] = (Quads)-undo[run];
@@ -78,7 +78,7 @@ class KeyValues {
       for (int key = 0; key < kBlockKeys; ++key) {
         terms[key] = key < out.keys ? load(p_.v.at(b, h, first + key) + channel, p_.value_dim - channel) - mean : Floats{};
       }
-      all_steps += out.v_step[panel] = quantize(terms, kRunQuads, 127, 0, out.v + panel * kRunQuads);
+      all_steps += out.v_step[panel] = quantize(terms, kValueQuads, kValueQuads, 127, 0, out.v + panel * kValueQuads);
     }
     return !any_nan(all_steps);
   }

@@ -5,12 +5,12 @@
 // across lanes. Four consecutive terms of a line make a quad.
 //
 // Summing in 16 bits is what makes the kernel fast. Terms 0 and 1 of each quad go to one sum, and
-// terms 2 and 3 to another; a run of kRun terms puts 64 in each. If those 64 codes have an L2 norm
+// terms 2 and 3 to another; a run of terms puts at most 64 in each. If those codes have an L2 norm
 // of at most 181 on both sides, Cauchy-Schwarz keeps the sum within 181^2 < 2^15, and wrapping on
 // the way there does no harm.
 
-constexpr int kRun = 128;
-constexpr int kRunQuads = kRun / 4;
+// A shorter run leaves room for larger codes. Scores need that most, as softmax magnifies their error.
+constexpr int kScoreQuads = 16, kValueQuads = 32;  // the length of a run, in each product
 constexpr float kNormLimit = 176.9f;    // rounding 64 terms adds at most sqrt(64) / 2 = 4
 constexpr float kRounder = 12582912.f;  // adding 1.5 x 2^23 leaves the nearest integer in the low bits
 
@@ -33,14 +33,14 @@ inline Quads pack(const Floats* terms, Floats gain, float offset) {
 }
 
 // Writes round(term / step) + offset, and returns each line's step: NaN if a term is not finite.
-inline Floats quantize(const Floats* terms, int quads, float largest_code, float offset, Quads* codes) {
+inline Floats quantize(const Floats* terms, int quads, int run_quads, float largest_code, float offset, Quads* codes) {
   Floats largest = splat(1e-30f);
   for (int i = 0; i < 4 * quads; i += 2) largest = maximum(largest, maximum(magnitude(terms[i]), magnitude(terms[i + 1])));
   const Floats unit = 1 / largest;  // squares of the raw terms could overflow
   Floats worst = {}, poison = {};
-  for (int start = 0; start < quads; start += kRunQuads) {
+  for (int start = 0; start < quads; start += run_quads) {
     Floats squares[4] = {};
-    for (int quad = start; quad < std::min(quads, start + kRunQuads); ++quad) {
+    for (int quad = start; quad < std::min(quads, start + run_quads); ++quad) {
       for (int i = 0; i < 4; ++i) {
         const Floats term = terms[4 * quad + i] * unit;
         squares[i] += term * term;
