@@ -138,4 +138,4 @@ def test_it_compiles_to_tensor_core_instructions_without_spills(sm):
         assert all(any(wanted in found for found in attend["instructions"]) for wanted in (pv, qk[row["qk"]])), row
         assert attend["spilled_bytes"] == row["quantize"]["spilled_bytes"] == 0, row
         assert attend["shared_bytes"] <= 1024 * shared_kb, row
-        assert attend["products_from_zero"] and all(attend["products_from_zero"]), row
+        assert row["v"] != "fp8" or set(attend["products_from_zero"]) == {True}, row

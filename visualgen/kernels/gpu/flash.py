@@ -54,9 +54,12 @@ def add_values(
     else:
         weights = tl.exp2(scores * unit[:, None] + (LIFT - new_peak)[:, None])  # one multiply-add for each score
     values = tl.trans(load_rows(v_codes, out.shape[1], scores.shape[1]))
-    # FP8 tensor cores keep only some 22 bits of a running sum, which would drift over a long sequence. So each
-    # tile's product starts from zero. It is added by fma, as the compiler would fold a plain sum back into the dot.
-    out = tl.fma(out, tl.broadcast_to(fade[:, None], out.shape), tl.dot(weights.to(values.dtype), values))
+    if values.dtype == tl.float16:
+        out = tl.dot(weights.to(tl.float16), values, out * fade[:, None])
+    else:
+        # FP8 tensor cores keep only some 22 bits of a running sum, which would drift over a long sequence. So each
+        # tile's product starts from zero. It is added by fma, as the compiler would fold a plain sum back in.
+        out = tl.fma(out, tl.broadcast_to(fade[:, None], out.shape), tl.dot(weights.to(values.dtype), values))
     return out, new_peak, total * fade + tl.sum(weights, 1)
 
 
