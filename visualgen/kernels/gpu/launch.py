@@ -122,6 +122,7 @@ def triton_attention(
             QUERY_TILE=query_tile,
             GROUPS=q_groups and tuple(q_groups),
             num_stages=3,
+            maxnreg=232 if how.v == "fp16" else None,  # left to itself on sm_80, ptxas overreaches and spills
             **shared,
         )
     return (out, lse) if return_lse else out
