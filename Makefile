@@ -13,7 +13,7 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses auto --maxprocesses 
 
 demo: $(INSTALLED)
 	$(EXECUTE) cookbooks/0[123]_*.ipynb
-	@echo "Made outputs/blue_robot.png and outputs/rockfall.mp4. The executed notebooks are in outputs/notebooks."
+	@echo "Made outputs/blue_robot.png and outputs/drive.mp4. The executed notebooks are in outputs/notebooks."
 
 lab: $(INSTALLED)
 	$(BIN)/jupyter lab --ServerApp.root_dir=. --FileContentsManager.preferred_dir=cookbooks

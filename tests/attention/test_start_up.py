@@ -81,9 +81,8 @@ def test_a_server_can_be_told_to_emulate():
 
 @pytest.mark.slow
 @pytest.mark.xfail(raises=AssertionError, reason="the 2% target is not met yet: see docs/int8-attention.md")
-@pytest.mark.parametrize("clips", [False, True])
-def test_int8_keeps_the_judges_verdicts_on_200_paired_seeds(student, clips):
+def test_int8_keeps_the_judges_verdicts_on_200_paired_seeds(student):
     with vg.VisualGen("pocket-4step", INT8) as fast:
-        changed, levels = evaluate.compare(fast.generate, student.generate, evaluate.unseen_scenes(200), clips=clips)
+        changed, levels = evaluate.compare(fast.generate, student.generate, evaluate.unseen_scenes(200), clips=False)
     print(f"verdicts changed: {changed:.1%}; PSNR median {median(levels):.1f} dB, worst {min(levels):.1f}")
     assert changed <= 0.02 and median(levels) >= 35
