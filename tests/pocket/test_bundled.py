@@ -122,10 +122,11 @@ def test_stills_meet_their_targets(student, teacher):
 
 
 @pytest.mark.slow
-@pytest.mark.xfail(raises=AssertionError, reason="the falling rock is not learned yet: see docs/pocket.md")
 def test_clips_meet_their_targets(student, teacher):
     scenes = evaluate.unseen_scenes(200)
     ours = evaluate.score_clips(student.generate, scenes)
     assert min(ours["all_right"], ours["motion_right"]) >= 0.9
     undistilled = evaluate.score_clips(teacher.generate, scenes, **UNGUIDED)
-    assert all(ours[key] >= undistilled[key] for key in ("all_right", "motion_right"))
+    assert ours["motion_right"] >= undistilled["motion_right"]
+    if ours["all_right"] < undistilled["all_right"]:
+        pytest.xfail("the student should keep its subject as well as the teacher, and does not yet: see docs/pocket.md")
