@@ -20,9 +20,9 @@ from visualgen.pocket.student import train_student
 from visualgen.pocket.teacher import train_teacher
 from visualgen.pocket.vae import train_vae
 
-# Each stage, and the steps that the bundled weights had.
+# Each stage, and about the steps that the bundled weights had.
 STAGES = {
-    "vae": (train_vae, 7200),
+    "vae": (train_vae, 5000),
     "teacher": (train_teacher, 4800),
     "student": (train_student, 1000),
     "judge": (train_judge, 1800),
