@@ -65,12 +65,10 @@ def check(subject: Subject, shape: m.Shape, device: str, dtype: torch.dtype) -> 
     line = f"{subject.name:18} {shape.keys:6} {shape.head_size:4}  {errors['gaussian'].cosine:.5f}"
     line += "".join(f"{error.relative_l1:10.2%}" for error in errors.values())
     if device == "cuda":
-        inputs = m.draw("gaussian", m.Shape(700, 777, shape.head_size), device, dtype)
+        q, k, v = m.draw("gaussian", m.Shape(700, 777, shape.head_size), device, dtype)
         masked: dict[str, Any] = {"is_causal": True, "attn_mask": torch.arange(777, device=device) % 3 < 2}
         for options in ({}, masked):
-            away = m.find_error(
-                subject.run(*inputs, **options), emulated_attention(*inputs, how=subject.how, **options)
-            )
+            away = m.find_error(subject.run(q, k, v, **options), emulated_attention(q, k, v, subject.how, **options))
             # A GPU divides approximately, and may round twice, so values near an edge go the other way.
             right &= away.relative_l1 <= m.most_error(subject.how) / 2
             line += f"  {away.relative_l1:.2%} from the reference" + ", masked" * bool(options)
