@@ -20,7 +20,8 @@ Share = Annotated[Number, Field(ge=0, le=1)]
 
 
 class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", validate_assignment=True, use_attribute_docstrings=True)
+    # Deferred, as `visualgen check` should not wait for validators that it may never use.
+    model_config = ConfigDict(extra="forbid", validate_assignment=True, use_attribute_docstrings=True, defer_build=True)
 
     def model_post_init(self, context: Any) -> None:
         # A dump of the keys that were set must still say which kind of section this is.

@@ -1,15 +1,20 @@
 """The one loader of users' images, and the one writer of ours."""
 
+from __future__ import annotations
+
 import hashlib
 import io
 import math
 import warnings
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-import numpy as np
 from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
 
 from visualgen.errors import RequestError
+
+if TYPE_CHECKING:  # numpy is imported where it is used: it would be a fifth of `visualgen check` on a prompt
+    import numpy as np
 
 MAX_IMAGE_BYTES = 50 << 20
 MAX_IMAGE_PIXELS = 64_000_000
@@ -63,6 +68,8 @@ def to_rgb(image: Image.Image) -> tuple[Image.Image, list[str]]:
         image = image.transpose(Image.Transpose[TURNS[int(orientation) - 2]])
         steps.append("turned upright by its EXIF orientation")
     if image.mode.startswith("I;16"):  # Pillow's own conversion would clip it to white
+        import numpy as np
+
         image = Image.fromarray(((np.asarray(image).astype(np.uint32) + 128) // 257).astype(np.uint8))
         steps.append("scaled from 16 bits to 8")
     elif image.mode in ("I", "F"):
@@ -102,6 +109,8 @@ def load_image(data: bytes, width: int, height: int) -> InputImage:
         raise RequestError(f"the {image.width}x{image.height} image is too thin to cover {width}x{height}")
     left, top = (covering[0] - width) // 2, (covering[1] - height) // 2
     box = (left, top, left + width, top + height)
+    import numpy as np
+
     pixels = np.array(image.resize(covering, Image.Resampling.LANCZOS).crop(box))
     crop = tuple(round(edge * image.size[n % 2] / covering[n % 2]) for n, edge in enumerate(box))
     return InputImage(pixels, hashlib.sha256(data).hexdigest(), image.size, crop, tuple(steps))
@@ -115,6 +124,8 @@ def encode_image(pixels: np.ndarray, format: str, quality: int = 95) -> bytes:
 
 def portable_image(image: bytes | Image.Image | np.ndarray) -> bytes:
     """A PNG or a JPEG, the only kinds that trtllm-serve reads. Those two go as they are."""
+    import numpy as np
+
     if isinstance(image, bytes):
         if image.startswith((b"\x89PNG", b"\xff\xd8")):
             return image
