@@ -85,13 +85,22 @@ def write_atomically(path: PathLike, data: bytes) -> Path:
     target = path.resolve()  # a link stays a link
     partial = target.with_name(f".{uuid.uuid4().hex}.partial")
     try:
-        partial.write_bytes(data)
+        with partial.open("wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())  # or a power cut could leave the new name on an empty file
         if target.exists():
             shutil.copymode(target, partial)
         partial.replace(target)
     finally:
         partial.unlink(missing_ok=True)
     return path
+
+
+def remove_partial_files(folder: Path) -> None:
+    """What `write_atomically` leaves when its process is killed. No other process may be writing there."""
+    for path in folder.glob(f".{'[0-9a-f]' * 32}.partial"):
+        path.unlink()
 
 
 def compact(prompt: str | dict[str, Any]) -> str:

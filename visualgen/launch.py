@@ -1,6 +1,7 @@
 """`vg.serve`: a server in a child process, for notebooks, scripts and tests."""
 
 import json
+import os
 import re
 import subprocess
 import sys
@@ -11,6 +12,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from visualgen.client import Client
+from visualgen.client.transport import check_key
 from visualgen.config.args import ConfigLike, changed_keys
 from visualgen.errors import ServerError
 from visualgen.files import PathLike
@@ -34,7 +36,7 @@ def _end(process: subprocess.Popen[bytes]) -> None:
 class Server:
     """A running server. It stops with `stop`, at the end of a `with` block, or when this process ends."""
 
-    def __init__(self, arguments: list[str], config: dict[str, Any]) -> None:
+    def __init__(self, arguments: list[str], config: dict[str, Any], api_key: str | None) -> None:
         self.url = ""
         self._folder = tempfile.TemporaryDirectory(prefix="visualgen-")
         self._log, config_path = Path(self._folder.name, "server.log"), Path(self._folder.name, "config.yaml")
@@ -48,11 +50,19 @@ class Server:
             "serve",
             "--tied_to_stdin",
             f"--visual_gen_args={config_path}",
+            f"--storage={self._folder.name}",  # a later --storage wins
         ]
+        # A key on the command line would show in `ps`.
+        environment = os.environ | ({"VISUALGEN_API_KEY": api_key} if api_key else {})
         with self._log.open("wb") as log:
             # In its own session, interrupting a notebook cell does not stop it.
             self._process = subprocess.Popen(
-                [*command, *arguments], stdin=subprocess.PIPE, stdout=log, stderr=log, start_new_session=True
+                [*command, *arguments],
+                stdin=subprocess.PIPE,
+                stdout=log,
+                stderr=log,
+                env=environment,
+                start_new_session=True,
             )
         self._end = weakref.finalize(self, _end, self._process)
         _running.add(self)
@@ -92,6 +102,9 @@ def serve(
     *,
     config: ConfigLike = None,
     port: int = 0,
+    api_key: str | None = None,
+    storage: PathLike | None = None,
+    embed_receipt: bool = True,
     device: str | None = None,
     guardrails: Mode = "on",
     blocklist: PathLike | None = None,
@@ -102,15 +115,18 @@ def serve(
     """Start a server on loopback, and return once it is ready. Port 0 takes a free one.
 
     `config` is a path, a dict or a VisualGenArgs; the other options are those of `VisualGen`. All
-    are checked here first, so a mistake raises at once.
+    are checked here first, so a mistake raises at once. Jobs outlive the server only in a `storage` folder.
     """
+    if api_key is not None:
+        check_key(api_key)
     service = open_service(model, config, device, make_policy(guardrails, blocklist, guardrail_networks))
     location = service.checkpoint.location
-    options = {"port": port, "device": device, "guardrails": guardrails, "blocklist": blocklist}
+    options = {"port": port, "device": device, "guardrails": guardrails, "blocklist": blocklist, "storage": storage}
     flags = [f"--{name}={value}" for name, value in options.items() if value is not None]
     flags += ["--guardrail_networks"] * guardrail_networks + ["--emulate"] * emulate
+    flags += ["--no_embed_receipt"] * (not embed_receipt)
     server = Server(
-        [*flags, "--", model if isinstance(model, str) else str(location.folder)], changed_keys(service.args)
+        [*flags, "--", model if isinstance(model, str) else str(location.folder)], changed_keys(service.args), api_key
     )
     try:
         server._wait_until_ready(timeout)

@@ -1,8 +1,3 @@
-import base64
-import json
-import threading
-from http.server import BaseHTTPRequestHandler, HTTPServer
-
 import numpy as np
 import pytest
 from PIL import Image
@@ -48,32 +43,21 @@ def test_mistakes(client):
         vg.Client("localhost:8000")
 
 
-class Upstream(BaseHTTPRequestHandler):
-    """Answers as trtllm-serve does: no receipt, and a bare 500."""
-
-    def do_POST(self):
-        body = json.loads(self.rfile.read(int(self.headers["content-length"])))
-        self.server.seen.append((self.headers["authorization"], body))
-        blocked = body["prompt"] == "blocked"
-        image = {"data": [{"b64_json": base64.b64encode(FIRST_FRAME.read_bytes()).decode()}]}
-        self.send_response(500 if blocked else 200)
-        self.end_headers()
-        self.wfile.write(
-            json.dumps({"object": "error", "message": "Image generation failed"} if blocked else image).encode()
-        )
+def test_a_job_gives_the_clip_that_a_request_gives(client):
+    request = {"prompt": "the car jumps", "image": FIRST_FRAME, "seed": 3, "num_frames": 5}
+    job, seen = client.submit(**request), []
+    clip = job.result(on_progress=lambda job: seen.append(job.progress))
+    assert clip.data == client.video(**request).data == client.job(job.id).result().data
+    assert seen == sorted(seen) and seen[-1] == 100 and clip.receipt["request"]["seed"] == 3
+    assert job.id in [each.id for each in client.jobs()]
+    job.cancel()
+    job.cancel()
+    with pytest.raises(vg.RequestError, match="not found"):
+        job.result()
 
 
-def test_against_upstream_the_client_keeps_its_own_receipt():
-    with HTTPServer(("127.0.0.1", 0), Upstream) as server:
-        server.seen = []
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        client = vg.Client(f"http://127.0.0.1:{server.server_port}", api_key="key")
-        receipt = client.image("a car").receipt
-        with pytest.raises(vg.GenerationError, match="guardrail"):
-            client.image("blocked")
-        server.shutdown()
-    key, body = server.seen[0]
-    assert key == "Bearer key" and body["extra_params"] == {"output_type": "image"}
-    assert receipt["request"]["seed"] == body["seed"] and receipt["kernels"] is None
-    with pytest.raises(vg.ServerError, match="cannot reach"):
-        client.image("a car")
+def test_safetensors_gives_the_frames_without_loss(client):
+    first, second = (client.video("a car", seed=0, num_frames=5, format=name) for name in ("safetensors", "mp4"))
+    assert first.format == "safetensors" and 0 < np.abs(first.frames.astype(int) - second.frames).mean() < 3
+    with pytest.raises(vg.RequestError, match="one image at a time"):
+        client.image("a car", n=2)

@@ -8,12 +8,13 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import requests
+import safetensors.torch
+import torch
 from PIL import Image
 
 import visualgen as vg
 from tests.helpers import FIRST_FRAME, IMAGE, INT8
 from visualgen.media.video import decode_video, encode_mp4
-from visualgen.server.recent import Recent
 
 SYNC, IMAGES = "/v1/videos/sync", "/v1/images/generations"
 PNG = FIRST_FRAME.read_bytes()
@@ -106,7 +107,14 @@ def raw(data, kind="application/json"):
 BAD = [
     (SYNC, {"json": CAR | {"guidance_scale": 6.0}}, 400, "guidance_scale must be 1.0 or left unset (got 6.0)"),
     (SYNC, {"json": CAR | {"guidance_scale": 0}}, 422, "guidance_scale: "),
-    (SYNC, {"json": CAR | {"flow_shift": None}}, 422, "Unknown request field 'flow_shift'; it belongs in extra_params"),
+    (SYNC, {"json": CAR | {"use_guardrails": None}}, 422, "'use_guardrails'; it belongs in extra_params"),
+    (SYNC, {"json": CAR | {"flow_shift": 2, "extra_args": {"flow_shift": 3}}}, 422, "two spellings"),
+    (SYNC, {"json": CAR | {"generate_sound": True}}, 400, "not built yet: sound"),
+    (SYNC, {"json": CAR | {"image_reference": {"image_url": "http://127.0.0.1:1/a.png"}}}, 400, "no URLs"),
+    (SYNC, raw("[" + "0," * 300_000 + "0]"), 413, "values at most"),
+    (SYNC, {"files": [("prompt", (None, "a"))] * 200}, 413, "100 parts"),
+    ("/v1/videos", {"json": CAR | {"guidance_scale": 6.0}}, 400, "distilled Cosmos3 checkpoint"),
+    ("/v1/check/image", {"json": CAR | {"size": "100x64"}}, 400, "multiples of 8"),
     (SYNC, {"json": CAR | {"n": 1}}, 422, "Unknown request field 'n'"),
     (SYNC, {"json": CAR | {"width": 96}}, 422, "width and height must be sent together"),
     (SYNC, {"json": CAR | {"size": "96*64"}}, 422, "size: "),
@@ -116,9 +124,8 @@ BAD = [
     (SYNC, {"json": CAR | {"seconds": 0.01}}, 400, "Derived frame count"),
     (SYNC, {"json": CAR | {"fps": 8, "frame_rate": 9}}, 422, "one field"),
     (SYNC, {"json": CAR | {"fps": 1e-9}}, 400, "frame_rate must be from"),
-    (SYNC, {"json": CAR | {"format": "avi"}}, 400, "not built yet"),
     (SYNC, {"json": CAR | {"response_format": "url"}}, 422, "response_format"),
-    (SYNC, {"json": CAR | {"response_format": "path"}}, 400, "not built yet"),
+    (SYNC, {"json": CAR | {"response_format": "path"}}, 400, "--allow_path"),
     (SYNC, {"json": CAR | {"extra_params": IMAGE}}, 400, "/v1/images/generations"),
     (SYNC, {"json": CAR | {"image_reference": BASE64}}, 422, "bare string"),
     (SYNC, {"json": CAR | {"image_reference": {"content": str(FIRST_FRAME), "format": "path"}}}, 400, "no local paths"),
@@ -147,8 +154,8 @@ BAD = [
     (SYNC, upload(encode_mp4(np.zeros((1, 16, 16, 3), np.uint8), 8), "input_reference"), 400, "video-to-video"),
     (SYNC, upload((None, "[1]"), "extra_params"), 400, "'extra_params' must be a JSON object string"),
     (SYNC, upload(b"blur", "negative_prompt"), 422, "must be a text part"),
-    (IMAGES, {"json": CAR | {"n": 2}}, 400, "not built yet"),
-    (IMAGES, {"json": CAR | {"output_format": "png"}}, 422, "did you mean 'format'"),
+    (IMAGES, {"json": CAR | {"n": 11}}, 422, "n: "),
+    (IMAGES, {"json": CAR | {"background": "transparent"}}, 422, "'background'"),
     (IMAGES, upload(PNG), 400, "Unsupported content-type"),
     ("/v1/images/edits", {}, 501, "Image editing is not supported"),
     ("/v1/nothing", {}, 404, "/v1/nothing"),
@@ -180,10 +187,53 @@ def test_concurrent_requests_equal_serial_ones(student_server):
     assert together == [make(seed) for seed in range(6)] and len(set(together)) == 6
 
 
-def test_only_recent_results_are_kept(student_server):
-    recent = Recent(10)
-    for key in "abc":
-        recent.add(key, key.upper(), 4)
-    assert [recent.get(key) for key in "abc"] == [None, "B", "C"]
-    for route in ("receipts/receipt_0", "images/image_0/content"):
+def test_n_images_are_those_of_the_next_seeds_each_with_its_receipt(post):
+    reply = post(IMAGES, json=CAR | {"n": 3, "seed": 2**64 - 1})
+    alone = [post(IMAGES, json=CAR | {"seed": seed}).json()["data"][0] for seed in (2**64 - 1, 0, 1)]
+    files = [[requests.get(item["url"]).content for item in items] for items in (reply.json()["data"], alone)]
+    assert files[0] == files[1] and len(set(files[0])) == 3
+    assert len(set(reply.headers["x-receipt-id"].split(", "))) == 3
+
+
+def test_every_format_holds_the_same_clip(post):
+    request = CAR | {"num_frames": 5, "fps": 8}
+    replies = {format: post(SYNC, json=request | {"format": format}) for format in ("safetensors", "pt", "avi")}
+    exact, pickled = (
+        safetensors.torch.load(replies["safetensors"].content),
+        torch.load(io.BytesIO(replies["pt"].content)),
+    )
+    assert exact["video"].shape == (5, 64, 96, 3) and exact["video"].equal(pickled["video"])
+    assert exact["frame_rate"] == pickled["frame_rate"] == 8
+    assert replies["avi"].headers["content-type"] == "video/x-msvideo"
+    error = decode_video(replies["avi"].content).astype(float) - exact["video"].numpy()
+    assert np.abs(error).mean() < 3 and np.abs(error.mean(axis=(0, 1, 2))).max() < 1
+    png, tensor = (
+        post(IMAGES, json=CAR | {"format": name}).json()["data"][0]["url"] for name in ("png", "safetensors")
+    )
+    assert np.array_equal(
+        Image.open(io.BytesIO(requests.get(png).content)), safetensors.torch.load(requests.get(tensor).content)["image"]
+    )
+
+
+def test_other_servers_spellings_mean_the_same(post):
+    ours = post(
+        SYNC, json=CAR | {"num_frames": 5, "input_reference": BASE64, "extra_params": {"use_guardrails": False}}
+    )
+    form = CAR | {
+        "num_frames": 5,
+        "flow_shift": "10.0",
+        "generate_sound": "False",
+        "extra_params": '{"guardrails": false}',
+    }
+    reference = json.dumps({"image_url": f"data:image/png;base64,{BASE64}"})
+    theirs = post(SYNC, data=form, files={"image_reference": (None, reference)})
+    assert np.array_equal(decode_video(ours.content), decode_video(theirs.content))
+    assert receipt_of(theirs)["guardrail"] == [] and "flow_shift has no effect" in receipt_of(theirs)["warnings"][0]
+    image = post(IMAGES, json=CAR | {"extra_args": {"use_system_prompt": False}, "output_format": "webp"})
+    assert base64.b64decode(image.json()["data"][0]["b64_json"])[8:12] == b"WEBP"
+    assert receipt_of(image)["request"]["use_system_prompt"] is False
+
+
+def test_unknown_ids_are_not_found(student_server):
+    for route in ("receipts/receipt_0", "images/image_0/content", "videos/video_0", "videos/video_0/content"):
         assert requests.get(f"{student_server.url}/v1/{route}").json()["type"] == "NotFoundError"

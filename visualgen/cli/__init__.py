@@ -4,6 +4,7 @@ import sys
 
 import typer
 
+from visualgen.cli.batch import batch
 from visualgen.cli.bench import bench
 from visualgen.cli.check import check
 from visualgen.cli.generate import generate
@@ -21,7 +22,7 @@ app = typer.Typer(
         "help_option_names": ["-h", "--help"],
     },
 )
-for command in (serve, generate, check, tune, bench):
+for command in (serve, generate, batch, check, tune, bench):
     app.command()(command)
 
 

@@ -2,12 +2,13 @@
 
 import json
 import os
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, cast
 
 import typer
 from rich.console import Console
-from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
+from rich.progress import BarColumn, Progress, ProgressColumn, TaskProgressColumn, TextColumn, TimeElapsedColumn
 
 from visualgen.cli.options import (
     MODEL_HELP,
@@ -17,32 +18,29 @@ from visualgen.cli.options import (
     Emulate,
     Guardrails,
     Networks,
+    NoReceipt,
     NumFrames,
     Size,
     parse_size,
 )
 from visualgen.errors import RequestError
+from visualgen.hints import printable
 
 if TYPE_CHECKING:
+    from visualgen.config.args import ConfigLike
     from visualgen.request.receipt import Receipt
+    from visualgen.request.replay import Original
     from visualgen.request.service import Service
 
 
-def names_a_file(argument: str) -> bool:
-    """Whether or not it exists: a mistyped file name must not turn into a prompt."""
-    from visualgen.request.prompts import PROMPT_SUFFIXES
-
-    return argument.lower().endswith(PROMPT_SUFFIXES) and "\n" not in argument
-
-
 def prompt_from(argument: str) -> str:
-    from visualgen.request.prompts import read_prompt
+    from visualgen.request.prompts import names_a_file, read_prompt
 
     return read_prompt(argument) if names_a_file(argument) else argument
 
 
-def progress_bar() -> Progress:
-    columns = (TextColumn("{task.description}"), BarColumn(), TaskProgressColumn(), TimeElapsedColumn())
+def progress_bar(*more: ProgressColumn) -> Progress:
+    columns = (TextColumn("{task.description}"), BarColumn(), TaskProgressColumn(), TimeElapsedColumn(), *more)
     return Progress(*columns, console=Console(stderr=True))
 
 
@@ -52,48 +50,73 @@ def check_writable(output: Path) -> None:
         raise RequestError(f"cannot write {output}: it is a folder, or {folder} is not a writable one")
 
 
-def generate_here(
-    bar: Progress, prompt: str, fields: dict[str, Any], image: Path | None, output: Path, service: "Service"
-) -> "Receipt":
-    from visualgen.files import write_atomically
-    from visualgen.media.formats import encode, format_of
+@dataclass(frozen=True)
+class Wanted:
+    prompt: str
+    fields: dict[str, Any]  # with extra_params.output_type
+    image: Path | None
+    format: str
+
+
+def generate_here(bar: Progress, wanted: Wanted, service: "Service", embed_receipt: bool) -> tuple[bytes, "Receipt"]:
     from visualgen.request.params import MediaRef, VisualGenParams
 
-    format, reference = format_of(output), MediaRef(str(image), "path") if image else None
-    extras = {"output_type": "video" if format == "mp4" else "image"}
-    plan = service.admit(prompt, VisualGenParams(**fields, image_reference=reference, extra_params=extras))
+    reference = MediaRef(str(wanted.image), "path") if wanted.image else None
+    try:
+        params = VisualGenParams(**wanted.fields, image_reference=reference)
+    except ValueError as error:
+        raise RequestError(str(error)) from None
+    plan = service.admit(wanted.prompt, params)
 
     task = bar.add_task("Loading", total=None)
     from visualgen.engine.runner import Runner
 
     runner = Runner(service, warm_up=False)  # it would cost more than the one request that it serves
     bar.update(task, description="Denoising", total=plan.num_inference_steps)
-    frames, receipt = runner.run(plan, lambda step: bar.advance(task))
-    write_atomically(output, encode(frames.numpy(), format, plan.frame_rate))
-    return receipt
+    return runner.make_file(plan, wanted.format, embed_receipt, lambda step: bar.advance(task))
 
 
-def generate_there(
-    bar: Progress, prompt: str, fields: dict[str, Any], image: Path | None, output: Path, url: str
-) -> "Receipt":
+def generate_there(bar: Progress, wanted: Wanted, url: str) -> tuple[bytes, "Receipt"]:
     from visualgen.client import Client
-    from visualgen.media.formats import format_of
 
-    client, format = Client(url), format_of(output)
+    client, fields = Client(url), dict(wanted.fields)
+    fields["format"] = wanted.format
     bar.add_task("Waiting for the server", total=None)
+    still = fields["extra_params"]["output_type"] == "image"
     result = (
-        client.video(prompt, image=image, **fields)
-        if format == "mp4"
-        else client.image(prompt, format=format, **fields)
+        client.image(wanted.prompt, **fields) if still else client.video(wanted.prompt, image=wanted.image, **fields)
     )
-    result.save(output)
-    return result.receipt
+    return result.data, result.receipt
+
+
+def from_flags(prompt: str, fields: dict[str, Any], image: Path | None, format: str) -> Wanted:
+    from visualgen.media.formats import STILLS
+
+    if format in STILLS and (image or fields["num_frames"] or fields["frame_rate"]):
+        raise typer.BadParameter("--image, --num_frames and --fps make a clip, so the output must end in .mp4")
+    negative = fields["negative_prompt"]
+    extras = {"output_type": "image" if format in STILLS else "video"}
+    fields = fields | {"negative_prompt": negative and prompt_from(negative), "extra_params": extras}
+    return Wanted(prompt_from(prompt), fields, image, format)
+
+
+def from_original(original: "Original", image: Path | None, format: str) -> Wanted:
+    from visualgen.media.formats import CLIPS, STILLS
+
+    still = original.request["output_type"] == "image"
+    if format in (CLIPS if still else STILLS):
+        raise typer.BadParameter(f"the original is {'an image' if still else 'a clip'}, which a .{format} file is not")
+    original.check_image(image)
+    return Wanted(str(original.request["prompt"]), original.fields(), image, format)
 
 
 def generate(
-    prompt: Annotated[str, typer.Argument(help="The text, or a .json, .txt or .md file that holds it.")],
-    output: Annotated[Path, typer.Option("--output", "-o", help=".png, .jpg or .webp for an image; .mp4 for a clip.")],
-    model: Annotated[str | None, typer.Option(help=f"{MODEL_HELP} Default: pocket-4step.")] = None,
+    output: Annotated[
+        Path, typer.Option("--output", "-o", help="An image: .png, .jpg, .webp. A clip: .mp4, .avi, .safetensors, .pt.")
+    ],
+    prompt: Annotated[str | None, typer.Argument(help="The text, or a .json, .txt or .md file that holds it.")] = None,
+    replay: Annotated[Path | None, typer.Option(help="Make this PNG, MP4 or receipt again.")] = None,
+    model: Annotated[str | None, typer.Option(help=f"{MODEL_HELP} Default: pocket-4step, or --replay's.")] = None,
     url: Annotated[str | None, typer.Option(help="Use this running server instead.")] = None,
     image: Annotated[Path | None, typer.Option(help="The clip's first frame.")] = None,
     seed: Annotated[int | None, typer.Option(min=0, max=2**64 - 1, metavar="N", help="Default: a random one.")] = None,
@@ -104,6 +127,7 @@ def generate(
     guidance: Annotated[float | None, typer.Option("--guidance_scale", min=0.001, max=1000)] = None,
     negative: Annotated[str | None, typer.Option("--negative_prompt", help="Text or a file, as for PROMPT.")] = None,
     receipt_path: Annotated[Path | None, typer.Option("--receipt", help="Also write the receipt here.")] = None,
+    no_receipt: NoReceipt = False,
     config: Config = None,
     device: Device = None,
     emulate: Emulate = False,
@@ -115,28 +139,38 @@ def generate(
     from visualgen.files import write_atomically
     from visualgen.guardrail.policy import make_policy
     from visualgen.media.formats import format_of
+    from visualgen.request.replay import read_original
     from visualgen.request.service import open_service
 
-    if url and (model or config or device or emulate or blocklist or networks or guardrails != "on"):
+    if url and (model or config or device or emulate or blocklist or networks or no_receipt or guardrails != "on"):
         raise typer.BadParameter("the flags that choose and set up a model are the server's: drop them, or --url")
-    if format_of(output) != "mp4" and (image or num_frames or fps):
-        raise typer.BadParameter("--image, --num_frames and --fps make a clip, so the output must end in .mp4")
     fields: dict[str, Any] = {"seed": seed, "num_frames": num_frames, "frame_rate": fps, "num_inference_steps": steps}
-    fields |= {"guidance_scale": guidance, "negative_prompt": negative and prompt_from(negative)}
-    fields |= parse_size(size)
-    prompt = prompt_from(prompt)
+    fields |= {"guidance_scale": guidance, "negative_prompt": negative} | parse_size(size)
+    original, args = None, cast("ConfigLike", config)
+    if replay:
+        if prompt is not None or any(value is not None for value in fields.values()):
+            raise typer.BadParameter("--replay takes the prompt and its settings from the file: drop them, or --replay")
+        original = read_original(replay)
+        wanted, model = from_original(original, image, format_of(output)), model or original.model.name
+        if not config:
+            args, emulate = original.runtime.config, emulate or original.runtime.emulate
+    elif prompt is None:
+        raise typer.BadParameter("give a PROMPT, or --replay")
+    else:
+        wanted = from_flags(prompt, fields, image, format_of(output))
     for path in filter(None, (output, receipt_path)):
         check_writable(path)
 
     with progress_bar() as bar:
         if url:
-            receipt = generate_there(bar, prompt, fields, image, output, url)
+            data, receipt = generate_there(bar, wanted, url)
         else:
             policy = make_policy(guardrails, blocklist, networks)
-            service = open_service(model or "pocket-4step", config, device, policy, emulate)
-            receipt = generate_here(bar, prompt, fields, image, output, service)
+            service = open_service(model or "pocket-4step", args, device, policy, emulate)
+            data, receipt = generate_here(bar, wanted, service, not no_receipt)
+    write_atomically(output, data)
     if receipt_path:
         write_atomically(receipt_path, json.dumps(receipt, indent=2).encode() + b"\n")
-    for warning in receipt["warnings"]:
-        typer.echo(f"warning: {warning}", err=True)
+    for warning in [*receipt["warnings"], *(original.differences(receipt) if original else ())]:
+        typer.echo(f"warning: {printable(warning)}", err=True)
     typer.echo(f"Wrote {output} (seed {receipt['request']['seed']})")

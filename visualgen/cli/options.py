@@ -24,6 +24,9 @@ Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Blocklist = Annotated[Path | None, typer.Option(help="Word lists in NVIDIA's folder layout, in place of the default.")]
 Guardrails = Annotated[Literal["on", "required", "off"], typer.Option(help="required: requests cannot turn them off.")]
 Networks = Annotated[bool, typer.Option("--guardrail_networks", help="Add NVIDIA's text model and face blur.")]
+NoReceipt = Annotated[
+    bool, typer.Option("--no_embed_receipt", help="Leave the receipt, and so the prompt, out of PNG and MP4 files.")
+]
 Size = Annotated[str | None, typer.Option(metavar="WxH", help="Default: the model's.")]
 NumFrames = Annotated[int | None, typer.Option("--num_frames", min=1, help="Default: the model's.")]
 

@@ -1,10 +1,12 @@
 """`visualgen serve`."""
 
+import os
+from pathlib import Path
 from typing import Annotated, Literal
 
 import typer
 
-from visualgen.cli.options import MODEL_HELP, Blocklist, Config, Device, Emulate, Guardrails, Networks
+from visualgen.cli.options import MODEL_HELP, Blocklist, Config, Device, Emulate, Guardrails, Networks, NoReceipt
 from visualgen.logs import log_to_stderr
 
 
@@ -13,6 +15,19 @@ def serve(
     config: Config = None,
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
+    api_key: Annotated[
+        str | None, typer.Option("--api_key", help="Every route but /health needs it. Default: VISUALGEN_API_KEY.")
+    ] = None,
+    storage: Annotated[
+        Path | None, typer.Option(help="Where jobs and results are kept. Default: ~/.local/state/visualgen/port-PORT.")
+    ] = None,
+    retention: Annotated[float, typer.Option("--retention_hours", help="How long finished results are kept.")] = 168,
+    max_queue: Annotated[int, typer.Option("--max_queue", min=1, help="Unfinished requests and jobs; then 429.")] = 256,
+    paths: Annotated[
+        list[Path] | None, typer.Option("--allow_path", help="Allow path replies, and references in this folder.")
+    ] = None,
+    urls: Annotated[list[str] | None, typer.Option("--allow_url", help="Allow references under this URL.")] = None,
+    no_receipt: NoReceipt = False,
     device: Device = None,
     emulate: Emulate = False,
     guardrails: Guardrails = "on",
@@ -27,7 +42,19 @@ def serve(
     from visualgen.guardrail.policy import make_policy
     from visualgen.request.service import open_service
     from visualgen.server.run import run_server
+    from visualgen.server.settings import Settings
 
     log_to_stderr(log_level.upper())
+    settings = Settings(
+        host=host,
+        port=port,
+        api_key=os.environ.get("VISUALGEN_API_KEY") or None if api_key is None else api_key,
+        storage=storage,
+        retention_hours=retention,
+        max_queue=max_queue,
+        allowed_paths=tuple(paths or ()),
+        allowed_urls=tuple(urls or ()),
+        embed_receipt=not no_receipt,
+    )
     service = open_service(model, config, device, make_policy(guardrails, blocklist, networks), emulate)
-    run_server(service, host, port, tied_to_stdin=tied_to_stdin)
+    run_server(service, settings, tied_to_stdin=tied_to_stdin)

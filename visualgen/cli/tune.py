@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 import typer
 
-from visualgen.cli.generate import check_writable, names_a_file, progress_bar, prompt_from
+from visualgen.cli.generate import check_writable, progress_bar, prompt_from
 from visualgen.cli.options import MODEL_HELP, Blocklist, Config, Device, Guardrails, NumFrames, Size, parse_size
 
 
@@ -49,6 +49,7 @@ def tune(
     from visualgen.files import write_atomically
     from visualgen.guardrail.policy import make_policy
     from visualgen.request.params import MediaRef, VisualGenParams
+    from visualgen.request.prompts import names_a_file
     from visualgen.request.service import open_service
     from visualgen.tune.report import FORMAT, choose, table
 

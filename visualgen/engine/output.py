@@ -1,18 +1,20 @@
 """What `VisualGen` returns."""
 
 import asyncio
+import io
 from collections.abc import Generator
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
+import torch
 from torch import Tensor
 
 from visualgen.errors import GenerationError, RequestError
 from visualgen.files import PathLike, write_atomically
 from visualgen.media.formats import check_format, encode, format_of
-from visualgen.request.receipt import Receipt
+from visualgen.request.receipt import Receipt, embedded_form
 
 T = TypeVar("T")
 
@@ -46,17 +48,33 @@ class VisualGenOutput:
         format: str | None = None,
         frame_rate: float | None = None,
         quality: int = 95,
+        embed_receipt: bool = True,
     ) -> Path | list[Path]:
         """Write the image or the clip. The suffix picks the format, unless `format` does."""
-        if isinstance(path, list):
-            if len(path) != 1:
-                raise RequestError(f"there is one result to save, but {len(path)} paths")
-            return [Path(str(self.save(path[0], format=format, frame_rate=frame_rate, quality=quality)))]
+        paths = path if isinstance(path, list) else [path]
+        if len(paths) != 1:
+            raise RequestError(f"there is one result to save, but {len(paths)} paths")
         frames = self.image if self.video is None else self.video[0]
         if frames is None:
             raise GenerationError(f"there is nothing to save, as the request failed: {self.error}")
-        format = check_format(format) if format else format_of(path)
-        return write_atomically(path, encode(frames.numpy(), format, frame_rate or self.frame_rate or 1, quality))
+        format, receipt = (
+            check_format(format) if format else format_of(paths[0]),
+            self.receipt if embed_receipt else None,
+        )
+        saved = write_atomically(
+            paths[0], encode_result(frames, format, frame_rate or self.frame_rate, receipt, quality)
+        )
+        return [saved] if isinstance(path, list) else saved
+
+
+def encode_result(
+    frames: Tensor, format: str, frame_rate: float | None, receipt: Receipt | None, quality: int = 95
+) -> bytes:
+    if format != "pt":
+        return encode(frames.numpy(), format, frame_rate, quality, embedded_form(receipt) if receipt else None)
+    buffer = io.BytesIO()
+    torch.save({"video": frames, "frame_rate": frame_rate} if frame_rate else {"image": frames[0]}, buffer)
+    return buffer.getvalue()
 
 
 def make_output(request_id: int, frames: Tensor, receipt: Receipt) -> VisualGenOutput:

@@ -1,5 +1,6 @@
 """Loads a service's model, applies its config, warms it up, and runs plans."""
 
+import json
 import logging
 import os
 import time
@@ -10,10 +11,14 @@ from torch import Tensor
 from visualgen.attention.select import select_kernel
 from visualgen.attention.self_test import Heads, self_test
 from visualgen.checkpoint.cosmos3 import Checkpoint
+from visualgen.checkpoint.fingerprint import fingerprint
 from visualgen.checkpoint.memory import DEFAULTS, count_weights
 from visualgen.config import CompilationConfig
+from visualgen.config.args import changed_keys
 from visualgen.config.support import idle_keys, refuse_unbuilt
+from visualgen.engine.output import encode_result
 from visualgen.errors import CheckpointError, ConfigError, OutOfMemoryError
+from visualgen.media.output_check import check_output
 from visualgen.models.cosmos3.pipeline import Cosmos3Pipeline, OnStep
 from visualgen.models.guardrail import Networks
 from visualgen.request.plan import Plan
@@ -71,6 +76,8 @@ class Runner:
             self.pipeline = Cosmos3Pipeline(self.checkpoint, self.device, self.dtype, self.kernel.run)
         except torch.OutOfMemoryError as error:
             raise CheckpointError(f"the weights of {self.checkpoint.name} do not fit on the GPU: {error}") from None
+        self.fingerprint = fingerprint(self.checkpoint.location)
+        self.setup = json.dumps({"config": changed_keys(args), "emulate": service.emulate}, default=dict)
         if warm_up:
             self.warm_up(args.compilation_config)
 
@@ -91,12 +98,13 @@ class Runner:
 
     def run(self, plan: Plan, on_step: OnStep | None = None) -> tuple[Tensor, Receipt]:
         """uint8 frames (T, H, W, 3), and their receipt."""
-        receipt = start_receipt(plan, self.checkpoint)
+        receipt = start_receipt(plan, self.checkpoint, self.fingerprint)
         receipt["kernels"] = {"attention": self.kernel.name}
         receipt["runtime"] = {
             "device": torch.cuda.get_device_name() if self.device == "cuda" else "cpu",
             "dtype": str(self.dtype).removeprefix("torch."),
             "torch": str(torch.__version__),
+            **json.loads(self.setup),
             "config_notes": list(self.notes),
         }
         if self.kernel.fallback:
@@ -118,4 +126,15 @@ class Runner:
             if stage["altered"]:
                 receipt["warnings"].append(f"face blur altered {len(stage['altered'])} of {len(frames)} frames")
             watch.lap("face_blur")
+        flags = dict(check_output(frames.numpy()))
+        receipt["flags"] = list(flags)
+        receipt["warnings"] += flags.values()
+        watch.lap("output_check")
         return frames, receipt
+
+    def make_file(self, plan: Plan, format: str, embed_receipt: bool, on_step: OnStep) -> tuple[bytes, Receipt]:
+        frames, receipt = self.run(plan, on_step)
+        watch, rate = Stopwatch(receipt), plan.frame_rate if plan.output_type == "video" else None
+        data = encode_result(frames, format, rate, receipt if embed_receipt else None)
+        watch.lap("write_file")
+        return data, receipt

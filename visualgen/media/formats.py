@@ -3,21 +3,23 @@
 from pathlib import Path
 
 import numpy as np
+import safetensors.numpy
 
 from visualgen.errors import RequestError
 from visualgen.files import PathLike
 from visualgen.hints import quote
-from visualgen.media.images import encode_image
+from visualgen.media.images import encode_image, open_image
 
-MEDIA_TYPES = {"png": "image/png", "jpeg": "image/jpeg", "webp": "image/webp", "mp4": "video/mp4"}
-UNBUILT = ("avi", "safetensors", "pt")
+STILLS = {"png": "image/png", "jpeg": "image/jpeg", "webp": "image/webp"}
+CLIPS = {"mp4": "video/mp4", "avi": "video/x-msvideo"}
+TENSORS = dict.fromkeys(("safetensors", "pt"), "application/octet-stream")
+MEDIA_TYPES = STILLS | CLIPS | TENSORS
 
 
 def check_format(name: str) -> str:
     format = {"jpg": "jpeg", "auto": "mp4"}.get(name.lower(), name.lower())
     if format not in MEDIA_TYPES:
-        problem = "not built yet" if format in UNBUILT else "unknown"
-        raise RequestError(f"format {quote(name)}: {problem}; choose from {', '.join(MEDIA_TYPES)}")
+        raise RequestError(f"format {quote(name)} is unknown: choose from {', '.join(MEDIA_TYPES)}")
     return format
 
 
@@ -27,11 +29,39 @@ def format_of(path: PathLike) -> str:
     return check_format(Path(path).suffix[1:])
 
 
-def encode(frames: np.ndarray, format: str, frame_rate: float, quality: int = 95) -> bytes:
-    if format == "mp4":
-        from visualgen.media.video import encode_mp4  # PyAV is slow to import
+def encode(
+    frames: np.ndarray, format: str, frame_rate: float | None, quality: int = 95, note: str | None = None
+) -> bytes:
+    """A still has no `frame_rate`. `note` is text for a PNG or an MP4 to carry."""
+    if format in CLIPS:
+        from visualgen.media.video import encode_avi, encode_mp4  # PyAV is slow to import
 
-        return encode_mp4(frames, frame_rate)
+        return encode_mp4(frames, frame_rate or 1, note) if format == "mp4" else encode_avi(frames, frame_rate or 1)
+    if format == "pt":
+        raise RequestError("only the model's own process writes the pt format: ask for it there, or use safetensors")
+    if format == "safetensors":
+        frames = np.ascontiguousarray(frames)  # safetensors would write a view's memory in its own order
+        if frame_rate is None:
+            return safetensors.numpy.save({"image": frames[0]})
+        tensors = {"video": frames, "frame_rate": np.array(frame_rate, np.float32)}
+        return safetensors.numpy.save(tensors, {"frame_rate": str(frame_rate)})
     if len(frames) > 1:
         raise RequestError(f"a clip of {len(frames)} frames cannot be saved as {format}: use mp4")
-    return encode_image(frames[0], format, quality)
+    return encode_image(frames[0], format, quality, note)
+
+
+def decode(data: bytes, format: str) -> np.ndarray:
+    """uint8 frames (T, H, W, 3), of which a still has one."""
+    if format in STILLS:
+        return np.array(open_image(data).convert("RGB"))[None]
+    if format == "pt":
+        raise RequestError("reading the pt format takes torch: use torch.load on the saved file")
+    try:
+        if format in CLIPS:
+            from visualgen.media.video import decode_video
+
+            return decode_video(data)
+        tensors = safetensors.numpy.load(data)
+        return tensors["video"] if "video" in tensors else tensors["image"][None]
+    except Exception as error:  # decoders raise many kinds on broken files
+        raise RequestError(f"the {format} file could not be decoded: {error}") from None

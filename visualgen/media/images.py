@@ -9,7 +9,7 @@ import warnings
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageCms, PngImagePlugin, UnidentifiedImageError
 
 from visualgen.errors import RequestError
 
@@ -18,6 +18,7 @@ if TYPE_CHECKING:  # numpy is imported where it is used: it would be a fifth of 
 
 MAX_IMAGE_BYTES = 50 << 20
 MAX_IMAGE_PIXELS = 64_000_000
+NOTE_KEY = "visualgen"
 READABLE = ("PNG", "JPEG", "WEBP", "TIFF", "BMP", "GIF", "AVIF")
 TURNS = ("FLIP_LEFT_RIGHT", "ROTATE_180", "FLIP_TOP_BOTTOM", "TRANSPOSE", "ROTATE_270", "TRANSVERSE", "ROTATE_90")
 
@@ -116,9 +117,12 @@ def load_image(data: bytes, width: int, height: int) -> InputImage:
     return InputImage(pixels, hashlib.sha256(data).hexdigest(), image.size, crop, tuple(steps))
 
 
-def encode_image(pixels: np.ndarray, format: str, quality: int = 95) -> bytes:
-    buffer = io.BytesIO()
-    Image.fromarray(pixels).save(buffer, format, quality=quality)
+def encode_image(pixels: np.ndarray, format: str, quality: int = 95, note: str | None = None) -> bytes:
+    """Only a PNG keeps the note."""
+    buffer, texts = io.BytesIO(), PngImagePlugin.PngInfo()
+    if note:
+        texts.add_text(NOTE_KEY, note)
+    Image.fromarray(pixels).save(buffer, format, quality=quality, pnginfo=texts)
     return buffer.getvalue()
 
 

@@ -33,7 +33,7 @@ class Strict(BaseModel):
 
 @dataclass(frozen=True, config=ConfigDict(extra="forbid"))
 class MediaRef:
-    """An input file: its path, its bytes, or those in base64 (a `data:` URI will do)."""
+    """An input file: its path, its URL, its bytes, or those in base64 (a `data:` URI will do)."""
 
     content: Annotated[str | bytes, BeforeValidator(path_as_text)] = Field(repr=False)
     format: Literal["path", "url", "base64", "bytes"] = Field()
@@ -66,12 +66,14 @@ def as_list(references: References) -> list[MediaRef]:
 
 def read_reference(reference: MediaRef) -> bytes:
     content = reference.content
-    if reference.format == "url":
-        raise RequestError("image_reference: not built yet: the url format; send the file itself")
     if (reference.format == "bytes") != isinstance(content, bytes):
         raise RequestError(f"image_reference: the {reference.format} format cannot hold {type(content).__name__}")
     if isinstance(content, bytes):
         return content
+    if reference.format == "url":
+        from visualgen.media.fetch import fetch_image  # requests is slow to import
+
+        return fetch_image(content)
     if reference.format == "path":
         try:
             return read_bytes(content.removeprefix("file://"), MAX_IMAGE_BYTES)

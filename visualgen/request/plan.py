@@ -14,6 +14,7 @@ class Plan:
     width: int
     height: int
     num_frames: int
+    requested_frames: int  # before rounding down to what the VAE can make
     frame_rate: float
     num_inference_steps: int
     guidance_scale: float

@@ -50,6 +50,11 @@ def vocabulary_warnings(understood: list[str], vocabulary: dict[str, tuple[str, 
             yield f"the prompt names more than one {attribute} ({', '.join(named)}), and the model can draw only one"
 
 
+def names_a_file(argument: str) -> bool:
+    """Whether or not it exists: a mistyped file name must not turn into a prompt."""
+    return argument.lower().endswith(PROMPT_SUFFIXES) and "\n" not in argument
+
+
 def read_prompt(path: PathLike) -> str:
     """A prompt file: a JSON object, or plain text."""
     try:

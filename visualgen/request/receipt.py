@@ -1,6 +1,7 @@
 """The receipt: versioned JSON that says what really happened. docs/receipts.md describes the format."""
 
 import dataclasses
+import json
 import time
 import uuid
 from collections.abc import Callable
@@ -22,13 +23,13 @@ def blank_receipt() -> Receipt:
         "id": f"receipt_{uuid.uuid4().hex}",
         "created": int(time.time()),
         "visualgen": __version__,
-        **dict.fromkeys(("model", "request", "input_image", "prompt", "runtime", "kernels", "guardrail")),
+        **dict.fromkeys(("model", "request", "input_image", "prompt", "runtime", "kernels", "guardrail", "flags")),
         "warnings": [],
         "seconds": {},
     }
 
 
-def start_receipt(plan: Plan, checkpoint: Checkpoint) -> Receipt:
+def start_receipt(plan: Plan, checkpoint: Checkpoint, fingerprint: str) -> Receipt:
     """All that is known before the model runs."""
     request = {field.name: getattr(plan, field.name) for field in dataclasses.fields(plan)}
     for internal in ("prompt_text", "negative_text", "image", "warnings", "guardrail"):
@@ -38,6 +39,7 @@ def start_receipt(plan: Plan, checkpoint: Checkpoint) -> Receipt:
         "model": {
             "name": checkpoint.name,
             "revision": checkpoint.location.commit or checkpoint.profile.revision,
+            "fingerprint": fingerprint,
             "distilled": checkpoint.distilled,
         },
         "request": {"task": plan.task, **request, "guidance_interval": list(plan.guidance_interval)},
@@ -46,6 +48,11 @@ def start_receipt(plan: Plan, checkpoint: Checkpoint) -> Receipt:
         "guardrail": list(plan.guardrail),
         "warnings": list(plan.warnings),
     }
+
+
+def embedded_form(receipt: Receipt) -> str:
+    """Without what changes from run to run, so that the same request still gives the same file."""
+    return json.dumps(receipt | {"id": None, "created": None, "seconds": {}})
 
 
 class Stopwatch:

@@ -61,7 +61,7 @@ def sampling_problems(params: VisualGenParams, checkpoint: Checkpoint) -> Iterat
     if params.max_sequence_length and params.max_sequence_length < 3:
         yield f"max_sequence_length must be 3 or more, as 2 tokens end a prompt (got {params.max_sequence_length})"
     if params.num_images_per_prompt > 1:
-        yield "n (num_images_per_prompt): not built yet: several images per request; send one request per seed"
+        yield "num_images_per_prompt must be 1, as Cosmos3 makes one at a time: call once for each seed"
 
 
 def input_problems(params: VisualGenParams, extras: dict[str, Any], frames: int, least_frames: int) -> Iterator[str]:
@@ -169,6 +169,7 @@ def resolve(prompt: str, params: VisualGenParams, checkpoint: Checkpoint) -> Pla
         prompt=prompt,
         negative_prompt=negative,
         **dict(shape),
+        requested_frames=asked_frames,
         frame_rate=frame_rate,
         num_inference_steps=params.num_inference_steps or defaults.num_inference_steps,
         guidance_scale=guidance,

@@ -1,5 +1,6 @@
 """Reads a JSON or multipart request into plain fields, within a stated size."""
 
+import asyncio
 from typing import Any
 
 from fastapi import Request
@@ -11,9 +12,12 @@ from visualgen.errors import RequestError
 from visualgen.files import decode, parse_json
 from visualgen.hints import quote
 from visualgen.request.params import MediaRef
+from visualgen.server.wire import JSON, MULTIPART
 
 MAX_BODY_BYTES = 72 << 20  # the largest image, in base64, with room for the prompts
-JSON, MULTIPART = "application/json", "multipart/form-data"
+MAX_PARTS = 100
+MAX_JSON_VALUES = 250_000  # counted by commas and brackets, of which the two prompts may hold 200,000
+SILENCE_SECONDS = 60  # a stalled upload must not keep its place in the queue
 
 
 async def read_body(request: Request) -> bytes:
@@ -23,16 +27,22 @@ async def read_body(request: Request) -> bytes:
         raise too_long
     body = bytearray()
     try:
-        async for chunk in request.stream():
-            body += chunk
-            if len(body) > MAX_BODY_BYTES:
-                raise too_long
+        async with asyncio.timeout(SILENCE_SECONDS) as patience:
+            async for chunk in request.stream():
+                body += chunk
+                if len(body) > MAX_BODY_BYTES:
+                    raise too_long
+                patience.reschedule(asyncio.get_running_loop().time() + SILENCE_SECONDS)
+    except TimeoutError:
+        raise RequestError(f"no more of the body arrived for {SILENCE_SECONDS} s", status=408) from None
     except ClientDisconnect:
         raise RequestError("the connection closed before the body was complete") from None
     return bytes(body)
 
 
 def json_object(data: bytes, rule: str) -> dict[str, Any]:
+    if data.count(b",") + data.count(b"[") > MAX_JSON_VALUES:  # parsing holds the interpreter, and so health
+        raise RequestError(f"{rule} of {MAX_JSON_VALUES:,} values at most", status=413)
     try:
         document = parse_json(decode(data))
     except ValueError as error:
@@ -44,8 +54,8 @@ def json_object(data: bytes, rule: str) -> dict[str, Any]:
 
 def read_text_part(name: str, data: bytes) -> Any:
     """`curl -F prompt=<file` sends a file as it was saved, so parts are decoded as files are."""
-    if name == "extra_params":
-        return json_object(data, "'extra_params' must be a JSON object string")
+    if name in ("extra_params", "extra_args"):
+        return json_object(data, f"{name!r} must be a JSON object string")
     try:
         text = decode(data)
         return parse_json(text) if name.endswith("_reference") and text.lstrip().startswith(("{", "[")) else text
@@ -56,6 +66,8 @@ def read_text_part(name: str, data: bytes) -> Any:
 def read_multipart(body: bytes, boundary: bytes) -> dict[str, Any]:
     if not boundary or b"--%s--" % boundary not in body:
         raise RequestError("the multipart body is cut short, or its boundary is not the one in the content type")
+    if body.count(b"\r\n--" + boundary) > MAX_PARTS:
+        raise RequestError(f"the multipart body has more than the limit of {MAX_PARTS} parts", status=413)
     fields: dict[str, Any] = {}
 
     def on_field(part: Field) -> None:
@@ -83,7 +95,7 @@ def read_multipart(body: bytes, boundary: bytes) -> dict[str, Any]:
     return fields
 
 
-async def read_fields(request: Request, *accepted: str) -> dict[str, Any]:
+async def read_fields(request: Request, accepted: tuple[str, ...]) -> dict[str, Any]:
     name, options = parse_options_header(request.headers.get("content-type"))
     kind = name.decode("latin-1").lower()
     if kind not in accepted:

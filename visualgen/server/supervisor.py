@@ -1,117 +1,119 @@
-"""Feeds the worker one job at a time, and starts another if it dies."""
+"""Feeds the worker one task at a time, and starts another if it dies."""
 
 import logging
 import multiprocessing
-import queue
 import threading
+import time
+from collections import Counter
 from collections.abc import Callable
-from concurrent.futures import Future
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 from typing import Any
 
-from visualgen.errors import GenerationError, ServerError, VisualGenError
-from visualgen.request.plan import Plan
-from visualgen.request.receipt import Receipt
+from visualgen.checkpoint.fingerprint import fingerprint
+from visualgen.errors import CheckpointError, VisualGenError
+from visualgen.hints import printable
 from visualgen.request.service import Service
-from visualgen.server.worker import DeviceError, portable, work
+from visualgen.server.tasks import ShuttingDownError, Task, Tasks
+from visualgen.server.worker import CancelledError, Load, Made, WorkerLostError, portable, work
 
 log = logging.getLogger(__name__)
 
-Result = tuple[bytes, Receipt]
 POLL_SECONDS = 0.1
+LOADING_TRIES = 3
 
 
 class Supervisor:
-    """`on_failure` is called, from another thread, if a worker cannot load the model."""
+    """`on_failure` is called, from another thread, if no worker can load the model."""
 
-    def __init__(self, service: Service, on_failure: Callable[[], None]) -> None:
+    def __init__(self, service: Service, load: Load, on_failure: Callable[[], None]) -> None:
+        self.tasks, self.fingerprint = Tasks(), fingerprint(service.checkpoint.location)
         self.ready = False
         self.failure: VisualGenError | None = None
-        self._service, self._on_failure = service, on_failure
-        self._jobs: queue.SimpleQueue[tuple[Plan, str, Future[Result]]] = queue.SimpleQueue()
-        self._stopping = threading.Event()
+        self.counts: Counter[str] = Counter()
+        self.busy_seconds = 0.0
+        self._service, self._load, self._on_failure = service, load, on_failure
+        self._stopping = False  # not an Event, whose lock a signal handler could not take twice
         self._thread = threading.Thread(target=self._supervise, name="supervisor", daemon=True)
 
     def start(self) -> None:
         self._thread.start()
 
-    def submit(self, plan: Plan, format: str) -> Future[Result]:
-        future: Future[Result] = Future()
-        self._jobs.put((plan, format, future))
-        if self._stopping.is_set():
-            self._drain()
-        return future
-
     def stop(self, *, wait: bool = True) -> None:
-        self._stopping.set()
+        self._stopping = True
         if wait:
             self._thread.join()
 
     def _supervise(self) -> None:
-        try:
-            while not self._stopping.is_set():
+        deaths = 0  # in a row, while loading
+        while not self._stopping:
+            try:
                 self._run_worker()
-        except Exception as error:
-            if not self._stopping.is_set():
-                self.failure = portable(error)
-                self._stopping.set()
-                self._on_failure()
-        self._drain()
+                deaths = 0
+            except Exception as error:
+                deaths += 1
+                # A model that has loaded before is likely to load again.
+                if isinstance(error, WorkerLostError) and self.counts["workers"] and deaths < LOADING_TRIES:
+                    log.warning("While loading, %s; starting another", error)
+                elif not self._stopping:
+                    self.failure, self._stopping = portable(error), True
+                    self._on_failure()
+        self.tasks.close(f"the server is shutting down: {self.failure or 'it was told to'}")
 
     def _run_worker(self) -> None:
         context = multiprocessing.get_context("spawn")
         pipe, far_end = context.Pipe()
-        worker = context.Process(target=work, args=(far_end, self._service, log.getEffectiveLevel()))
+        arguments = (far_end, self.tasks.signals, self._load, self._service, log.getEffectiveLevel())
+        worker = context.Process(target=work, args=arguments)
         worker.start()
         far_end.close()
         try:
-            self._receive(pipe, worker)
+            if self._exchange(pipe, worker) != self.fingerprint:
+                raise CheckpointError("the model's files have changed since this server started: start it again")
             self.ready = True
+            self.counts["workers"] += 1
             log.info("Ready (worker %d)", worker.pid)
-            self._feed(pipe, worker)
+            while self.ready and worker.is_alive() and not self._stopping:
+                if task := self.tasks.start_next(POLL_SECONDS):
+                    task.settle(self._run(task, pipe, worker))
         finally:
-            self.ready = False
+            self.ready, self.tasks.running = False, None
             worker.kill()
             worker.join()
             pipe.close()
-        if not self._stopping.is_set():
+        if not self._stopping:
             log.warning("The worker ended with exit code %s; starting another", worker.exitcode)
 
-    def _feed(self, pipe: Connection, worker: BaseProcess) -> None:
-        while self.ready and worker.is_alive() and not self._stopping.is_set():
-            try:
-                plan, format, future = self._jobs.get(timeout=POLL_SECONDS)
-            except queue.Empty:
-                continue
-            if future.set_running_or_notify_cancel():
-                try:
-                    future.set_result(self._receive(pipe, worker, after_sending=(plan, format)))
-                except VisualGenError as error:
-                    self.ready = worker.is_alive() and not isinstance(error, DeviceError)
-                    future.set_exception(error)
-
-    def _receive(self, pipe: Connection, worker: BaseProcess, after_sending: object = None) -> Any:
+    def _run(self, task: Task, pipe: Connection, worker: BaseProcess) -> Made | VisualGenError:
+        started = time.monotonic()
         try:
-            if after_sending:
-                pipe.send(after_sending)
+            made = self._exchange(pipe, worker, task.prepare())
+        except (CancelledError, ShuttingDownError) as error:
+            self.counts["cancelled"] += 1
+            log.info("Generation stopped: %s", error)
+            return error
+        except Exception as error:
+            self.ready = not isinstance(error, WorkerLostError)
+            self.counts["failed"] += 1
+            log.error("Generation failed: %s", printable(str(error)))
+            return portable(error)
+        finally:
+            self.busy_seconds += time.monotonic() - started
+        self.counts["completed"] += 1
+        return made
+
+    def _exchange(self, pipe: Connection, worker: BaseProcess, order: object = None) -> Any:
+        try:
+            if order:
+                pipe.send(order)
             while not pipe.poll(POLL_SECONDS):
-                if self._stopping.is_set():
-                    raise ServerError("the server is shutting down")
+                if self._stopping:
+                    raise ShuttingDownError("the server is shutting down")
             reply = pipe.recv()
         except (EOFError, OSError):
             worker.join()
             cause = " (it was killed, most often for lack of memory)" if worker.exitcode == -9 else ""
-            raise GenerationError(f"the worker died with exit code {worker.exitcode}{cause}") from None
+            raise WorkerLostError(f"the worker died with exit code {worker.exitcode}{cause}") from None
         if isinstance(reply, VisualGenError):
             raise reply
         return reply
-
-    def _drain(self) -> None:
-        while True:
-            try:
-                future = self._jobs.get_nowait()[2]
-            except queue.Empty:
-                return
-            if future.set_running_or_notify_cancel():
-                future.set_exception(ServerError(f"the server is shutting down: {self.failure or 'it was told to'}"))

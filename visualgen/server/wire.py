@@ -1,7 +1,7 @@
 """The request bodies of trtllm-serve, and their translation into VisualGenParams."""
 
 from collections.abc import Iterator
-from typing import Annotated, Any, Literal, Self, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
 from pydantic import (
     BeforeValidator,
@@ -16,6 +16,9 @@ from visualgen.errors import RequestError
 from visualgen.hints import quote, suggest
 from visualgen.request.extras import SPECS
 from visualgen.request.params import MediaRef, Positive, Seed, Strict, VisualGenParams
+from visualgen.server.dialects import translate
+
+JSON, MULTIPART = "application/json", "multipart/form-data"
 
 
 def listed(value: Any) -> Any:
@@ -31,6 +34,8 @@ FrameRate = Annotated[Positive, Field(le=120)]
 
 
 class Body(Strict):
+    ENCODINGS: ClassVar[tuple[str, ...]] = (JSON,)
+
     prompt: str
     negative_prompt: str | None = None
     size: Annotated[str, Field(pattern=r"^(auto|[1-9][0-9]{0,8}x[1-9][0-9]{0,8})$")] = "auto"
@@ -78,12 +83,12 @@ class ImageBody(Body):
     n: Annotated[int, Field(ge=1, le=10)] = 1
     response_format: Literal["url", "b64_json", "path"] = "url"
     format: Literal["png", "webp", "jpeg", "safetensors", "pt"] = "png"
-    quality: Literal["standard", "hd"] | None = None
+    quality: Literal["standard", "hd", "auto", "low", "medium", "high"] | None = None
     style: Literal["vivid", "natural"] | None = None
     user: str | None = None
 
     def params(self, checkpoint: Checkpoint) -> VisualGenParams:
-        return VisualGenParams(**self.shared("image", "/v1/videos/sync"), num_images_per_prompt=self.n)
+        return VisualGenParams(**self.shared("image", "/v1/videos/sync"))
 
     def warnings(self, checkpoint: Checkpoint) -> Iterator[str]:
         yield from super().warnings(checkpoint)
@@ -91,6 +96,8 @@ class ImageBody(Body):
 
 
 class VideoBody(Body):
+    ENCODINGS: ClassVar[tuple[str, ...]] = (JSON, MULTIPART)
+
     response_format: Literal["file", "path"] = "file"
     format: Literal["auto", "mp4", "avi", "safetensors", "pt"] = "auto"
     num_frames: Annotated[int, Field(ge=1, le=7200)] | None = None
@@ -101,6 +108,7 @@ class VideoBody(Body):
     video_reference: References = []
     audio_reference: References = []
     input_reference: str | MediaRef | None = None
+    sound_duration: Positive | None = None
 
     @model_validator(mode="after")
     def _check_rate(self) -> Self:
@@ -116,10 +124,6 @@ class VideoBody(Body):
                 raise RequestError(f"Derived frame count is 0: {self.seconds} seconds is less than one frame")
         if (untyped := self.input_reference) and not images:
             images = [MediaRef(untyped, "base64") if isinstance(untyped, str) else untyped]
-        if any(image.format == "path" for image in images):
-            raise RequestError(
-                "image_reference: this server reads no local paths; upload the file, or send it as base64"
-            )
         return VisualGenParams(
             **self.shared("video", "/v1/images/generations"),
             num_frames=frames,
@@ -131,6 +135,8 @@ class VideoBody(Body):
 
     def warnings(self, checkpoint: Checkpoint) -> Iterator[str]:
         yield from super().warnings(checkpoint)
+        if self.sound_duration:
+            yield "sound_duration has no effect, as no sound is made"
         if self.input_reference and self.image_reference:
             yield "input_reference has no effect beside image_reference"
         rate = self.fps or self.frame_rate or checkpoint.profile.video.frame_rate
@@ -141,8 +147,11 @@ class VideoBody(Body):
 B = TypeVar("B", bound=Body)
 
 
-def validate(kind: type[B], fields: dict[str, Any]) -> B:
+def validate(kind: type[B], sent: dict[str, Any]) -> B:
     """Null means absent, but an unknown field is unknown even then."""
+    fields = translate(sent)
+    if kind is ImageBody and "extra_args" in sent:  # scripts for vLLM-Omni read b64_json without asking for it
+        fields.setdefault("response_format", "b64_json")
     try:
         return kind.model_validate({k: v for k, v in fields.items() if v is not None or k not in kind.model_fields})
     except ValidationError as error:

@@ -1,24 +1,70 @@
-"""The process that holds the model. It answers each message with a result or a VisualGenError."""
+"""The process that holds the model. It answers each order with a result or a VisualGenError."""
 
+import ctypes
 import logging
 import multiprocessing
 import os
 import re
 import signal
 import threading
+from collections.abc import Callable
+from dataclasses import dataclass
 from multiprocessing.connection import Connection
+from typing import Any, Protocol
 
-from visualgen.errors import GenerationError, VisualGenError
+from visualgen.errors import GenerationError, OutOfMemoryError, RequestError, VisualGenError
 from visualgen.logs import log_to_stderr
-from visualgen.media.formats import encode
-from visualgen.request.receipt import Stopwatch
+from visualgen.request.plan import Plan
+from visualgen.request.receipt import Receipt
 from visualgen.request.service import Service
 
 log = logging.getLogger(__name__)
 
 
-class DeviceError(GenerationError):
-    """After a CUDA error every later call fails too, so the worker must be replaced."""
+@dataclass(frozen=True)
+class Order:
+    plan: Plan
+    format: str
+    embed_receipt: bool
+
+
+@dataclass(frozen=True)
+class Made:
+    data: bytes
+    format: str
+    receipt: Receipt
+
+
+class Signals(ctypes.Structure):
+    """Memory that both processes share while an order runs. Each field has one writer, so no lock is needed."""
+
+    _fields_ = (("progress", ctypes.c_double), ("cancel", ctypes.c_bool))
+
+
+class Model(Protocol):
+    fingerprint: str
+
+    def make_file(
+        self, plan: Plan, format: str, embed_receipt: bool, on_step: Callable[[Any], None]
+    ) -> tuple[bytes, Receipt]: ...
+
+
+Load = Callable[[Service], Model]
+
+
+class WorkerLostError(GenerationError):
+    """The worker died, or met a CUDA error, after which every later call would fail too."""
+
+
+class CancelledError(RequestError):
+    def __init__(self, message: str = "the request was cancelled") -> None:
+        super().__init__(message, status=499)
+
+
+def load_runner(service: Service) -> Model:
+    from visualgen.engine.runner import Runner
+
+    return Runner(service)
 
 
 def exit_with_parent() -> None:
@@ -33,32 +79,37 @@ def portable(error: Exception) -> VisualGenError:
     if isinstance(error, VisualGenError):
         return error
     log.error("Unexpected error", exc_info=error)
-    kind = DeviceError if re.search("CUDA|CUBLAS|cuDNN", str(error)) else GenerationError
+    if isinstance(error, MemoryError):
+        return OutOfMemoryError("out of memory: try a smaller size or fewer frames")
+    kind = WorkerLostError if re.search("CUDA|CUBLAS|cuDNN", str(error)) else GenerationError
     return kind(f"{type(error).__name__}: {error}")
 
 
-def work(pipe: Connection, service: Service, log_level: int) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the whole group; the server decides
+def fill(order: Order, model: Model, signals: Signals) -> Made:
+    def on_step(step: Any) -> None:
+        if signals.cancel:
+            raise CancelledError(f"it was cancelled after step {step.number} of {step.total}")
+        signals.progress = step.number / (step.total + 1)  # decoding counts as one more
+
+    data, receipt = model.make_file(order.plan, order.format, order.embed_receipt, on_step)
+    return Made(data, order.format, receipt)
+
+
+def work(pipe: Connection, signals: Signals, load: Load, service: Service, log_level: int) -> None:
+    for number in (signal.SIGINT, signal.SIGTERM):  # Ctrl-C and systemd reach the whole group; the server decides
+        signal.signal(number, signal.SIG_IGN)
     threading.Thread(target=exit_with_parent, daemon=True).start()
     log_to_stderr(log_level)
     try:
-        from visualgen.engine.runner import Runner
-
-        runner = Runner(service)
+        model = load(service)
     except Exception as error:
         pipe.send(portable(error))
         return
-    pipe.send("ready")
+    pipe.send(model.fingerprint)
     while True:
         try:
-            plan, format = pipe.recv()
-        except EOFError:
+            pipe.send(fill(pipe.recv(), model, signals))
+        except (EOFError, ConnectionError):
             return
-        try:
-            frames, receipt = runner.run(plan)
-            watch = Stopwatch(receipt)
-            data = encode(frames.numpy(), format, plan.frame_rate)
-            watch.lap("write_file")
-            pipe.send((data, receipt))
         except Exception as error:
             pipe.send(portable(error))

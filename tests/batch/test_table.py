@@ -1,0 +1,113 @@
+import json
+import shutil
+
+import pytest
+
+import visualgen as vg
+from tests.helpers import FIRST_FRAME
+from visualgen.batch.rows import read_rows
+from visualgen.batch.table import read_table
+
+CLEAN = 'prompt,image,seed,fps,use_guardrails\n"a car, the driver\u2019s",frames/a.png,1234,7.5,false\na robot,,,,\n'
+
+
+@pytest.fixture
+def read(tmp_path):
+    (tmp_path / "frames").mkdir()
+    shutil.copy(FIRST_FRAME, tmp_path / "frames/a.png")
+
+    def read(content, name="table.csv", labels=(), encoding=None):
+        (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+        return list(read_rows(read_table(tmp_path / name, encoding), tmp_path, "mp4", labels))
+
+    return read
+
+
+def meaning(rows):
+    return [(row.key, row.fields, row.image, row.problem) for row in rows]
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
+        CLEAN.replace("\n", "\r").encode("cp1252"),
+        "Prompt\tImage\tSeed\tFPS\tUse guardrails\r\n"
+        "a car, the driver\u2019s\tframes\\a.png\t1,234\t7.50\tFALSE\r\na robot\r\n".encode("utf-16"),
+        "sep=;\nNight run;;\n;;\nprompt;image;seed;fps;use_guardrails;;\n\n"
+        "a car, the driver\u2019s ;frames/a.png;1\xa0234;7,5;no;;\na robot;;;;;;\n;;;;;;\n",
+        CLEAN.replace(",1234,", ", 1234.0, ") + CLEAN.splitlines()[0],
+        '{"prompt": "a car, the driver\u2019s", "image": "frames/a.png", "seed": 1234.0, "fps": 7.5, '
+        '"extra_params": {"use_guardrails": false}}\r\n\r\n{"prompt": "a robot", "seed": null}',
+    ],
+    ids=range(6),
+)
+def test_a_table_as_it_is_really_saved_reads_like_a_clean_one(read, saved):
+    clean = read(CLEAN)
+    wanted = {"prompt": "a car, the driver\u2019s", "seed": 1234, "fps": 7.5, "extra_params": {"use_guardrails": False}}
+    assert clean[0].fields == wanted | {"format": "mp4"} and meaning(read(saved)) == meaning(clean)
+
+
+def test_a_lone_column_keeps_its_commas(read):
+    assert read("prompt\na car, at night; red\n")[0].fields["prompt"] == "a car, at night; red"
+
+
+def test_prompts_may_be_files_or_objects(read, tmp_path):
+    (tmp_path / "p.json").write_text('{"a": "car"}')
+    rows = read(json.dumps([{"prompt": "p.json", "seed": 1}, {"prompt": {"a": "car"}, "seed": 1}]), "t.json")
+    assert rows[0].fields == rows[1].fields and rows[0].fields["prompt"] == '{"a":"car"}'
+
+
+def test_keys_and_seeds_follow_the_request_not_its_place(read):
+    first, second, again = read("prompt\na car\na robot\na car\n")
+    assert first.key != again.key and first.fields["seed"] != again.fields["seed"]
+    assert meaning(read("prompt,id\na truck,1\na robot,2\na car,3\na car,4\n")[1:]) == meaning([second, first, again])
+
+
+@pytest.mark.parametrize(
+    ("row", "problem"),
+    [
+        ("a car,,1.23457E+18", "rounded it"),
+        ("a car,,12345678901234567.0", "through a float"),
+        ("a car,,1.000", "could be 1 or 1000"),
+        ("a car,,1.5", "not a whole number"),
+        ("a car,,-1", "seed: "),
+        ("a car,,1,fast", "fps: 'fast' is not a plain number"),
+        ("a car, red,,1,8,true", "stands under no heading"),
+        ("#N/A", "spreadsheet's error"),
+        (",frames/a.png", "no prompt"),
+        ("a car,frames/b.png", "did you mean 'a.png'"),
+        ("a car,table.csv", "not a recognized image"),
+        ("absent.json", "there is no file"),
+    ],
+)
+def test_a_bad_row_names_its_cause_and_spares_the_others(read, row, problem):
+    *good, bad = read(CLEAN + row)
+    assert problem in bad.problem and bad.line == 4 and not any(row.problem for row in good)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("prompt,sede\na,1", "did you mean 'seed'"),
+        ("prompt,seed,Seed\na,1,2", "appears twice"),
+        ("a car,1\n", "no header"),
+        ("prompt,seed\n", "no rows"),
+        ('prompt,seed\na,1\n"b,2\nc,3\n', "line 3 cannot be read"),
+        (b"PK\x03\x04", "workbook"),
+        ("prompt\n\u043c\u0430\u0448\u0438\u043d\u0430".encode("cp1251"), "--encoding"),
+        ("prompt\n" + "a\n" * 100_001, "100,000 rows"),
+    ],
+    ids=range(8),
+)
+def test_a_table_that_cannot_be_trusted_is_refused(read, content, message):
+    with pytest.raises(vg.RequestError, match=message):
+        read(content)
+
+
+def test_labels_and_encodings_can_be_named(read):
+    (row,) = read(
+        "prompt,Split,id\n\u043c\u0438\u0440,train,../x".encode("cp1251"), labels=["split"], encoding="cp1251"
+    )
+    assert (row.fields["prompt"], row.labels) == ("\u043c\u0438\u0440", {"split": "train", "id": "../x"})
+    assert row.file_name("mp4") == f"x-{row.key}.mp4"

@@ -1,0 +1,153 @@
+"""trtllm-serve's contract at its strictest, for a distilled model. It shares no code with our server.
+
+It has no receipts, refuses unknown fields, calls running jobs `generating`, and answers a guardrail
+block with a bare 500. Only the pixels come from our engine.
+"""
+
+import base64
+import email.parser
+import email.policy
+import json
+import re
+import threading
+import uuid
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import visualgen as vg
+from visualgen.media.formats import encode
+
+SAMPLING = {
+    "negative_prompt",
+    "width",
+    "height",
+    "seed",
+    "num_inference_steps",
+    "max_sequence_length",
+    "guidance_scale",
+}
+SHARED = SAMPLING | {"prompt", "size", "extra_params", "model", "response_format", "format"}
+FIELDS = {
+    "image": SHARED | {"n", "quality", "style", "user"},
+    "video": SHARED | {"num_frames", "seconds", "fps", "frame_rate", "image_reference", "input_reference"},
+}
+RESPONSE_FORMATS = {"image": ("url", "b64_json", "path"), "video": ("file", "path")}
+EXTRAS = {"output_type", "flow_shift", "enable_audio", "use_guardrails", "use_system_prompt"}
+EXTRAS |= {"use_duration_template", "use_resolution_template"}
+
+
+class Refusal(Exception):
+    pass
+
+
+class Handler(BaseHTTPRequestHandler):
+    def log_message(self, *arguments):
+        pass
+
+    def answer(self, body, status=200, kind="video/mp4"):
+        data = body if isinstance(body, bytes) else json.dumps(body).encode()
+        self.send_response(status)
+        self.send_header("content-type", kind if isinstance(body, bytes) else "application/json")
+        self.send_header("content-length", str(len(data)))
+        self.end_headers()
+        self.wfile.write(data)
+
+    def fields(self, kind):
+        data, encoding = self.data, self.headers["content-type"]
+        if kind == "video" and encoding.startswith("multipart/form-data"):
+            form = email.parser.BytesParser(policy=email.policy.HTTP).parsebytes(
+                f"content-type: {encoding}\r\n\r\n".encode() + data
+            )
+            parts = {part.get_param("name", header="content-disposition"): part for part in form.iter_parts()}
+            fields = {
+                name: part.get_payload(decode=True) if part.get_filename() else part.get_content()
+                for name, part in parts.items()
+            }
+        else:
+            fields = json.loads(data)
+        self.server.seen.append((self.headers["authorization"], fields))
+        for name in fields.keys() - FIELDS[kind]:
+            raise Refusal(422, f"Unknown request field {name!r}")
+        if not isinstance(fields["prompt"], str) or fields.get("response_format", "path") not in RESPONSE_FORMATS[kind]:
+            raise Refusal(422, "prompt or response_format is invalid")
+        if unknown := fields.get("extra_params", {}).keys() - EXTRAS:
+            raise Refusal(400, f"Parameter validation failed: Unknown extra_params {sorted(unknown)}")
+        return fields
+
+    def make(self, kind, fields):
+        extras, image = fields.get("extra_params", {}), fields.get("image_reference")
+        if isinstance(image, dict):
+            image = base64.b64decode(image["content"], validate=True)
+        if image and not image.startswith((b"\x89PNG", b"\xff\xd8")):
+            raise Refusal(400, "not a recognized image")
+        if fields.get("guidance_scale", 1.0) != 1.0:
+            raise Refusal(400, "distilled Cosmos3 checkpoint: guidance_scale must be 1.0 or left unset")
+        if "bleeding" in fields["prompt"] or extras.get("output_type", "video") != kind:
+            raise Refusal(500, f"{kind.capitalize()} generation failed")
+        settings = {name: value for name, value in fields.items() if name in (*SAMPLING, "num_frames")}
+        params = vg.VisualGenParams(
+            **settings, extra_params=extras, image_reference=image and vg.MediaRef(image, "bytes")
+        )
+        out = self.server.engine.generate(fields["prompt"], params)
+        if kind == "image":
+            return encode(out.image.numpy(), "png", None)
+        return encode(out.video[0].numpy(), "mp4" if self.server.has_ffmpeg else "avi", 24)
+
+    def poll(self, job):
+        """A job moves on by one state each time that it is looked at."""
+        job["status"] = {"queued": "generating", "generating": "postprocessing"}.get(job["status"]) or (
+            "failed" if job["error"] else "completed"
+        )
+        return job
+
+    def route(self):
+        jobs, line = self.server.jobs, f"{self.command} {self.path}"
+        if line == "GET /health":
+            return self.answer(b"", kind="text/plain")
+        if line == "GET /v1/models":
+            return self.answer({"object": "list", "data": [{"id": "/models/pocket-4step", "object": "model"}]})
+        if line == "POST /v1/images/generations":
+            fields = self.fields("image")
+            data = base64.b64encode(self.make("image", fields)).decode()
+            return self.answer({"data": [{"b64_json": data if fields.get("response_format") == "b64_json" else None}]})
+        if line == "POST /v1/videos/sync":
+            return self.answer(self.make("video", self.fields("video")))
+        if line == "POST /v1/videos":
+            fields, data = self.fields("video"), None
+            job = {"id": f"video_{uuid.uuid4().hex}", "status": "queued", "error": None, "progress": None}
+            try:
+                data = self.make("video", fields)
+            except Refusal as refusal:
+                job["error"] = refusal.args[1]
+            jobs[job["id"]] = (job := job | {"prompt": fields["prompt"]}, data)
+            return self.answer(job, 202)
+        if line == "GET /v1/videos":
+            return self.answer({"object": "list", "data": [job for job, _ in jobs.values()]})
+        found = re.fullmatch(r"(GET|DELETE) /v1/videos/(\w+)(/content)?", line)
+        if not found or found[2] not in jobs:
+            raise Refusal(404, "not found")
+        job, data = jobs.pop(found[2]) if found[1] == "DELETE" else jobs[found[2]]
+        if found[3] and job["status"] != "completed":
+            raise Refusal(400, f"is not ready (status: {job['status']})")
+        return self.answer({"deleted": True} if found[1] == "DELETE" else data if found[3] else self.poll(job))
+
+    def do_GET(self):
+        self.data = self.rfile.read(int(self.headers.get("content-length", 0)))
+        try:
+            self.route()
+        except Refusal as refusal:
+            status, message = refusal.args
+            self.answer({"object": "error", "message": message, "type": "Error", "param": None, "code": status}, status)
+
+    do_POST = do_DELETE = do_GET
+
+
+class StandIn(ThreadingHTTPServer):
+    def __init__(self, engine):
+        super().__init__(("127.0.0.1", 0), Handler)
+        self.engine, self.jobs, self.seen, self.has_ffmpeg = engine, {}, [], True
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
+
+    def __exit__(self, *exception):
+        self.shutdown()
+        self.server_close()

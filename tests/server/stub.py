@@ -1,0 +1,129 @@
+"""The real server around a model that loads at once and fails on command, for tests of all but the model.
+
+Run as a module, it takes `visualgen`'s arguments.
+"""
+
+import os
+import re
+import signal
+import subprocess
+import sys
+import threading
+import time
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import psutil
+import requests
+
+import visualgen as vg
+from tests.helpers import ROOT, wait_until
+from visualgen.checkpoint.fingerprint import fingerprint
+from visualgen.media.formats import encode
+from visualgen.request.receipt import start_receipt
+
+STEP_SECONDS = 0.01
+
+
+def frames_for(seed, count):
+    """Coloured squares that only the seed decides."""
+    return np.random.default_rng(seed).integers(256, size=(count, 4, 6, 3), dtype=np.uint8).repeat(16, 1).repeat(16, 2)
+
+
+class Model:
+    """The prompts `crash` and `memory` do that. `hold PATH` stays in step 2 for as long as the file exists."""
+
+    def __init__(self, service):
+        self.checkpoint, self.fingerprint = service.checkpoint, fingerprint(service.checkpoint.location)
+
+    def make_file(self, plan, format, embed_receipt, on_step):
+        for number in range(1, plan.num_inference_steps + 1):
+            time.sleep(STEP_SECONDS)
+            if number == 2 and plan.prompt.startswith("hold "):
+                wait_until(lambda: not Path(plan.prompt.removeprefix("hold ")).exists())
+            on_step(SimpleNamespace(number=number, total=plan.num_inference_steps))
+        if plan.prompt == "crash":
+            os.kill(os.getpid(), signal.SIGKILL)
+        if plan.prompt == "memory":
+            raise MemoryError
+        frames = frames_for(plan.seed, plan.num_frames)
+        if plan.image:
+            frames[0] = plan.image.pixels
+        rate = plan.frame_rate if plan.output_type == "video" else None
+        return encode(frames, format, rate), start_receipt(plan, self.checkpoint, self.fingerprint)
+
+
+class Process:
+    """A server that a test can kill and start again, on the same port and storage."""
+
+    def __init__(self, storage, *flags, model="pocket", module="tests.server.stub"):
+        self.storage, self.flags, self.model, self.module, self.port = storage, flags, model, module, 0
+
+    def start(self, wait=True):
+        arguments = [
+            "serve",
+            self.model,
+            "--port",
+            self.port,
+            "--storage",
+            self.storage,
+            *self.flags,
+            "--tied_to_stdin",
+        ]
+        self.process = subprocess.Popen(
+            [sys.executable, "-m", self.module, *map(str, arguments)],
+            cwd=ROOT,
+            stdin=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
+        )
+        self.lines = []
+        self._reader = threading.Thread(target=self.lines.extend, args=(self.process.stderr,), daemon=True)
+        self._reader.start()
+        if wait:
+            wait_until(lambda: "Ready (" in self.logs or not self._reader.is_alive())
+            assert self._reader.is_alive(), self.logs
+            self.port = int(re.search(r"Listening on \S+:(\d+)", self.logs)[1])
+            self.url = f"http://127.0.0.1:{self.port}"
+            self.client = vg.Client(self.url)
+            wait_until(self.client.health)
+        return self
+
+    @property
+    def logs(self):
+        return "".join(self.lines)
+
+    @property
+    def worker(self):
+        return psutil.Process(int(re.findall(r"Ready \(worker (\d+)\)", self.logs)[-1]))
+
+    def get(self, route, **options):
+        return requests.get(self.url + route, **options)
+
+    def post(self, route, **fields):
+        return requests.post(self.url + route, json={"prompt": "a car", "num_inference_steps": 3} | fields)
+
+    def files(self):
+        return sorted(path.name for path in (self.storage / "files").iterdir())
+
+    def stop(self, number=signal.SIGTERM):
+        self.process.send_signal(number)
+        self.process.wait(60)
+        self.process.stdin.close()
+        self._reader.join(60)
+        return self.process.returncode
+
+    def __enter__(self):
+        return self.start()
+
+    def __exit__(self, *exception):
+        self.stop()
+
+
+if __name__ == "__main__":
+    from visualgen.cli import main
+    from visualgen.server.run import run_server
+
+    run_server.__kwdefaults__["load"] = Model
+    main()

@@ -1,0 +1,1 @@
+"""`visualgen batch`: a data set from a table of requests."""

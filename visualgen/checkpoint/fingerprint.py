@@ -1,0 +1,38 @@
+"""Tells one model from another in moments, though its weights may take 129 GB."""
+
+import hashlib
+import json
+from collections.abc import Iterator
+from pathlib import Path
+
+from visualgen.checkpoint.locate import SMALL_FILES, WEIGHTS, Location
+
+WHOLE = 32 << 20  # smaller files are read whole
+SAMPLE = 4096
+
+
+def sample_weights(path: Path) -> Iterator[bytes]:
+    """The header, and the middle of every tensor: a fine-tune of any one changes the result."""
+    with path.open("rb") as file:
+        length = int.from_bytes(file.read(8), "little")
+        yield (header := file.read(min(length, WHOLE)))
+        try:
+            spans = [entry["data_offsets"] for name, entry in json.loads(header).items() if name != "__metadata__"]
+        except (ValueError, LookupError, TypeError, AttributeError):
+            return  # the loader will say what is wrong with this file
+        for start, end in spans:
+            file.seek(8 + length + max(start, (start + end - SAMPLE) // 2))
+            yield file.read(SAMPLE)
+
+
+def fingerprint(location: Location) -> str:
+    """The same for a copy of the folder. For a Hub model it is the commit, which needs no weights at hand."""
+    if location.commit:
+        return location.commit
+    digest, folder = hashlib.sha256(), location.folder
+    for path in sorted({path for pattern in SMALL_FILES + WEIGHTS for path in folder.glob(pattern) if path.is_file()}):
+        if not path.name.startswith("."):  # file managers leave these
+            digest.update(path.relative_to(folder).as_posix().encode())
+            for piece in sample_weights(path) if path.stat().st_size > WHOLE else [path.read_bytes()]:
+                digest.update(piece)
+    return digest.hexdigest()[:32]

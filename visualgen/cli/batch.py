@@ -1,0 +1,94 @@
+"""`visualgen batch`."""
+
+import contextlib
+import signal
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from rich.progress import MofNCompleteColumn, TimeRemainingColumn
+
+from visualgen.cli.generate import progress_bar
+from visualgen.cli.options import MODEL_HELP, Blocklist, Config, Device, Emulate, Guardrails, Networks, NoReceipt
+
+if TYPE_CHECKING:
+    from visualgen.batch.servers import Server
+
+
+def batch(
+    table: Annotated[Path, typer.Argument(help="CSV or JSON Lines: prompt, image, seed and any request field.")],
+    out: Annotated[Path, typer.Option(help="The data set's folder. Run again with the same one to resume.")],
+    urls: Annotated[list[str] | None, typer.Option("--url", help="A running server. Repeat it for several.")] = None,
+    model: Annotated[str | None, typer.Option(help=f"Start a server: {MODEL_HELP} Default: pocket-4step.")] = None,
+    format: Annotated[str, typer.Option(help="For rows that name none. png, jpeg and webp make stills.")] = "mp4",
+    labels: Annotated[list[str] | None, typer.Option("--label", help="A column to copy into the manifest.")] = None,
+    encoding: Annotated[str | None, typer.Option(help="The table's, such as cp1251 or shift_jis.")] = None,
+    only_check: Annotated[bool, typer.Option("--check", help="Check the rows, and make nothing.")] = False,
+    patience: Annotated[float, typer.Option(min=1, help="Seconds to wait while every server is down.")] = 900,
+    timeout: Annotated[
+        float | None, typer.Option(min=1, help="Seconds to wait for one row. Default: no limit.")
+    ] = None,
+    api_key: Annotated[str | None, typer.Option("--api_key", help="For --url. Default: VISUALGEN_API_KEY.")] = None,
+    no_receipt: NoReceipt = False,
+    config: Config = None,
+    device: Device = None,
+    emulate: Emulate = False,
+    guardrails: Guardrails = "on",
+    blocklist: Blocklist = None,
+    networks: Networks = False,
+) -> None:
+    """Make a data set from a table of requests. Exits with 1 unless every row is done."""
+    from visualgen.batch.rows import read_rows
+    from visualgen.batch.run import Batch, own_folder, own_server, running_servers
+    from visualgen.batch.servers import Server
+    from visualgen.batch.table import read_table
+    from visualgen.guardrail.policy import make_policy
+    from visualgen.launch import serve
+    from visualgen.media.formats import check_format
+    from visualgen.request.service import open_service
+
+    if urls and (model or config or device or emulate or blocklist or networks or no_receipt or guardrails != "on"):
+        raise typer.BadParameter("the flags that choose and set up a model are the server's: drop them, or --url")
+    model = model or "pocket-4step"
+
+    @contextlib.contextmanager
+    def start() -> Iterator[list["Server"]]:
+        with serve(
+            model,
+            config=config,
+            api_key=api_key,
+            embed_receipt=not no_receipt,
+            device=device,
+            guardrails=guardrails,
+            blocklist=blocklist,
+            guardrail_networks=networks,
+            emulate=emulate,
+        ) as server:
+            yield [Server(server.url, api_key, timeout)]
+
+    table, out = table.expanduser().absolute(), out.expanduser()
+    read = read_table(table, encoding)
+    rows = list(read_rows(read, table.parent, check_format(format), labels or []))
+    if urls:
+        source = running_servers([Server(url, api_key, timeout) for url in urls])
+    else:
+        source = own_server(
+            open_service(model, config, device, make_policy(guardrails, blocklist, networks), emulate), start
+        )
+
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # a scheduler's notice ends the run as Ctrl-C does
+    with contextlib.nullcontext() if only_check else own_folder(out):
+        run = Batch(rows, out, source, bar := progress_bar(MofNCompleteColumn(), TimeRemainingColumn()))
+        try:
+            with bar:
+                for warning in read.warnings:
+                    run.say(f"Warning: {warning}")
+                run.check()
+                if not only_check:
+                    run.make(patience)
+        finally:
+            typer.echo(run.summary())
+            if run.pending() and not only_check:
+                typer.echo("Run the same command again to go on.")
+    raise typer.Exit(int(bool(run.manifest.having("invalid", "blocked", "failed"))))

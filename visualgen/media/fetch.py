@@ -1,0 +1,32 @@
+"""Downloads an input image."""
+
+import time
+
+import requests
+import urllib3
+
+from visualgen.errors import RequestError
+from visualgen.hints import quote
+from visualgen.media.images import MAX_IMAGE_BYTES
+
+SECONDS = 30
+
+
+def fetch_image(url: str) -> bytes:
+    """Redirects are not followed, since they could lead away from an address that a server allows."""
+    data, deadline = bytearray(), time.monotonic() + SECONDS
+    try:
+        with requests.get(url, stream=True, allow_redirects=False, timeout=SECONDS) as reply:
+            if reply.status_code != 200:
+                raise ValueError(
+                    f"it answered {reply.status_code}" + ", and redirects are not followed" * reply.is_redirect
+                )
+            while chunk := reply.raw.read1(1 << 16, decode_content=True):
+                data += chunk
+                if len(data) > MAX_IMAGE_BYTES or time.monotonic() > deadline:
+                    raise ValueError(f"it is past the limit of {MAX_IMAGE_BYTES >> 20} MiB or {SECONDS} s")
+    except (requests.RequestException, urllib3.exceptions.HTTPError) as error:
+        raise RequestError(f"image_reference: cannot fetch {quote(url)} ({type(error).__name__})") from None
+    except ValueError as error:
+        raise RequestError(f"image_reference: cannot fetch {quote(url)}: {error}") from None
+    return bytes(data)
