@@ -23,8 +23,8 @@ test: $(INSTALLED)
 	$(PYTEST)
 
 test-slow: $(INSTALLED)
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[gpu]"
-	@.ci/install-arm-tools || echo "The Arm test will be skipped: it needs aarch64-linux-gnu-g++ and qemu-aarch64."
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[gpu,test-slow]"
+	@.ci/install-tools || echo "Tests will be skipped unless chromium, aarch64-linux-gnu-g++ and qemu-aarch64 are installed."
 	$(PYTEST) -m slow
 
 lint: $(INSTALLED)
@@ -38,9 +38,10 @@ notebooks: $(NOTEBOOKS)
 $(NOTEBOOKS): $(INSTALLED)
 	$(EXECUTE) $@
 
-# The README's pictures.
+# The pictures in the README and the docs. The screenshot needs what `make test-slow` installs.
 gallery: demo
-	cp outputs/contact_sheet.png outputs/clips.gif assets/gallery/
+	$(BIN)/pytest -q -m slow tests/test_playground.py
+	cp outputs/contact_sheet.png outputs/clips.gif outputs/playground.png assets/gallery/
 
 install: $(INSTALLED)
 

@@ -37,7 +37,7 @@ def test_take_it_home_runs_in_an_empty_folder(path, tmp_path):
         [sys.executable, "-I", "-"], input=code, cwd=tmp_path, capture_output=True, text=True, timeout=300
     )
     assert result.returncode == 0, result.stderr
-    assert [file.stat().st_size > 1000 for file in tmp_path.iterdir()] == [True]
+    assert {file.stat().st_size > 1000 for file in tmp_path.iterdir()} == {True}
 
 
 def test_notebooks_find_their_files_from_anywhere(tmp_path, monkeypatch):

@@ -83,12 +83,15 @@ class Server:
         self.stop()
 
     def __repr__(self) -> str:
-        return f"<visualgen server at {self.url}, {'running' if self._process.poll() is None else 'stopped'}>"
+        return f"<visualgen server at {self.url}, {'stopped' if self._has_ended() else 'running'}>"
+
+    def _has_ended(self) -> bool:
+        return self._process.poll() is not None
 
     def _wait_until_ready(self, timeout: float | None) -> None:
         started = time.monotonic()
         while not (self.url and Client(self.url).health()):
-            if self._process.poll() is not None:
+            if self._has_ended():
                 raise ServerError(f"the server stopped while starting. Its log ends:\n{self.logs[-2000:]}")
             if timeout is not None and time.monotonic() - started > timeout:
                 raise ServerError(f"the server was not ready in {timeout:g} s. Its log ends:\n{self.logs[-2000:]}")

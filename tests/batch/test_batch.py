@@ -4,13 +4,16 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import closing
 
 import numpy as np
 import pytest
 from PIL import Image
 
+import visualgen as vg
 from tests.helpers import FIRST_FRAME, run_cli, wait_until
 from tests.server.stub import Process, frames_for
+from visualgen.batch.servers import OwnServer
 from visualgen.media.formats import decode
 
 
@@ -126,6 +129,32 @@ def test_a_data_set_takes_one_model(server, student_server, tmp_path):
     assert "was made with pocket " in run_cli(*arguments(student_server), cwd=tmp_path).stderr
 
 
+def test_a_server_that_joins_with_another_model_is_left_out(server, tmp_path):
+    (hold := tmp_path / "hold").touch()
+    write_table(tmp_path, f"hold {hold},0")
+    with Process(tmp_path / "second", model="pocket-4step") as second:
+        second.stop()
+        batch = start(tmp_path, server, second)
+        wait_until(lambda: server.get("/metrics").json()["running"])
+        second.start()
+        assert any("takes one model" in line for line in batch.stdout)
+        hold.unlink()
+        assert "1 done" in batch.communicate(timeout=60)[0] and batch.returncode == 0
+
+
+def test_its_own_server_is_started_again(tmp_path):
+    class Child(Process):
+        def _has_ended(self):
+            return self.process.poll() is not None
+
+    children = []
+    with closing(OwnServer(lambda: children.append(Child(tmp_path).start()) or children[-1], None, None)) as server:
+        children[0].stop(signal.SIGKILL)
+        with pytest.raises(vg.ServerError, match=r"(?s)Its log ends.*Ready"):
+            server.ping()
+        assert server.ping() and server.url == children[1].url
+
+
 def test_files_that_no_batch_wrote_are_not_written_over(server, tmp_path):
     write_table(tmp_path, "a car,0")
     (tmp_path / "out").mkdir()
@@ -147,9 +176,9 @@ def test_a_manifest_of_format_1_resumes(tmp_path):
         "format": 1,
         "row": 1,
         "line": 2,
-        "key": "6bc6b435b7d3",
+        "key": "bab2cc363068",
         "prompt": "a car",
-        "seed": 200526637608070,
+        "seed": 251395645237853,
         "image": None,
     }
     stored |= {"labels": {}, "status": "done", "error": None, "file": "clip.mp4", "bytes": 4, "flags": []}

@@ -36,11 +36,12 @@ def meaning(rows):
         "a car, the driver\u2019s\tframes\\a.png\t1,234\t7.50\tFALSE\r\na robot\r\n".encode("utf-16"),
         "sep=;\nNight run;;\n;;\nprompt;image;seed;fps;use_guardrails;;\n\n"
         "a car, the driver\u2019s ;frames/a.png;1\xa0234;7,5;no;;\na robot;;;;;;\n;;;;;;\n",
+        "Prompt\n," + CLEAN.replace('\n"', '\n0,"').replace("\na", "\n1,a").replace("1234", '"1,234.000"'),
         CLEAN.replace(",1234,", ", 1234.0, ") + CLEAN.splitlines()[0],
         '{"prompt": "a car, the driver\u2019s", "image": "frames/a.png", "seed": 1234.0, "fps": 7.5, '
-        '"extra_params": {"use_guardrails": false}}\r\n\r\n{"prompt": "a robot", "seed": null}',
+        '"extra_params": {"use_guardrails": false}}\r\n\r\n{"prompt": "a robot", "seed": null, "image": NaN}',
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_a_table_as_it_is_really_saved_reads_like_a_clean_one(read, saved):
     clean = read(CLEAN)
@@ -48,8 +49,9 @@ def test_a_table_as_it_is_really_saved_reads_like_a_clean_one(read, saved):
     assert clean[0].fields == wanted | {"format": "mp4"} and meaning(read(saved)) == meaning(clean)
 
 
-def test_a_lone_column_keeps_its_commas(read):
-    assert read("prompt\na car, at night; red\n")[0].fields["prompt"] == "a car, at night; red"
+@pytest.mark.parametrize("saved", ["prompt\n{}\n", "\tprompt\n0\t{}\n", 'prompt\t\t\n"{}"\t\t\n'])
+def test_a_lone_column_keeps_its_commas(read, saved):
+    assert read(saved.format("a car, at night; red"))[0].fields["prompt"] == "a car, at night; red"
 
 
 def test_prompts_may_be_files_or_objects(read, tmp_path):
@@ -61,7 +63,10 @@ def test_prompts_may_be_files_or_objects(read, tmp_path):
 def test_keys_and_seeds_follow_the_request_not_its_place(read):
     first, second, again = read("prompt\na car\na robot\na car\n")
     assert first.key != again.key and first.fields["seed"] != again.fields["seed"]
-    assert meaning(read("prompt,id\na truck,1\na robot,2\na car,3\na car,4\n")[1:]) == meaning([second, first, again])
+    assert meaning(read("prompt\na truck\na robot\na car\na car\n")[1:]) == meaning([second, first, again])
+    assert meaning(read("id,prompt\na,a car\nb,a car\n")[1:]) == meaning(read("id,prompt\nb,a car\n"))
+    assert meaning(read("prompt,fps\na car,8")) == meaning(read('{"prompt": "a car", "fps": 8}'))
+    assert 'orient="records"' in read('{"prompt": {"0": "a car", "1": "a robot"}}')[0].problem
 
 
 @pytest.mark.parametrize(
@@ -107,7 +112,7 @@ def test_a_table_that_cannot_be_trusted_is_refused(read, content, message):
 
 def test_labels_and_encodings_can_be_named(read):
     (row,) = read(
-        "prompt,Split,id\n\u043c\u0438\u0440,train,../x".encode("cp1251"), labels=["split"], encoding="cp1251"
+        "prompt,Seconds,id\n\u043c\u0438\u0440,train,../x".encode("cp1251"), labels=["seconds"], encoding="cp1251"
     )
-    assert (row.fields["prompt"], row.labels) == ("\u043c\u0438\u0440", {"split": "train", "id": "../x"})
+    assert (row.fields["prompt"], row.labels) == ("\u043c\u0438\u0440", {"seconds": "train", "id": "../x"})
     assert row.file_name("mp4") == f"x-{row.key}.mp4"

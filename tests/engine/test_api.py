@@ -31,7 +31,7 @@ def test_outputs_have_upstreams_shapes_and_save_by_suffix(student, tmp_path):
     assert clip.metrics.generation > clip.metrics.denoise > 0
     for name, message in (
         ("a.png", "17 frames cannot be saved as png"),
-        ("a.avi", "not built yet"),
+        ("a.gif", "is unknown"),
         ("a", "needs a suffix"),
     ):
         with pytest.raises(vg.RequestError, match=message):

@@ -115,8 +115,10 @@ def test_sigterm_keeps_jobs_with_their_seeds_and_first_frames(server, hold):
     server.worker.terminate()  # as systemd does, to the whole group
     assert server.stop() == 0 and "Traceback" not in server.logs and "died" not in server.logs
     hold.unlink()
-    server.start()
-    frames = running.result().frames
+    with ThreadPoolExecutor() as pool:
+        waiting = pool.submit(running.result)  # it outlasts the restart
+        server.start()
+        frames = waiting.result().frames
     assert np.array_equal(frames[0], Image.open(FIRST_FRAME)) and np.array_equal(frames[1:], frames_for(7, 5)[1:])
     assert np.array_equal(server.client.job(unseeded["id"]).result().frames, frames_for(unseeded["seed"], 5))
     assert requests.get(image.json()["data"][0]["url"]).content.startswith(b"\x89PNG")

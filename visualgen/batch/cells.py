@@ -10,6 +10,7 @@ from visualgen.request.extras import SPECS
 
 TRUTHS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 BROKEN_FORMULA = re.compile(r"#(N/A|NAME\?|REF!|VALUE!|DIV/0!|NUM!|NULL!|SPILL!|ERROR!)")
+GROUPED = re.compile(r"(?P<digits>[1-9]\d{0,2}([,'\s])\d{3}(\2\d{3})*)(\.0+)?|[1-9]\d{0,2}(\.\d{3}){2,}")
 LOSSLESS_DIGITS = 15  # what a spreadsheet's numbers hold
 
 
@@ -19,8 +20,8 @@ def whole_number(text: str) -> int:
         raise ValueError(f"a spreadsheet has rounded it to {quote(text)}: format the column as text, and type it again")
     if re.fullmatch(r"[1-9][0-9]{0,2}[.,]000", text):
         raise ValueError(f"{quote(text)} could be {text[:-4]} or {text[:-4]}000: write it with digits alone")
-    if re.fullmatch(r"[1-9][0-9]{0,2}([,'\s])[0-9]{3}(\1[0-9]{3})*(\.0+)?|[0-9]{1,3}(\.[0-9]{3}){2,}", text):
-        return int(re.sub(r"\.0{1,2}$|\D", "", text))
+    if grouped := GROUPED.fullmatch(text):
+        return int(re.sub(r"\D", "", grouped["digits"] or text))
     found = re.fullmatch(r"\+?(-?[0-9]{1,30})([.,]0+)?", text)
     if not found:
         raise ValueError(f"{quote(text)} is not a whole number")
@@ -59,7 +60,9 @@ READERS: dict[str, Callable[[str], Any]] = {
 
 
 def read_cell(column: str, value: Any) -> Any:
-    if column in READERS and READERS[column] is whole_number and isinstance(value, float):
+    if READERS.get(column) is number and type(value) is int:
+        value = str(value)  # so that 8 in JSON is the 8.0 of a CSV
+    if READERS.get(column) is whole_number and isinstance(value, float):
         value = f"{value:.1f}" if value.is_integer() else str(value)  # pandas writes a column with gaps as floats
     if not isinstance(value, str):
         return value

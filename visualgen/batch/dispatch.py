@@ -11,7 +11,7 @@ from visualgen.batch.manifest import Manifest
 from visualgen.batch.rows import Row
 from visualgen.batch.servers import Model, Server, check_same_model, flags_of
 from visualgen.client.results import Result
-from visualgen.errors import GenerationError, GuardrailError, RequestError, ServerError
+from visualgen.errors import CheckpointError, GenerationError, GuardrailError, RequestError, ServerError
 
 T = TypeVar("T")
 TRIES = 3
@@ -62,7 +62,7 @@ class Dispatch:
         self._up: set[Server] = set()
         self._changed, self._stopped = threading.Condition(), threading.Event()
 
-    def run(self, servers: list[Server], on_progress: Callable[[int], None]) -> None:
+    def run(self, servers: list[Server], on_progress: Callable[[int], None], on_save: Callable[[], None]) -> None:
         """`on_progress` gets the number of rows that are left."""
         lanes = [in_background(self._serve, server) for server in servers]
         saved = last_up = time.monotonic()
@@ -77,6 +77,7 @@ class Dispatch:
                     raise ServerError(f"no server has been ready for {self._patience:g} s")
                 if now - saved > SAVE_SECONDS:
                     self._manifest.save()
+                    on_save()
                     saved = time.monotonic()
         finally:
             self._stopped.set()
@@ -99,7 +100,7 @@ class Dispatch:
             if not server.ping():
                 raise ServerError(f"{server.url} is not ready")
             check_same_model(server.model(), server.url, self._model, "this run began with")
-        except (ServerError, GenerationError) as error:
+        except (ServerError, GenerationError, CheckpointError) as error:
             self._up.discard(server)
             return str(error)
         self._up.add(server)
@@ -110,7 +111,8 @@ class Dispatch:
         with self._changed:
             up = self._up.copy()
             for row in self._waiting:
-                if server not in (failed := self._failures.get(row.number, ())) or up <= set(failed):
+                untried = up.difference(self._failures.get(row.number, ()))
+                if server in untried or not untried:
                     self._waiting.remove(row)
                     return row
             self._changed.wait(2)

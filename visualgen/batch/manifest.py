@@ -109,13 +109,16 @@ class Manifest:
         """Folds the journal in. Whatever is made stands in one of the three files at every moment."""
         with self._lock:
             retired = self.folder / RETIRED
-            if leaving := {entry["key"]: entry for entry in (*read_entries(retired), *self.retired)}:
-                write_atomically(retired, as_lines(list(leaving.values())))
+            if (
+                self.retired
+            ):  # those that have come back into the table leave this file only after the manifest has them
+                both = {entry["key"]: entry for entry in (*read_entries(retired), *self.retired)}
+                write_atomically(retired, as_lines(list(both.values())))
             write_atomically(self.folder / MANIFEST, as_lines(self.entries))
-            if not self.retired:
-                retired.unlink(missing_ok=True)
-            elif len(leaving) > len(self.retired):  # some have come back into the table
+            if self.retired:
                 write_atomically(retired, as_lines(self.retired))
+            else:
+                retired.unlink(missing_ok=True)
             (self.folder / JOURNAL).unlink(missing_ok=True)
             for folder in (self.folder, self.folder / "files"):
                 remove_partial_files(folder)

@@ -12,11 +12,11 @@ from typing import Any
 
 from visualgen.batch.cells import read_cell
 from visualgen.batch.table import Record, Table, column_name
-from visualgen.client.bodies import image_body, image_bytes, video_body
+from visualgen.client.bodies import image_body, video_body
 from visualgen.errors import RequestError
 from visualgen.files import compact, read_bytes
 from visualgen.hints import quote, suggest
-from visualgen.media.formats import STILLS, check_format
+from visualgen.media.formats import CLIPS, STILLS, check_format
 from visualgen.media.images import MAX_IMAGE_BYTES, open_image
 from visualgen.request import extras
 from visualgen.request.prompts import names_a_file, read_prompt
@@ -25,6 +25,14 @@ from visualgen.server.wire import ImageBody, VideoBody, validate
 ALIASES = {"image_reference": "image", "input_reference": "image"}
 NOT_COLUMNS = {"n", "response_format", "video_reference", "audio_reference", *ALIASES}
 COLUMNS = {"id", "image", *ImageBody.model_fields, *VideoBody.model_fields, *extras.SPECS} - NOT_COLUMNS
+KINDS: dict[str, tuple[Any, str]] = {
+    "prompt": (str | dict, "text"),
+    "negative_prompt": (str | dict, "text"),
+    "image": (str, "a path"),
+    "format": (str, "a name"),
+    "extra_params": (dict, "a JSON object"),
+}
+MOST_SUGGESTIONS = 20  # for files that are missing: each compares a name with the whole folder
 
 
 @dataclass
@@ -65,98 +73,110 @@ def read_image(path: Path) -> bytes:
 
 
 def check_columns(table: Table, labels: set[str]) -> None:
-    seen = {name: record.line for record in reversed(table.records) for name in record.cells}
-    for name in seen.keys() - COLUMNS - ALIASES.keys() - labels:
+    lines = {name: record.line for record in reversed(table.records) for name in record.cells}
+    if unknown := min(lines.keys() - COLUMNS - ALIASES.keys() - labels, default=None):
         raise RequestError(
-            f"line {seen[name]}: unknown column {quote(name)}{suggest(name, COLUMNS) or '.'} "
-            f"To keep it in the manifest as a label, pass --label {quote(name)}"
+            f"line {lines[unknown]}: unknown column {quote(unknown)}{suggest(unknown, COLUMNS) or '.'} "
+            f"To keep it in the manifest as a label, pass --label {quote(unknown)}"
         )
-    for name in labels - seen.keys():
-        raise RequestError(f"--label: no row has a value under {quote(name)}{suggest(name, seen)}")
+    if absent := min(labels - lines.keys(), default=None):
+        raise RequestError(f"--label: no row has a value under {quote(absent)}{suggest(absent, lines)}")
+
+
+def gather_extras(fields: dict[str, Any]) -> dict[str, Any]:
+    """The row's extra_params, with the keys that have columns of their own. All are taken out of `fields`."""
+    gathered = dict(fields.pop("extra_params", {}))
+    for name in fields.keys() & extras.SPECS.keys():
+        value = fields.pop(name)
+        if gathered.setdefault(name, value) != value:
+            raise RequestError(f"{name} has a column, and another value in extra_params")
+    if problem := next(extras.find_problems(gathered), None):
+        raise RequestError(problem)
+    return gathered
 
 
 class RowReader:
     """Paths are relative to `folder`. A file that many rows name is read once."""
 
-    def __init__(self, folder: Path, format: str) -> None:
-        self._folder, self._format = folder, format
+    def __init__(self, folder: Path, format: str, labels: set[str]) -> None:
+        self._folder, self._format, self._labels = folder, format, labels
         self._prompt, self._hash = cache(read_prompt), cache(self._check_image)
         self._repeats: Counter[str] = Counter()
+        self._missing = 0
+
+    def read(self, number: int, record: Record) -> Row:
+        row = Row(number, record.line, {name: cell for name, cell in record.cells.items() if name in self._labels})
+        try:
+            if record.problem:
+                raise RequestError(record.problem)
+            self._fill(row, {name: cell for name, cell in record.cells.items() if name not in self._labels})
+            self._identify(row)
+        except RequestError as error:
+            row.problem = str(error)
+        return row
 
     def _path(self, text: str) -> Path:
         path = self._folder / Path(text.strip().strip('"')).expanduser()  # Windows' "Copy as path" adds quotes
-        return path if path.exists() else Path(str(path).replace("\\", "/"))
+        path = path if path.exists() else Path(str(path).replace("\\", "/"))
+        if not path.exists():
+            self._missing += 1
+            if self._missing > MOST_SUGGESTIONS:
+                raise ValueError(f"there is no file {path}")
+        return path
 
     @staticmethod
     def _check_image(path: Path) -> str:
         data = read_image(path)
-        open_image(image_bytes(data))
+        open_image(data)
         return hashlib.sha256(data).hexdigest()
 
-    def _read(self, name: str, cell: Any) -> Any:
-        try:
-            value = read_cell(name, cell)
-            if name == "image" and not isinstance(value, str):
-                raise ValueError(f"it must be a path (got {quote(value)})")
-            if name == "extra_params" and not isinstance(value, dict):
-                raise ValueError(f"it must be a JSON object (got {quote(value)})")
-            if name in ("prompt", "negative_prompt") and isinstance(value, dict | str):
-                return (
-                    self._prompt(self._path(value))
-                    if isinstance(value, str) and names_a_file(value)
-                    else compact(value)
-                )
-            return self._path(value) if name == "image" else check_format(str(value)) if name == "format" else value
-        except (ValueError, OSError, RuntimeError) as error:  # the last two, from an impossible path
-            raise RequestError(f"{name}: {error}") from None
+    def _value(self, name: str, value: Any) -> Any:
+        if name in KINDS and not isinstance(value, KINDS[name][0]):
+            raise ValueError(f"it must be {KINDS[name][1]} (got {quote(value)})")
+        if name == "image":
+            return self._path(value)
+        if name == "format":
+            return check_format(value)
+        if name not in ("prompt", "negative_prompt"):
+            return value
+        return self._prompt(self._path(value)) if isinstance(value, str) and names_a_file(value) else compact(value)
 
-    def fill(self, row: Row, cells: dict[str, Any]) -> None:
+    def _fill(self, row: Row, cells: dict[str, Any]) -> None:
         if len(cells.keys() & {"image", *ALIASES}) > 1:
             raise RequestError("it names more than one image")
-        named = {ALIASES.get(name, name): cell for name, cell in cells.items()}
-        fields = {
-            name: self._read(name, cell) for name, cell in named.items() if cell != "" or name == "negative_prompt"
-        }
-        if not isinstance(fields.get("prompt"), str):
-            raise RequestError(
-                f"prompt: it must be text (got {quote(fields['prompt'])})" if "prompt" in fields else "it has no prompt"
-            )
-        for name in sorted(fields.keys() & extras.SPECS.keys()):
-            if fields.setdefault("extra_params", {}).setdefault(name, value := fields.pop(name)) != value:
-                raise RequestError(f"{name} has a column, and another value in extra_params")
-        for problem in extras.find_problems(fields.get("extra_params", {})):
-            raise RequestError(problem)
-        wants_still = fields.get("extra_params", {}).get("output_type") == "image"
-        fields.setdefault("format", "png" if wants_still and self._format in ("mp4", "avi") else self._format)
+        fields = {}
+        for column, cell in cells.items():
+            name = ALIASES.get(column, column)
+            try:
+                if cell != "" or name == "negative_prompt":
+                    fields[name] = self._value(name, read_cell(name, cell))
+            except (ValueError, OSError, RuntimeError) as error:  # the last two, from an impossible path
+                raise RequestError(f"{column}: {error}") from None
+        if "prompt" not in fields:
+            raise RequestError("it has no prompt")
+        if gathered := gather_extras(fields):
+            fields["extra_params"] = gathered
+        wants_still = gathered.get("output_type") == "image"
+        fields.setdefault("format", "png" if wants_still and self._format in CLIPS else self._format)
         row.image, row.fields = fields.pop("image", None), fields
         if row.image and row.still:
             raise RequestError(f"an image starts a clip, but this row asks for a still ({fields['format']})")
         row.image_sha256 = self._hash(row.image) if row.image else None
 
-        # The key follows the request, not the row's place: rows may be added, dropped and sorted between runs.
-        request = hashlib.sha256(json.dumps([fields, row.image_sha256], sort_keys=True).encode()).hexdigest()
+    def _identify(self, row: Row) -> None:
+        """The key follows the id and the request, not the row's place: rows may be added, dropped and sorted."""
+        identity = json.dumps([str(row.labels.get("id", "")), row.fields, row.image_sha256], sort_keys=True)
+        request = hashlib.sha256(identity.encode()).hexdigest()
         digest = hashlib.sha256(f"{request} {self._repeats[request]}".encode()).hexdigest()
-        fields.setdefault("seed", int(digest[-12:], 16))  # short enough for a spreadsheet to hold
+        row.fields.setdefault("seed", int(digest[-12:], 16))  # short enough for a spreadsheet to hold
         validate(ImageBody if row.still else VideoBody, row.body(with_image=False))
         self._repeats[request] += 1
         row.key = digest[:12]
 
 
 def read_rows(table: Table, folder: Path, format: str, labels: Sequence[str]) -> Iterator[Row]:
-    kept, reader = {column_name(label) for label in labels}, RowReader(folder, format)
+    """A label is never a setting, whatever its name."""
+    kept = {column_name(label) for label in labels}
     check_columns(table, kept)
-    for number, record in enumerate(table.records, start=1):
-        yield read_row(number, record, kept | {"id"}, reader)
-
-
-def read_row(number: int, record: Record, labels: set[str], reader: RowReader) -> Row:
-    row = Row(number, record.line, {name: cell for name, cell in record.cells.items() if name in labels})
-    try:
-        if record.problem:
-            raise RequestError(record.problem)
-        reader.fill(
-            row, {name: cell for name, cell in record.cells.items() if name != "id" and name in {*COLUMNS, *ALIASES}}
-        )
-    except RequestError as error:
-        row.problem = str(error)
-    return row
+    reader = RowReader(folder, format, kept | {"id"})
+    return (reader.read(number, record) for number, record in enumerate(table.records, start=1))

@@ -10,13 +10,14 @@ from filelock import FileLock, Timeout
 from rich.progress import Progress
 
 from visualgen.batch.dispatch import Dispatch, refusal_status
-from visualgen.batch.manifest import MANIFEST, Manifest
+from visualgen.batch.manifest import MANIFEST, RETIRED, Manifest
 from visualgen.batch.overview import PAGE, SHEET, write_overview
 from visualgen.batch.rows import Row
-from visualgen.batch.servers import Model, Server, check_same_model
+from visualgen.batch.servers import Model, OwnServer, Server, check_same_model
 from visualgen.checkpoint.fingerprint import fingerprint
 from visualgen.errors import RequestError, ServerError
 from visualgen.hints import printable
+from visualgen.request.receipt import Receipt
 from visualgen.request.service import Service
 from visualgen.server.wire import ImageBody, VideoBody, validate
 
@@ -33,7 +34,7 @@ class Source:
     start: Callable[[], contextlib.AbstractContextManager[list[Server]]]
 
 
-def own_server(service: Service, start: Callable[[], contextlib.AbstractContextManager[list[Server]]]) -> Source:
+def own_server(service: Service, start: Callable[[], OwnServer]) -> Source:
     """Rows are checked here, before the weights load."""
 
     def check(row: Row) -> list[str]:
@@ -43,8 +44,13 @@ def own_server(service: Service, start: Callable[[], contextlib.AbstractContextM
             *service.admit(body.prompt, body.params(service.checkpoint)).warnings,
         ]
 
+    @contextlib.contextmanager
+    def running() -> Iterator[list[Server]]:
+        with contextlib.closing(start()) as server:
+            yield [server]
+
     return Source(
-        {"name": service.checkpoint.name, "fingerprint": fingerprint(service.checkpoint.location)}, check, start
+        {"name": service.checkpoint.name, "fingerprint": fingerprint(service.checkpoint.location)}, check, running
     )
 
 
@@ -77,15 +83,30 @@ def own_folder(folder: Path) -> Iterator[None]:
         raise RequestError(f"another batch is writing to {folder}") from None
 
 
+def warnings_in(receipt: Receipt) -> list[str]:
+    return [*receipt["warnings"], *(receipt["runtime"] or {}).get("config_notes", [])]
+
+
 class Batch:
     def __init__(self, rows: list[Row], folder: Path, source: Source, bar: Progress) -> None:
         self.manifest, self._rows, self._source, self._bar = Manifest(folder, rows), rows, source, bar
+        self._said: set[str] = set()
         for entry in self.manifest.having("done"):
             check_same_model(source.model, "this batch", entry["model"], f"{folder} was made with")
 
     def say(self, text: str) -> None:
         lines = (printable(line) for line in text.split("\n"))
         self._bar.console.out("\n    ".join(lines), highlight=False)
+
+    def _log_progress(self) -> None:
+        if not self._bar.console.is_terminal:  # a bar shows nothing in a log file until it ends
+            self.say(self.summary())
+
+    def _tally(self, warnings: Counter[str]) -> None:
+        for warning, count in warnings.most_common(SHOWN_PROBLEMS):
+            if warning not in self._said:
+                self.say(f"Warning for {count} row(s): {warning}")
+        self._said |= warnings.keys()
 
     def pending(self) -> list[Row]:
         return [self._rows[entry["row"] - 1] for entry in self.manifest.having("pending")]
@@ -110,8 +131,7 @@ class Batch:
             self.say(f"Line {entry['line']} is {entry['status']}: {entry['error']}")
         if len(bad) > SHOWN_PROBLEMS:
             self.say(f"And {len(bad) - SHOWN_PROBLEMS} more bad rows")
-        for warning, count in warnings.most_common(SHOWN_PROBLEMS):
-            self.say(f"Warning for {count} row(s): {warning}")
+        self._tally(warnings)
 
     def make(self, patience: float) -> None:
         """The manifest and the overview are written however this ends."""
@@ -123,14 +143,18 @@ class Batch:
                 with self._source.start() as servers:
                     self._bar.update(task, description="Making", total=total, completed=done)
                     dispatch = Dispatch(rows, self.manifest, self._source.model, patience, self.say)
-                    dispatch.run(servers, lambda left: self._bar.update(task, completed=total - left))
+                    dispatch.run(
+                        servers, lambda left: self._bar.update(task, completed=total - left), self._log_progress
+                    )
         finally:
             self.manifest.save()
             write_overview(self.manifest.folder, self.manifest.entries)
+            receipts = (entry["receipt"] for entry in self.manifest.having("done"))
+            self._tally(Counter(text for receipt in receipts for text in warnings_in(receipt)))
 
     def summary(self) -> str:
         entries, retired = self.manifest.entries, len(self.manifest.retired)
         counts = Counter(entry["status"] for entry in entries)
         counts.update(f"flagged {flag}" for entry in entries for flag in entry["flags"] or [])
         text = f"{len(entries)} rows: " + ", ".join(f"{count} {name}" for name, count in counts.most_common())
-        return text + f". {retired} earlier result(s) match no row, and are listed in retired.jsonl" * bool(retired)
+        return f"{text}. {retired} earlier result(s) match no row, and are listed in {RETIRED}" if retired else text

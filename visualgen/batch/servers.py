@@ -1,8 +1,10 @@
 """One of the servers that a batch is spread over."""
 
+from collections.abc import Callable
 from pathlib import PurePath
 from typing import Any
 
+from visualgen import launch
 from visualgen.batch.rows import Row
 from visualgen.client.http import IMAGES, SYNC
 from visualgen.client.replies import read_clip, read_picture
@@ -71,3 +73,28 @@ class Server:
                 raise ServerError(f"{self.url} answered {error.status}: {error}") from None
             raise
         return (read_picture if row.still else read_clip)(self._transport, reply, body)
+
+
+class OwnServer(Server):
+    """One that the batch starts, and starts again if it ends."""
+
+    def __init__(self, start: Callable[[], launch.Server], api_key: str | None, timeout: float | None) -> None:
+        self._start, self._options = start, (api_key, timeout)
+        self._child = start()
+        self._stopped = self._reported = False
+        super().__init__(self._child.url, *self._options)
+
+    def ping(self) -> bool:
+        if not self._stopped and self._child._has_ended():
+            if not self._reported:
+                self._reported = True
+                raise ServerError(
+                    f"ours has ended, and is being started again. Its log ends:\n{self._child.logs[-1000:]}"
+                )
+            self._child, self._reported = self._start(), False
+            super().__init__(self._child.url, *self._options)
+        return super().ping()
+
+    def close(self) -> None:
+        self._stopped = True
+        self._child.stop()

@@ -3,6 +3,7 @@
 import codecs
 import csv
 import io
+import math
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -17,6 +18,8 @@ from visualgen.hints import quote
 MAX_TABLE_BYTES, MAX_ROWS = 256 << 20, 100_000
 HEADER_WITHIN = 20  # lines: titles and notes may stand above it
 DELIMITERS = ",;\t|"
+NO_DELIMITER = "\x1f"
+INDEX = "unnamed:_0"  # pandas' row numbers: it writes them under no heading, and reads them back under this one
 WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 
 
@@ -30,7 +33,6 @@ class Record:
 @dataclass(frozen=True)
 class Table:
     records: list[Record]
-    typed: bool  # whether cells have JSON's types, or are all text
     warnings: list[str]
 
 
@@ -58,14 +60,29 @@ def to_text(data: bytes, encoding: str | None, warnings: list[str]) -> str:
 
 
 def find_header(lines: list[str]) -> tuple[int, str]:
-    """Its index, and the delimiter that parts a column named prompt from the rest."""
+    """Its index and its delimiter. A line that holds only `prompt` may be a title, so a wider one wins."""
+    lone = None
     for index, line in enumerate(lines[:HEADER_WITHIN]):
         for delimiter in DELIMITERS:
-            cells = [column_name(cell.strip().strip('"')) for cell in line.split(delimiter)]
-            if "prompt" in cells:
-                return index, delimiter if len(cells) > 1 else "\x1f"  # in a lone column, commas are text
+            cells = [column_name(cell.strip(' \n"')) for cell in line.split(delimiter)]
+            if "prompt" in cells and sum(map(bool, cells)) > 1:
+                return index, delimiter
+        if lone is None and column_name(line.strip(f' \n"{DELIMITERS}')) == "prompt":
+            lone = index, next((mark for mark in DELIMITERS if mark in line), NO_DELIMITER)
+    if lone:
+        return lone
     first = next((line.strip() for line in lines if line.strip()), "")
     raise ValueError(f"no header with a column named prompt was found. The table starts with {quote(first)}")
+
+
+def read_row(line: int, names: list[str], row: list[str], delimiter: str) -> Record | None:
+    pairs = zip_longest(names, map(str.strip, row), fillvalue="")
+    filled = [(name, cell) for name, cell in pairs if cell and name != INDEX]
+    if all(column_name(cell) == name for name, cell in filled):  # it is empty, or the header of a joined table
+        return None
+    stray = [cell for name, cell in filled if not name]
+    problem = f"{quote(stray[0])} stands under no heading: is a {delimiter!r} left unquoted?" if stray else None
+    return Record(line, {name: cell for name, cell in filled if name}, problem)
 
 
 def read_csv(text: str) -> Iterator[Record]:
@@ -74,30 +91,33 @@ def read_csv(text: str) -> Iterator[Record]:
     reader = csv.reader(lines[start:], delimiter=delimiter, skipinitialspace=True, strict=True)
     line = start + 1
     try:
-        names = [column_name(cell) for cell in next(reader)]
-        if twice := [name for name in names if name and names.count(name) > 1]:
+        first, *rest = (column_name(cell) for cell in next(reader))
+        names = [first or INDEX, *rest]
+        if twice := [name for name in names if name not in ("", INDEX) and names.count(name) > 1]:
             raise ValueError(f"line {line}: the column {quote(twice[0])} appears twice")
         line = start + reader.line_num + 1
         for row in reader:
-            filled = [(name, cell.strip()) for name, cell in zip_longest(names, row, fillvalue="") if cell.strip()]
-            stray = [cell for name, cell in filled if not name]
-            if filled and any(column_name(cell) != name for name, cell in filled):  # joined tables repeat the header
-                problem = (
-                    f"{quote(stray[0])} stands under no heading: is a {delimiter!r} left unquoted?" if stray else None
-                )
-                yield Record(line, {name: cell for name, cell in filled if name}, problem)
+            if record := read_row(line, names, row, delimiter):
+                yield record
             line = start + reader.line_num + 1
     except csv.Error as error:  # where the later rows begin is then unknown
-        advice = 'A cell that starts with " must end with one, and double those inside'
-        raise ValueError(f"line {line} cannot be read ({error}). {advice}") from None
+        rule = 'a cell that starts with " must end with one, and double those inside'
+        raise ValueError(f"line {line} cannot be read: {error if 'limit' in str(error) else rule}") from None
+
+
+def is_gap(value: Any) -> bool:
+    return value is None or (isinstance(value, float) and math.isnan(value))
 
 
 def to_record(line: int, document: Any) -> Record:
     if not isinstance(document, dict):
         return Record(line, problem=f"a row must be a JSON object (got {quote(document)})")
-    cells = {column_name(name): value for name, value in document.items() if value is not None}
-    if len(cells) < sum(value is not None for value in document.values()):
+    filled = [(column_name(name), value) for name, value in document.items() if not is_gap(value)]
+    cells = {name: value for name, value in filled if name != INDEX}
+    if len(dict(filled)) < len(filled):
         return Record(line, cells, "two keys name the same column")
+    if isinstance(prompt := cells.get("prompt"), dict) and all(key.isdecimal() for key in prompt):
+        return Record(line, cells, 'this is a whole table, by column: in pandas, pass orient="records"')
     return Record(line, cells)
 
 
@@ -118,10 +138,10 @@ def read_table(path: Path, encoding: str | None = None) -> Table:
     try:
         text = to_text(read_bytes(path, MAX_TABLE_BYTES), encoding, warnings).removeprefix("\ufeff")
         text = re.sub(r"\r\r\n|\r\n?", "\n", text)
-        typed = path.suffix.lower() in (".jsonl", ".ndjson", ".json") or bool(re.match(r"\s*(\[\s*)?\{", text))
-        records = list(islice((read_json_lines if typed else read_csv)(text), MAX_ROWS + 1))
+        is_json = path.suffix.lower() in (".jsonl", ".ndjson", ".json") or bool(re.match(r"\s*(\[\s*)?\{", text))
+        records = list(islice((read_json_lines if is_json else read_csv)(text), MAX_ROWS + 1))
         if not 0 < len(records) <= MAX_ROWS:
             raise ValueError(f"it has more than the limit of {MAX_ROWS:,} rows" if records else "it has no rows")
     except (ValueError, LookupError) as error:  # the second, from an unknown encoding
         raise RequestError(f"{path}: {error}") from None
-    return Table(records, typed, warnings)
+    return Table(records, warnings)

@@ -2,18 +2,15 @@
 
 import contextlib
 import signal
-from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 from rich.progress import MofNCompleteColumn, TimeRemainingColumn
 
 from visualgen.cli.generate import progress_bar
 from visualgen.cli.options import MODEL_HELP, Blocklist, Config, Device, Emulate, Guardrails, Networks, NoReceipt
-
-if TYPE_CHECKING:
-    from visualgen.batch.servers import Server
 
 
 def batch(
@@ -41,7 +38,7 @@ def batch(
     """Make a data set from a table of requests. Exits with 1 unless every row is done."""
     from visualgen.batch.rows import read_rows
     from visualgen.batch.run import Batch, own_folder, own_server, running_servers
-    from visualgen.batch.servers import Server
+    from visualgen.batch.servers import OwnServer, Server
     from visualgen.batch.table import read_table
     from visualgen.guardrail.policy import make_policy
     from visualgen.launch import serve
@@ -52,30 +49,28 @@ def batch(
         raise typer.BadParameter("the flags that choose and set up a model are the server's: drop them, or --url")
     model = model or "pocket-4step"
 
-    @contextlib.contextmanager
-    def start() -> Iterator[list["Server"]]:
-        with serve(
-            model,
-            config=config,
-            api_key=api_key,
-            embed_receipt=not no_receipt,
-            device=device,
-            guardrails=guardrails,
-            blocklist=blocklist,
-            guardrail_networks=networks,
-            emulate=emulate,
-        ) as server:
-            yield [Server(server.url, api_key, timeout)]
-
+    start = partial(
+        serve,
+        model,
+        config=config,
+        api_key=api_key,
+        embed_receipt=not no_receipt,
+        device=device,
+        guardrails=guardrails,
+        blocklist=blocklist,
+        guardrail_networks=networks,
+        emulate=emulate,
+    )
     table, out = table.expanduser().absolute(), out.expanduser()
     read = read_table(table, encoding)
-    rows = list(read_rows(read, table.parent, check_format(format), labels or []))
+    unread = read_rows(read, table.parent, check_format(format), labels or [])
     if urls:
         source = running_servers([Server(url, api_key, timeout) for url in urls])
     else:
-        source = own_server(
-            open_service(model, config, device, make_policy(guardrails, blocklist, networks), emulate), start
-        )
+        service = open_service(model, config, device, make_policy(guardrails, blocklist, networks), emulate)
+        source = own_server(service, lambda: OwnServer(start, api_key, timeout))
+    with progress_bar() as bar:
+        rows = list(bar.track(unread, len(read.records), description="Reading"))
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # a scheduler's notice ends the run as Ctrl-C does
     with contextlib.nullcontext() if only_check else own_folder(out):

@@ -48,7 +48,7 @@ def serve(
     settings = Settings(
         host=host,
         port=port,
-        api_key=os.environ.get("VISUALGEN_API_KEY") or None if api_key is None else api_key,
+        api_key=os.environ.get("VISUALGEN_API_KEY") if api_key is None else api_key,
         storage=storage,
         retention_hours=retention,
         max_queue=max_queue,

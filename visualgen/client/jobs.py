@@ -8,10 +8,11 @@ from urllib.parse import quote as quote_url
 from visualgen.client.replies import read_clip
 from visualgen.client.results import Clip
 from visualgen.client.transport import Transport, explain_failure
-from visualgen.errors import GenerationError, RequestError
+from visualgen.errors import GenerationError, RequestError, ServerError
 
 UPSTREAM_STATES = {"generating": "in_progress", "postprocessing": "in_progress"}
 SHORTEST_POLL, LONGEST_POLL = 0.05, 2.0
+PATIENCE_SECONDS = 300  # with a server that does not answer
 
 
 def job_route(id: str) -> str:
@@ -38,21 +39,33 @@ class Job:
         return self
 
     def result(self, *, timeout: float | None = None, on_progress: Callable[["Job"], object] | None = None) -> Clip:
-        """Wait for the clip. `on_progress` gets the job after each poll. A TimeoutError leaves it running."""
-        started = time.monotonic()
+        """Wait for the clip, through a restart of the server too. A TimeoutError leaves the job running.
+
+        `on_progress` gets the job after each poll.
+        """
+        started = last_answer = time.monotonic()
         while True:
-            self.refresh()
+            try:
+                clip, last_answer = self._poll(), time.monotonic()
+            except ServerError:
+                if time.monotonic() - last_answer > min(PATIENCE_SECONDS, timeout or PATIENCE_SECONDS):
+                    raise
+                clip = None
             if on_progress:
                 on_progress(self)
-            if self.status == "completed":
-                reply = self._transport.call("GET", f"{job_route(self.id)}/content")
-                return read_clip(self._transport, reply, self._body)
-            if self.status not in ("queued", "in_progress"):
-                raise GenerationError(explain_failure(self.error or f"the job is {self.status}"))
+            if clip:
+                return clip
             waited = time.monotonic() - started
             if timeout is not None and waited >= timeout:
-                raise TimeoutError(f"{self.id} is still {self.status} after {timeout:g} s")
-            time.sleep(min(max(waited / 20, SHORTEST_POLL), LONGEST_POLL, (timeout or LONGEST_POLL)))
+                raise TimeoutError(f"{self.id} was last seen {self.status}, after {timeout:g} s")
+            time.sleep(min(max(waited / 20, SHORTEST_POLL), LONGEST_POLL))
+
+    def _poll(self) -> Clip | None:
+        if self.refresh().status in ("queued", "in_progress"):
+            return None
+        if self.status != "completed":
+            raise GenerationError(explain_failure(self.error or f"the job is {self.status}"))
+        return read_clip(self._transport, self._transport.call("GET", f"{job_route(self.id)}/content"), self._body)
 
     def cancel(self) -> None:
         """Delete the job: it stops if it is running, and its clip is removed if it has finished."""

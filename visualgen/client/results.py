@@ -29,7 +29,7 @@ class Result:
     def save(self, path: PathLike) -> Path:
         """Write the file as it came, or converted if the suffix names another format."""
         format, request = format_of(path), self.receipt["request"]
-        rate = request.get("frame_rate") or request.get("fps") or 24 if isinstance(self, Clip) else None
+        rate = (request.get("frame_rate") or request.get("fps") or 24) if isinstance(self, Clip) else None
         return write_atomically(path, self.data if format == self.format else encode(self._frames, format, rate))
 
     def __repr__(self) -> str:

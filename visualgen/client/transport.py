@@ -20,12 +20,15 @@ LONGEST_PAUSE_SECONDS = 60
 
 def check_key(key: str) -> None:
     if not re.fullmatch(r"[!-~]+", key):
-        raise ServerError("the API key must be printable ASCII, with no spaces or line breaks, and not empty")
+        raise ServerError(
+            "the API key (or VISUALGEN_API_KEY) must be printable ASCII, with no spaces or line breaks, and not empty"
+        )
 
 
 def explain_failure(message: str) -> str:
-    hint = ". trtllm-serve answers a guardrail block like this; its log has the cause"
-    return message + hint * (message in BARE_FAILURES)
+    if message in BARE_FAILURES:
+        return f"{message}. trtllm-serve answers a guardrail block like this; its log has the cause"
+    return message
 
 
 def raise_for_error(reply: requests.Response) -> None:
@@ -52,24 +55,27 @@ class Transport:
         if not valid:
             raise ServerError(f"the server's URL must look like http://localhost:8000 (got {quote(url)})")
         self.url, self.timeout = url.rstrip("/").removesuffix("/v1"), timeout
-        self._local, self._headers = parts.hostname in ("localhost", "127.0.0.1", "::1"), {}
-        if key := api_key or os.environ.get("VISUALGEN_API_KEY"):
-            check_key(key)
-            self._headers["Authorization"] = f"Bearer {key}"
+        self._local = parts.hostname in ("localhost", "127.0.0.1", "::1")
+        self.key = api_key or os.environ.get("VISUALGEN_API_KEY")
+        if self.key:
+            check_key(self.key)
+
+    def _sign(self, request: requests.PreparedRequest) -> requests.PreparedRequest:
+        request.headers["Authorization"] = f"Bearer {self.key}"
+        return request
 
     def send(
         self, method: str, route: str, body: Any = None, timeout: float | None = QUICK_SECONDS
     ) -> requests.Response:
         with requests.Session() as session:
             session.trust_env = not self._local  # a company's proxy cannot reach this machine's loopback
+            session.auth = self._sign if self.key else None  # a plain header would lose to ~/.netrc
             try:
-                return session.request(
-                    method, self.url + route, json=body, headers=self._headers, timeout=(QUICK_SECONDS, timeout)
-                )
+                return session.request(method, self.url + route, json=body, timeout=(QUICK_SECONDS, timeout))
             except (requests.exceptions.InvalidJSONError, TypeError) as error:
                 raise RequestError(f"the request cannot be written as JSON: {error}") from None
             except requests.ReadTimeout:
-                raise ServerError(f"{self.url} did not answer within {timeout:g} s") from None
+                raise ServerError(f"{self.url} did not answer within {timeout or QUICK_SECONDS:g} s") from None
             except requests.RequestException as error:
                 raise ServerError(
                     f"cannot reach {self.url} ({type(error).__name__}): is the server running?"

@@ -19,7 +19,7 @@ def fetch_image(url: str) -> bytes:
         with requests.get(url, stream=True, allow_redirects=False, timeout=SECONDS) as reply:
             if reply.status_code != 200:
                 raise ValueError(
-                    f"it answered {reply.status_code}" + ", and redirects are not followed" * reply.is_redirect
+                    "redirects are not followed" if reply.is_redirect else f"it answered {reply.status_code}"
                 )
             while chunk := reply.raw.read1(1 << 16, decode_content=True):
                 data += chunk

@@ -1,7 +1,6 @@
 """A form that sends requests to a server, and stays usable while they run."""
 
 import html
-import os
 import secrets
 import threading
 from typing import Any
@@ -86,7 +85,7 @@ class Playground:
         self.remove.description = f"Remove {frame['name']}" if frame else "No first frame"
         request = (self.client.url, self.prompt.value, frame and frame["name"], {"seed": self.seed.value})
         self.python.value = as_python(*request, still=still)
-        self.curl.value = as_curl(*request, still=still, keyed=bool(os.environ.get("VISUALGEN_API_KEY")))
+        self.curl.value = as_curl(*request, still=still, keyed=bool(self.client._transport.key))
 
     def _start(self, button: object) -> None:
         if self.generate.disabled:  # a double click arrives before the browser knows

@@ -5,6 +5,7 @@ import shlex
 from typing import Any
 
 KEY_HEADER = '-H "Authorization: Bearer $VISUALGEN_API_KEY"'
+SAVE_IMAGE = """| grep -o '"b64_json": *"[^"]*' | cut -d '"' -f 4 | base64 -d > image.png"""
 
 
 def as_python(url: str, prompt: str, image: str | None, fields: dict[str, Any], *, still: bool) -> str:
@@ -18,8 +19,10 @@ def as_curl(url: str, prompt: str, image: str | None, fields: dict[str, Any], *,
     route, fields = "images/generations" if still else "videos/sync", {"prompt": prompt} | fields
     lines = [f"curl --fail-with-body {shlex.quote(f'{url}/v1/{route}')}", *[KEY_HEADER] * keyed]
     if still:
-        body = json.dumps(fields | {"extra_params": {"output_type": "image"}}, ensure_ascii=False)
-        lines += ["-H 'Content-Type: application/json'", f"--data-raw {shlex.quote(body)}"]
+        body = json.dumps(
+            fields | {"response_format": "b64_json", "extra_params": {"output_type": "image"}}, ensure_ascii=False
+        )
+        lines += ["-H 'Content-Type: application/json'", f"--data-raw {shlex.quote(body)}", SAVE_IMAGE]
     else:
         # -F would read a prompt that starts with @ or < as a file's name, and cut it at a semicolon.
         lines += [f"--form-string {shlex.quote(f'{name}={value}')}" for name, value in fields.items()]

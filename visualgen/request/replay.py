@@ -15,8 +15,12 @@ from visualgen.request.receipt import FORMAT, Receipt
 
 MAX_FILE_BYTES = 1 << 30
 FIELDS = ("negative_prompt", "width", "height", "seed", "num_inference_steps", "guidance_scale", "max_sequence_length")
-EXTRAS = ("output_type", "use_duration_template", "use_resolution_template", "use_system_prompt", "use_guardrails")
+EXTRAS = ("output_type", "use_duration_template", "use_resolution_template", "use_system_prompt")
 REQUIRED = {"prompt", "requested_frames", "frame_rate", "flow_shift", *FIELDS, *EXTRAS}
+
+
+def blur_of(stages: list[dict[str, Any]]) -> str:
+    return "applied" if any(stage.get("altered") for stage in stages) else "not applied"
 
 
 class Model(BaseModel):
@@ -39,6 +43,7 @@ class Original(BaseModel):
     runtime: Runtime
     kernels: dict[str, str]
     request: dict[str, Any]
+    guardrail: list[dict[str, Any]]
     input_image: dict[str, Any] | None
 
     def fields(self) -> dict[str, Any]:
@@ -74,6 +79,7 @@ class Original(BaseModel):
         for name, then, now in (
             ("model's fingerprint", self.model.fingerprint, model.get("fingerprint")),
             ("attention kernel", self.kernels.get("attention"), (receipt["kernels"] or {}).get("attention")),
+            ("face blur", blur_of(self.guardrail), blur_of(receipt["guardrail"] or [])),
             ("device", self.runtime.device, runtime.get("device")),
             ("torch version", self.runtime.torch, runtime.get("torch")),
         ):

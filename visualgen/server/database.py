@@ -63,7 +63,9 @@ class Database:
             (found,) = self._connection.execute("PRAGMA user_version").fetchone()
             if found > FORMAT:
                 raise StorageError(f"{path} has format {found}, and this visualgen reads {FORMAT}: upgrade it")
-            self._connection.executescript("PRAGMA journal_mode = WAL;" + SCHEMA * (not found))
+            self._connection.execute("PRAGMA journal_mode = WAL")
+            if not found:
+                self._connection.executescript(SCHEMA)
         except (OSError, sqlite3.Error) as error:
             cause = "another server is using it" if "locked" in str(error) else error
             raise StorageError(f"cannot open {path}: {cause}. Pass another --storage") from None
@@ -81,6 +83,9 @@ class Database:
     def select(self, query: str, *values: object) -> list[sqlite3.Row]:
         with self.transaction() as connection:
             return connection.execute(query, values).fetchall()
+
+    def first(self, query: str, *values: object) -> sqlite3.Row | None:
+        return next(iter(self.select(query, *values)), None)
 
     def close(self) -> None:
         with self._lock:

@@ -6,14 +6,14 @@ import dataclasses
 import logging
 import math
 from collections.abc import Iterator
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from fastapi import Request
 from fastapi.concurrency import run_in_threadpool
 
 from visualgen.errors import GenerationError, RequestError
 from visualgen.media.formats import check_format
-from visualgen.request.params import as_list
+from visualgen.request.params import MediaRef, as_list, read_reference
 from visualgen.request.service import Service
 from visualgen.server.bodies import read_fields
 from visualgen.server.database import Database, StorageError
@@ -55,19 +55,19 @@ class Desk:
             self._requests -= 1
 
     async def admit(self, request: Request, kind: type[B]) -> tuple[B, Order]:
-        fields = await read_fields(request, kind.ENCODINGS)
-        async with self._checking:
-            return await run_in_threadpool(self._check, kind, fields)
-
-    def _check(self, kind: type[B], fields: dict[str, Any]) -> tuple[B, Order]:
-        body, checkpoint = validate(kind, fields), self.service.checkpoint
+        body = await run_in_threadpool(validate, kind, await read_fields(request, kind.ENCODINGS))
         if body.response_format == "path" and not self.settings.allowed_paths:
             raise RequestError("response_format 'path': this server shows no local paths without --allow_path")
-        params = body.params(checkpoint)
-        for reference in as_list(params.image_reference):
+        params = body.params(self.service.checkpoint)
+        references = as_list(params.image_reference)
+        for reference in references:
             check_reference(reference, self.settings)
-        plan = self.service.admit(body.prompt, params)
-        plan = dataclasses.replace(plan, warnings=(*body.warnings(checkpoint), *plan.warnings))
+        if len(references) == 1 and references[0].format == "url":  # on threads of its own, as a host may stall
+            data = await asyncio.to_thread(read_reference, references[0])
+            params.image_reference = MediaRef(data, "bytes", references[0].role)
+        async with self._checking:
+            plan = await run_in_threadpool(self.service.admit, body.prompt, params)
+        plan = dataclasses.replace(plan, warnings=(*body.warnings(self.service.checkpoint), *plan.warnings))
         return body, Order(plan, check_format(body.format), self.settings.embed_receipt)
 
     async def make(self, request: Request, order: Order) -> Made:

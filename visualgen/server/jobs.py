@@ -87,7 +87,7 @@ class Jobs:
     def get(self, id: str) -> Job:
         # Progress is read first, so a job that ends meanwhile does not seem queued again.
         progress = self._tasks.progress(self.unfinished.get(id))
-        for row in self._database.select(f"{SHOWN} WHERE id = ?", id):
+        if row := self._database.first(f"{SHOWN} WHERE id = ?", id):
             return self._show(row, progress)
         raise not_found("Video", id)
 
@@ -102,9 +102,10 @@ class Jobs:
         if task := self.unfinished.get(id):
             self._tasks.cancel(task)
 
-    def tidy(self) -> None:
-        self._results.remove_older_than(time.time() - 3600 * self._settings.retention_hours)
+    def tidy(self) -> bool:
+        """Whether there may be more to do."""
         self._record_failures()
+        return self._results.remove_some_older_than(time.time() - 3600 * self._settings.retention_hours)
 
     def _show(self, row: sqlite3.Row, progress: float | None) -> Job:
         state = dict(row) | self._unrecorded.get(row["id"], {})
@@ -130,9 +131,7 @@ class Jobs:
         # On a full disk the job still gets its chance: there may be room by the time it ends.
         with contextlib.suppress(StorageError), self._database.transaction() as connection:
             connection.execute("UPDATE jobs SET starts = starts + 1 WHERE id = ?", (id,))
-        row = next(
-            iter(self._database.select("SELECT * FROM jobs LEFT JOIN first_frames USING (id) WHERE id = ?", id)), None
-        )
+        row = self._database.first("SELECT * FROM jobs LEFT JOIN first_frames USING (id) WHERE id = ?", id)
         if row is None:
             raise CancelledError
         if row["fingerprint"] != self._fingerprint:

@@ -16,6 +16,7 @@ from visualgen.server.database import Database, StorageError
 from visualgen.server.worker import Made
 
 OURS = re.compile(r"(image|video)_[0-9a-f]{32}_\d\.\w+")
+EXPIRED_AT_ONCE = 200
 
 
 def new_id(kind: str) -> str:
@@ -68,25 +69,33 @@ class Results:
 
     def find(self, kind: str, owner: str, position: int = 0) -> Kept:
         query = "SELECT file, receipt FROM results WHERE owner = ? AND position = ? AND file IS NOT NULL"
-        for row in self._database.select(query, owner, position):
+        if row := self._database.first(query, owner, position):
             return Kept(self._folder / row["file"], json.loads(row["receipt"]))
         raise not_found(kind, owner)
 
     def receipt(self, id: str) -> str:
-        for row in self._database.select("SELECT receipt FROM results WHERE receipt_id = ?", id):
+        if row := self._database.first("SELECT receipt FROM results WHERE receipt_id = ?", id):
             return row["receipt"]
         raise not_found("Receipt", id)
 
     def remove(self, owner: str) -> bool:
-        """A job, or a synchronous request's results. Files go first: on a full disk that makes room for the rest."""
+        """A job, or a synchronous request's results."""
         with self._database.transaction(durable=True) as connection:
-            for row in connection.execute("SELECT file FROM results WHERE owner = ? AND file IS NOT NULL", (owner,)):
-                (self._folder / row["file"]).unlink(missing_ok=True)
-            results = connection.execute("DELETE FROM results WHERE owner = ?", (owner,)).rowcount
-            return bool(results + connection.execute("DELETE FROM jobs WHERE id = ?", (owner,)).rowcount)
+            return self._remove(connection, owner)
 
-    def remove_older_than(self, moment: float) -> None:
-        """Unfinished jobs stay, however old."""
-        query = "SELECT owner FROM results WHERE created_at < ? UNION SELECT id FROM jobs WHERE completed_at < ?"
-        for (owner,) in self._database.select(query, moment, moment):
-            self.remove(owner)
+    def remove_some_older_than(self, moment: float) -> bool:
+        """Whether there were any. Unfinished jobs stay, however old."""
+        query = """SELECT owner FROM results WHERE created_at < ?
+                   UNION ALL SELECT id FROM jobs WHERE completed_at < ? LIMIT ?"""
+        with self._database.transaction() as connection:
+            expired = connection.execute(query, (moment, moment, EXPIRED_AT_ONCE)).fetchall()
+            for (owner,) in expired:
+                self._remove(connection, owner)
+        return bool(expired)
+
+    def _remove(self, connection: sqlite3.Connection, owner: str) -> bool:
+        """Files go first: on a full disk that makes room for the rest."""
+        for row in connection.execute("SELECT file FROM results WHERE owner = ? AND file IS NOT NULL", (owner,)):
+            (self._folder / row["file"]).unlink(missing_ok=True)
+        results = connection.execute("DELETE FROM results WHERE owner = ?", (owner,)).rowcount
+        return bool(results + connection.execute("DELETE FROM jobs WHERE id = ?", (owner,)).rowcount)

@@ -62,14 +62,14 @@ class Server(uvicorn.Server):
         self.should_exit = True
 
 
-def repeat(chore: Callable[[], None], seconds: float, stopped: threading.Event) -> None:
-    while True:
+def keep_tidy(tidy: Callable[[], bool], seconds: float, stopped: threading.Event) -> None:
+    more = True
+    while not stopped.wait(0.01 if more else seconds):
         try:
-            chore()
+            more = tidy()
         except StorageError as error:
+            more = False
             log.warning("Expired results were not removed: %s", error)
-        if stopped.wait(seconds):
-            return
 
 
 def run_server(service: Service, settings: Settings, *, tied_to_stdin: bool = False, load: Load = load_runner) -> None:
@@ -104,7 +104,7 @@ def run_server(service: Service, settings: Settings, *, tied_to_stdin: bool = Fa
         supervisor.start()
         stack.callback(supervisor.stop)
         stopped, seconds = threading.Event(), min(TIDY_SECONDS, 3600 * settings.retention_hours)
-        (tidier := threading.Thread(target=repeat, args=(desk.jobs.tidy, seconds, stopped), daemon=True)).start()
+        (tidier := threading.Thread(target=keep_tidy, args=(desk.jobs.tidy, seconds, stopped), daemon=True)).start()
         stack.callback(tidier.join)
         stack.callback(stopped.set)
         if tied_to_stdin:

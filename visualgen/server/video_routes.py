@@ -44,7 +44,7 @@ def video_routes(desk: Desk) -> APIRouter:
             body, order = await desk.admit(request, VideoBody)
             plan = order.plan
             summary = {
-                "model": desk.service.checkpoint.name,
+                "model": body.model or desk.service.checkpoint.name,
                 "prompt": body.prompt,
                 "seed": plan.seed,
                 "size": f"{plan.width}x{plan.height}",
@@ -67,10 +67,10 @@ def video_routes(desk: Desk) -> APIRouter:
             found, after = found + page, page[-1].id
         shown = found[:limit]
         first, last = (shown[0].id, shown[-1].id) if shown else (None, None)
-        frame = JobList(data=[], first_id=first, last_id=last, has_more=len(found) > len(shown)).model_dump_json()
-        # One call to json.dumps for thousands of long prompts would hold up health.
-        items = ",".join(json.dumps(job.model_dump()) for job in shown)
-        return Response(frame.replace("[]", f"[{items}]"), media_type=JSON)
+        reply = JobList(data=[], first_id=first, last_id=last, has_more=len(found) > len(shown)).model_dump()
+        reply["data"] = [job.model_dump() for job in shown]
+        # In pieces: one call into C for thousands of long prompts would hold up health.
+        return Response("".join(json.JSONEncoder().iterencode(reply)), media_type=JSON)
 
     @router.get("/{video_id}", response_model=Job)
     def get_job(video_id: str) -> Response:

@@ -46,7 +46,7 @@ class Body(Strict):
     max_sequence_length: PositiveInt | None = None
     guidance_scale: Positive | None = None
     extra_params: dict[str, Any] = {}
-    model: str | None = None
+    model: Annotated[str, Field(max_length=4096)] | None = None
 
     @model_validator(mode="after")
     def _check_size(self) -> Self:
