@@ -1,5 +1,7 @@
 """The shipped weights. The full measurement, on 200 scenes, is the slow tests at the end."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -82,6 +84,12 @@ def test_the_judge_refuses_malformed_subjects_and_forgives_slight_flaws(flaw):
             )
             >= 36
         )
+
+
+def test_the_judge_does_not_take_a_faint_shape_for_a_rock():
+    for scene in evaluate.unseen_scenes(10):
+        solid, absent = (evaluate.true_frames(replace(scene, motion=motion), 17) for motion in ("rock", "still"))
+        assert judge(solid).motion == "rock" != judge((0.4 * solid + 0.6 * absent).astype(np.uint8)).motion
 
 
 def test_a_sample_of_the_students_work(student):

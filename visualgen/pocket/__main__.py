@@ -23,7 +23,7 @@ from visualgen.pocket.vae import train_vae
 # Each stage, and about the steps that the bundled weights had.
 STAGES = {
     "vae": (train_vae, 5000),
-    "teacher": (train_teacher, 4800),
+    "teacher": (train_teacher, 7000),
     "student": (train_student, 1000),
     "judge": (train_judge, 1800),
 }

@@ -71,7 +71,8 @@ def read_motion(x: Tensor, y: Tensor, rock_rows: Tensor) -> str:
     level = y.max() - y.min() < 4.5
     if len(rock_rows) > 1:
         fell = rock_rows[-1] - rock_rows[0] > 24 and rock_rows.diff().min() > -3
-        return "rock" if fell and level and sway < 5 else UNCLEAR
+        solid = len(rock_rows) >= 0.7 * len(x)  # a true rock shows in 13 or 14 of 17 frames, and a faint one in fewer
+        return "rock" if fell and solid and level and sway < 5 else UNCLEAR
     if level and travel.abs() > 7:
         return "right" if travel > 0 else "left"
     if sway < 5 and rise > 5 and (y[-1] - y[0]).abs() < 4.5:

@@ -1,6 +1,6 @@
 """The teacher's training set: scenes, encoded once by the finished encoder."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,7 @@ from visualgen.pocket.world import FRAMES, Scene, draw_scene
 
 MOST_CLIPS = 3000
 STILLS_PER_CLIP = 8
+MORE_ROCKS = 0.25  # the rock is the one thing that no first frame shows, and takes the most examples
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,7 @@ class TrainingSet:
 @torch.no_grad()
 def encode_scenes(vae: Any, rng: np.random.Generator, count: int, frames: int) -> dict[str, Any]:
     scenes = [draw_scene(rng) for _ in range(count)]
+    scenes = [replace(scene, motion="rock") if frames > 1 and rng.uniform() < MORE_ROCKS else scene for scene in scenes]
     size = 16 if frames == 1 else 2
     batches = (draw_batch(scenes[start : start + size], frames)[0] for start in range(0, count, size))
     latents = torch.cat([whole_clip.encode(vae, pixels) for pixels in batches])

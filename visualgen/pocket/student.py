@@ -15,12 +15,20 @@ from torch import Tensor
 from visualgen.models.cosmos3.transformer import Conditioning, Cosmos3Transformer
 from visualgen.pocket.latents import Examples, load_training_set
 from visualgen.pocket.loop import Stage, load_stage
-from visualgen.pocket.teacher import add_noise, build_stock_transformer, draw_sigmas, flow_loss, for_training, read
+from visualgen.pocket.teacher import (
+    add_noise,
+    build_stock_transformer,
+    draw_sigmas,
+    flow_errors,
+    for_training,
+    read,
+    stress_motion,
+)
 from visualgen.pocket.words import draw_prompt, token_ids
 
 SIGMAS = (1.0, 0.9375, 0.8333333333333334, 0.625)
 GUIDANCE = 2.0
-CLIP_EVERY = 4
+CLIP_EVERY = 3  # shares no factor with the 4 steps, so that clips stop at each of them
 
 
 @dataclass(frozen=True)
@@ -84,20 +92,19 @@ def train_student(stage: Stage) -> None:
     pairs = list(zip(Cosmos3Transformer(average).parameters(), student.parameters(), strict=True))
 
     def update_critic(sample: Tensor, batch: Batch, rate: float) -> None:
-        loss = flow_loss(critic, sample, batch.read(critic), probe_sigmas(len(sample)), batch.clean_frames)
-        stage.descend(loss, [critic_optimizer], rate)
+        errors = flow_errors(critic, sample, batch.read(critic), probe_sigmas(len(sample)), batch.clean_frames)
+        stage.descend((stress_motion(sample) * errors).mean(), [critic_optimizer], rate)
 
     for step, rng in stage.run(average, student, critic, student_optimizer, critic_optimizer):
         examples, count = (data.clips, 2) if step % CLIP_EVERY == 0 else (data.stills, 8)
-        turn = step + step // CLIP_EVERY  # so that clips do not always stop at the same step
         rate = stage.rate(step, cooldown=0.7, floor=0.1)
         # The critic takes two steps to the student's one: if it lags, the student's variety collapses.
         batch = draw_requests(examples, count, rng)
         with torch.no_grad():
-            sample = generate(student, batch, turn + 2)
+            sample = generate(student, batch, step + 2)
         update_critic(sample, batch, rate)
         batch = draw_requests(examples, count, rng)
-        sample = generate(student, batch, turn)
+        sample = generate(student, batch, step)
         stage.descend(matching_loss(sample, batch, teacher, critic), [student_optimizer], rate)
         update_critic(sample.detach(), batch, rate)
         for slow, fast in pairs:

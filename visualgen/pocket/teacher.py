@@ -64,18 +64,27 @@ def add_noise(clean: Tensor, noise: Tensor, sigmas: Tensor, clean_frames: int) -
     return torch.cat([clean[:, :, :clean_frames], noisy[:, :, clean_frames:]], dim=2)
 
 
-def flow_loss(
+def stress_motion(clean: Tensor) -> Tensor | float:
+    """A weight for each place in a clip, up to 6 times more where it changes. Else scenery drowns out a small rock."""
+    if clean.shape[2] == 1:
+        return 1.0
+    change = clean[:, :, 1:].var(dim=2, keepdim=True).mean(dim=1, keepdim=True).sqrt()
+    weight = 1 + 5 * ((change - 0.1) / 0.3).clamp(0, 1)
+    return weight / weight.mean()
+
+
+def flow_errors(
     model: Cosmos3Transformer, clean: Tensor, text: Conditioning, sigmas: Tensor, clean_frames: int
 ) -> Tensor:
     noise = torch.randn_like(clean)
     velocity = model(add_noise(clean, noise, sigmas, clean_frames), 1000 * sigmas, text, clean_frames=clean_frames)
-    return (velocity - (noise - clean))[:, :, clean_frames:].square().mean()
+    return (velocity - (noise - clean))[:, :, clean_frames:].square()
 
 
 def batch_loss(model: Cosmos3Transformer, examples: Examples, count: int, rng: np.random.Generator) -> Tensor:
     scenes, clean = examples.draw(rng, count)
     clip = clean.shape[2] > 1
-    from_image = clip and rng.uniform() < 0.7
+    from_image = clip and rng.uniform() < 0.8
     prompts = [
         token_ids([], system=bool(rng.integers(2)))  # guidance needs the empty prompt too
         if rng.uniform() < 0.1
@@ -83,7 +92,9 @@ def batch_loss(model: Cosmos3Transformer, examples: Examples, count: int, rng: n
         for scene in scenes
     ]
     sigmas = draw_sigmas(count, shift=5.0 if clip else 3.0)
-    return flow_loss(model, clean, read(model, prompts, clean), sigmas, int(from_image))
+    return (
+        stress_motion(clean) * flow_errors(model, clean, read(model, prompts, clean), sigmas, int(from_image))
+    ).mean()
 
 
 def train_teacher(stage: Stage) -> None:
@@ -93,7 +104,7 @@ def train_teacher(stage: Stage) -> None:
     model = for_training(stock, stage)
     optimizers = make_optimizers(model, lr=2.5e-3, weight_decay=0.05)
     for step, rng in stage.run(stock, *optimizers):
-        loss = batch_loss(model, data.stills, 14, rng)
+        loss = batch_loss(model, data.stills, 8, rng)
         if step > STILLS_ONLY * stage.steps:
-            loss = loss + batch_loss(model, data.clips, 2, rng)
+            loss = loss + 2 * batch_loss(model, data.clips, 3, rng)
         stage.descend(loss, optimizers, stage.rate(step, cooldown=0.7))
