@@ -68,4 +68,4 @@ def read_cell(column: str, value: Any) -> Any:
         return value
     if BROKEN_FORMULA.fullmatch(value):
         raise ValueError(f"it holds a spreadsheet's error, {value}")
-    return READERS[column](value.strip()) if column in READERS else value
+    return READERS.get(column, str)(value.strip())

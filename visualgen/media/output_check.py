@@ -8,7 +8,7 @@ from PIL import Image
 BLACK = 12  # the brightest that a black frame gets
 FLAT = 2.0  # the most that a flat frame's channels vary, as a standard deviation
 NOISE = 0.2  # neighbouring pixels correlate by over 0.8 in pictures, and by 0 in noise
-FROZEN = 12  # the most that any block of a frozen clip changes
+FROZEN = 28  # the most that any block of a frozen clip changes; the pocket model's flicker reaches 22
 BLOCK = 8  # pixels on a side: large enough to average out flicker, small enough to see one thing move
 SAMPLED_ROWS = 64
 
