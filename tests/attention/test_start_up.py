@@ -80,7 +80,6 @@ def test_a_server_can_be_told_to_emulate():
 
 
 @pytest.mark.slow
-@pytest.mark.xfail(raises=AssertionError, reason="the 2% target is not met yet: see docs/int8-attention.md")
 def test_int8_keeps_the_judges_verdicts_on_200_paired_seeds(student):
     with vg.VisualGen("pocket-4step", INT8) as fast:
         changed, levels = evaluate.compare(fast.generate, student.generate, evaluate.unseen_scenes(200), clips=False)

@@ -1,7 +1,9 @@
 // Runs every path that this CPU can take against attention in doubles, and prints the paths' numbers.
 // The shapes are awkward and the buffers exact in size, so that a sanitizer sees any stray access.
+#include <algorithm>
 #include <cmath>
 #include <cstdio>
+#include <memory>
 #include <random>
 #include <vector>
 
@@ -10,12 +12,19 @@
 extern "C" int visualgen_can_take(int path);
 extern "C" int visualgen_int8_attention(const Problem* problem, int path);
 
+int64_t block_of(const Cuts& cuts, int64_t token) {
+  return std::upper_bound(cuts.starts, cuts.starts + cuts.count, token) - cuts.starts - 1;
+}
+
 bool row_is_right(const Problem& p, int64_t b, int64_t h, int64_t query) {
   const int64_t kv_head = h / (p.heads / p.kv_heads);
   std::vector<double> out(p.value_dim);
   double total = 0;
   for (int64_t key = 0; key < p.keys && !(p.causal && key > query); ++key) {
-    double score = p.mask.data ? p.mask.at(b, h, query)[key] : 0;
+    const int64_t row = block_of(p.query_blocks, query), tail = key - (p.keys - p.tail_keys);
+    const int64_t pair = ((b * p.heads + h) * p.query_blocks.count + row) * p.key_blocks.count + block_of(p.key_blocks, key);
+    if (p.computed && !p.computed[pair]) continue;
+    double score = (p.mask.data ? p.mask.at(b, h, query)[key] : 0) + (tail >= 0 ? p.tail_bias.at(b, h, row)[tail] : 0);
     for (int d = 0; d < p.dim; ++d) score += p.scale * p.q.at(b, h, query)[d] * p.k.at(b, kv_head, key)[d];
     const double weight = std::exp(score);
     total += weight;
@@ -45,6 +54,21 @@ bool path_is_right(int path) {
     p.v = tensor(p.kv_heads, p.keys, p.value_dim), p.lse = tensor(p.heads, p.queries, 1);
     if (rng() % 2) p.mask = tensor(p.heads, p.queries, p.keys);
     p.out = tensor(p.heads, p.queries, p.value_dim);
+    std::vector<int64_t> starts[2] = {{0}, {0}};
+    auto cut = [&](std::vector<int64_t>& at, int64_t tokens) {
+      while (at.back() < tokens) at.push_back(std::min(tokens, at.back() + (trial % 2 ? up_to(kLargestBlock) : kLargestBlock)));
+      at.shrink_to_fit();
+      return Cuts{at.data(), int64_t(at.size()) - 1};
+    };
+    p.query_blocks = cut(starts[0], p.queries), p.key_blocks = cut(starts[1], p.keys);
+    const int64_t pairs = p.batch * p.heads * p.query_blocks.count * p.key_blocks.count;
+    const auto computed = std::make_unique<bool[]>(pairs);
+    if (trial % 3 == 0) {
+      for (int64_t pair = 0; pair < pairs; ++pair) computed[pair] = pair % p.key_blocks.count == 0 || rng() % 2;
+      p.computed = computed.get(), p.skip_below = rng() % 2 * 3.0;
+      p.tail_keys = p.key_blocks.size(p.key_blocks.count - 1);
+      p.tail_bias = tensor(p.heads, p.query_blocks.count, p.tail_keys);
+    }
     if (visualgen_int8_attention(&p, path) != kDone) return false;
     for (int64_t query = p.queries - 1; query >= 0; query -= 3) {
       if (!row_is_right(p, rng() % p.batch, rng() % p.heads, query)) return false;

@@ -135,6 +135,4 @@ def test_clips_meet_their_targets(student, teacher):
     ours = evaluate.score_clips(student.generate, scenes)
     assert min(ours["all_right"], ours["motion_right"]) >= 0.9
     undistilled = evaluate.score_clips(teacher.generate, scenes, **UNGUIDED)
-    assert ours["motion_right"] >= undistilled["motion_right"]
-    if ours["all_right"] < undistilled["all_right"]:
-        pytest.xfail("the student should keep its subject as well as the teacher, and does not yet: see docs/pocket.md")
+    assert all(ours[measure] >= undistilled[measure] for measure in ("all_right", "motion_right"))

@@ -9,9 +9,10 @@ from functools import cache
 import torch
 from torch import Tensor
 
+from visualgen.kernels.blocks import LARGEST_BLOCK, Blocks, cut, starts_of
 from visualgen.kernels.inputs import empty_results
 
-PATHS = ("portable", "neon", "avx2", "avx512")
+PATHS = ("portable", "neon", "avx2", "avxvnni", "avx512", "avx512vnni")
 NOT_FINITE, OUT_OF_MEMORY = 1, 2
 NOT_BUILT = (
     "the INT8 kernel was not built, so attention runs in float32 SDPA at less than half the speed: "
@@ -24,12 +25,18 @@ class View(ctypes.Structure):
     _fields_ = (("data", ctypes.c_void_p), *((name, ctypes.c_int64) for name in ("batch", "head", "row", "column")))
 
 
+class Cuts(ctypes.Structure):
+    _fields_ = (("starts", ctypes.c_void_p), ("count", ctypes.c_int64))
+
+
 class Problem(ctypes.Structure):
     _fields_ = (
-        *((name, View) for name in ("q", "k", "v", "mask", "out", "lse")),
+        *((name, View) for name in ("q", "k", "v", "mask", "out", "lse", "tail_bias")),
+        *((name, Cuts) for name in ("query_blocks", "key_blocks")),
+        ("computed", ctypes.c_void_p),
         *((name, ctypes.c_int64) for name in ("batch", "heads", "kv_heads", "queries", "keys", "dim", "value_dim")),
-        *((name, ctypes.c_int64) for name in ("causal", "smooth_k", "threads")),
-        ("scale", ctypes.c_double),
+        *((name, ctypes.c_int64) for name in ("causal", "smooth_k", "threads", "tail_keys")),
+        *((name, ctypes.c_double) for name in ("scale", "skip_below")),
     )
 
 
@@ -60,19 +67,31 @@ def view(tensor: Tensor | None) -> View:
     return View() if tensor is None else View(tensor.data_ptr(), *tensor.stride())
 
 
-@torch.library.custom_op("visualgen::int8_attention", mutates_args=(), device_types="cpu")
-def run(
-    q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, is_causal: bool, scale: float, smooth_k: bool
+def call(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    bias: Tensor | None,
+    is_causal: bool,
+    scale: float,
+    smooth_k: bool,
+    blocks: Blocks | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """Takes float32 tensors whose shapes `int8_attention` has checked."""
+    """Takes float32 tensors whose shapes have been checked."""
     library = load()
     assert library is not None
     q, k, v = (x if x.stride(3) == 1 else x.contiguous() for x in (q, k, v))
     out, lse = empty_results(q, v)
+    sizes = (blocks.query_sizes, blocks.key_sizes) if blocks else (cut(x.shape[2], LARGEST_BLOCK) for x in (q, k))
+    starts = [starts_of(each) for each in sizes]
+    tail = blocks.tail_bias.contiguous() if blocks and blocks.tail_bias is not None else None
     problem = Problem(
-        *map(view, (q, k, v, bias, out, lse[..., None])),
+        *map(view, (q, k, v, bias, out, lse[..., None], tail)),
+        *(Cuts(each.data_ptr(), len(each) - 1) for each in starts),
+        blocks.computed.data_ptr() if blocks else None,
         *(q.shape[0], q.shape[1], k.shape[1], q.shape[2], k.shape[2], q.shape[3], v.shape[3]),
-        *(is_causal, smooth_k, torch.get_num_threads(), scale),
+        *(is_causal, smooth_k, torch.get_num_threads(), 0 if tail is None else tail.shape[3]),
+        *(scale, blocks.skip_below if blocks else 0),
     )
     status = library.visualgen_int8_attention(ctypes.byref(problem), PATHS.index(instruction_set()))
     if status == OUT_OF_MEMORY:
@@ -81,6 +100,13 @@ def run(
         out.fill_(math.nan)
         lse.fill_(math.nan)
     return out, lse
+
+
+@torch.library.custom_op("visualgen::int8_attention", mutates_args=(), device_types="cpu")
+def run(
+    q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, is_causal: bool, scale: float, smooth_k: bool
+) -> tuple[Tensor, Tensor]:
+    return call(q, k, v, bias, is_causal, scale, smooth_k)
 
 
 @run.register_fake

@@ -7,7 +7,21 @@
 #include <sys/auxv.h>
 #endif
 
+#if defined(HAS_VNNI_PATHS)
+#include <cpuid.h>
+
+static bool has_avx_vnni() {  // clang's __builtin_cpu_supports does not know it
+  unsigned a, b, c, d;
+  static const bool found = __get_cpuid_count(7, 1, &a, &b, &c, &d) && (a >> 4 & 1);  // cpuid is slow in a VM
+  return found;
+}
+#endif
+
 extern "C" int visualgen_can_take(int path) {
+#if defined(HAS_VNNI_PATHS)
+  if (path == kAvx512Vnni) return visualgen_can_take(kAvx512) && __builtin_cpu_supports("avx512vnni");
+  if (path == kAvxVnni) return visualgen_can_take(kAvx2) && has_avx_vnni();
+#endif
 #if defined(__x86_64__)
   if (path == kAvx512) return __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq");
   if (path == kAvx2) return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
@@ -22,6 +36,10 @@ extern "C" int visualgen_can_take(int path) {
 // `path` is one that this CPU can take.
 extern "C" int visualgen_int8_attention(const Problem* problem, [[maybe_unused]] int path) {
   try {
+#if defined(HAS_VNNI_PATHS)
+    if (path == kAvx512Vnni) return attend_avx512vnni(*problem);
+    if (path == kAvxVnni) return attend_avxvnni(*problem);
+#endif
 #if defined(__x86_64__)
     if (path == kAvx512) return attend_avx512(*problem);
     if (path == kAvx2) return attend_avx2(*problem);

@@ -15,10 +15,10 @@
 
 namespace {
 
-// One instruction multiplies a quad and adds it in 32 bits. The codes are the same as on x86, and so are the sums.
+// One instruction multiplies a quad and adds it in 32 bits.
 using Sums = Ints;
+constexpr int kLargestPositive = 127;  // both sides are read as signed bytes
 
-// The positive codes stay under 128, so they read the same as signed bytes.
 inline Sums add_products(Sums sums, Quads positive, Quads any) {
   return (Sums)vdotq_s32((int32x4_t)sums, (int8x16_t)positive, (int8x16_t)any);
 }

@@ -5,6 +5,7 @@
 namespace {
 
 using Sums = Pairs;
+constexpr int kLargestPositive = 127;
 using Shorts = int16_t __attribute__((vector_size(32)));
 
 inline Sums add_products(Sums sums, Quads positive, Quads any) {

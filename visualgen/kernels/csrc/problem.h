@@ -10,18 +10,36 @@ struct View {
   float* at(int64_t b, int64_t h, int64_t r) const { return data + b * batch + h * head + r * row; }
 };
 
+constexpr int kLargestBlock = 128;
+
+// Consecutive tokens, cut into blocks of 1 to kLargestBlock.
+struct Cuts {
+  const int64_t* starts;  // count + 1 of them
+  int64_t count;
+
+  int size(int64_t block) const { return starts[block + 1] - starts[block]; }
+};
+
 struct Problem {
-  View q, k, v;  // columns are adjacent
-  View mask;     // added to the scores; data is null if there is none
+  View q, k, v;    // columns are adjacent
+  View mask;       // added to the scores; data is null if there is none
   View out, lse;
+  View tail_bias;  // added to the last tail_keys keys, which begin a block; it has a row for each block of queries
+  Cuts query_blocks, key_blocks;
+  bool* computed;  // (batch, head, query block, key block): which pairs to compute, or null for all
   int64_t batch, heads, kv_heads, queries, keys, dim, value_dim;
-  int64_t causal, smooth_k, threads;
+  int64_t causal, smooth_k, threads, tail_keys;
   double scale;
+  double skip_below;  // if positive, a pair whose weights are all under this share of their rows' peaks leaves `computed`
 };
 
 enum Status : int { kDone = 0, kNotFinite = 1, kOutOfMemory = 2 };
 
-enum Path : int { kPortable, kNeon, kAvx2, kAvx512, kPaths };
+enum Path : int { kPortable, kNeon, kAvx2, kAvxVnni, kAvx512, kAvx512Vnni, kPaths };
+
+#if defined(__x86_64__) && (__GNUC__ >= 11 || __clang_major__ >= 14)
+#define HAS_VNNI_PATHS
+#endif
 
 // Apple's compiler has the dot product on already. Elsewhere it is switched on for one file, which old clangs cannot do.
 #if defined(__aarch64__) && (defined(__ARM_FEATURE_DOTPROD) || (defined(__linux__) && !(__clang__ && __clang_major__ < 16)))
@@ -31,4 +49,6 @@ enum Path : int { kPortable, kNeon, kAvx2, kAvx512, kPaths };
 Status attend_portable(const Problem& problem);
 Status attend_neon(const Problem& problem);
 Status attend_avx2(const Problem& problem);
+Status attend_avxvnni(const Problem& problem);
 Status attend_avx512(const Problem& problem);
+Status attend_avx512vnni(const Problem& problem);

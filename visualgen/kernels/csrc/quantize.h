@@ -1,16 +1,18 @@
-// Turning float32 into 8-bit codes whose dot products fit in 16 bits.
+// Turning float32 into 8-bit codes.
 //
 // A "line" is one side of a dot product: a query or a key along its channels, or a row of P or a
 // channel of V along the keys. Lines lie side by side, one to a lane, so nothing ever sums
 // across lanes. Four consecutive terms of a line make a quad.
 //
-// Summing in 16 bits is what makes the kernel fast. Terms 0 and 1 of each quad go to one sum, and
-// terms 2 and 3 to another; a run of terms puts at most 64 in each. If those codes have an L2 norm
-// of at most 181 on both sides, Cauchy-Schwarz keeps the sum within 181^2 < 2^15, and wrapping on
-// the way there does no harm.
+// Without a dot-product instruction, summing in 16 bits is what makes the kernel fast. Terms 0 and 1
+// of each quad go to one sum, and terms 2 and 3 to another; a run of terms puts at most 64 in each.
+// If those codes have an L2 norm of at most 181 on both sides, Cauchy-Schwarz keeps the sum within
+// 181^2 < 2^15, and wrapping on the way there does no harm. Sums of 32 bits need no such limit.
+constexpr bool kShortSums = std::is_same_v<Sums, Pairs>;
+constexpr int kMaxDim = 256;
 
 // A shorter run leaves room for larger codes. Scores need that most, as softmax magnifies their error.
-constexpr int kScoreQuads = 16, kValueQuads = 32;  // the length of a run, in each product
+constexpr int kScoreQuads = kShortSums ? 16 : kMaxDim / 4, kValueQuads = kLargestBlock / 4;  // the length of a run, in each product
 constexpr float kNormLimit = 176.9f;    // rounding 64 terms adds at most sqrt(64) / 2 = 4
 constexpr float kRounder = 12582912.f;  // adding 1.5 x 2^23 leaves the nearest integer in the low bits
 
@@ -21,6 +23,7 @@ inline Floats to_floats(Sums sums) { return __builtin_convertvector(widen(sums),
 
 // What to multiply a line by, given that its largest term is 1 and its worst sum of squares.
 inline Floats gain_for(Floats squares, float largest_code) {
+  if (!kShortSums) return splat(largest_code);
   Floats needed = maximum(squares * (1 / (kNormLimit * kNormLimit)), splat(1 / (largest_code * largest_code)));
   for (int lane = 0; lane < kLanes; ++lane) needed[lane] = __builtin_sqrtf(needed[lane]);
   return 1 / needed;
