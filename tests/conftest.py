@@ -5,7 +5,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import visualgen as vg
-from tests.helpers import INT8
+from tests.helpers import INT8, edit_json
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -47,3 +47,37 @@ def student_server():
 def teacher_server():
     with vg.serve("pocket") as server:
         yield server
+
+
+VARIANTS = {
+    "base": {"sound_gen": True, "sound_dim": 8, "action_gen": True, "action_dim": 4},
+    "distilled": {},
+    "edge": {"hidden_act": "relu2", "qk_norm_for_text": False, "use_und_k_norm_for_gen": True, "attention_bias": True},
+}
+
+
+@pytest.fixture(scope="session")
+def published(tmp_path_factory):
+    """Narrow random models, stored and shaped as NVIDIA's: bf16 shards, a 16x VAE, 48 channels, 2x2 patches."""
+    from visualgen.pocket.random_model import save_random_model
+
+    sizes = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 3}
+    sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2, "max_shard_size": "300KB"}
+    folders = {
+        name: save_random_model(tmp_path_factory.mktemp(name), distilled=name == "distilled", **sizes, **options)
+        for name, options in VARIANTS.items()
+    }
+    edit_json(
+        folders["base"] / "scheduler/scheduler_config.json", use_karras_sigmas=True, sigma_max=200, sigma_min=0.147
+    )
+    edit_json(folders["edge"] / "model_index.json", use_native_flow_schedule=True)
+    return folders
+
+
+@pytest.fixture(scope="session")
+def family(tmp_path_factory):
+    """A small random checkpoint of another family, by name."""
+    from tests.families import save_family
+
+    root = tmp_path_factory.mktemp("families")
+    return lambda name: root / name if (root / name).exists() else save_family(root / name)

@@ -4,6 +4,7 @@ import shutil
 import socket
 import subprocess
 import sys
+from datetime import datetime
 from pathlib import Path
 
 import pytest
@@ -22,7 +23,13 @@ def test_both_copied_forms_give_the_playgrounds_clip_whatever_the_text(student_s
     name = 'a "frame"; it\'s $(one).png'
     shutil.copy(FIRST_FRAME, tmp_path / name)
     playground = Playground(vg.Client(student_server.url), '@the car; it\'s "$(jumping)" `<b>`\\ \xe9')
-    file = {"name": name, "type": "image/png", "size": 0, "content": FIRST_FRAME.read_bytes(), "last_modified": 0}
+    file = {
+        "name": name,
+        "type": "image/png",
+        "size": 0,
+        "content": FIRST_FRAME.read_bytes(),
+        "last_modified": datetime.now(),
+    }
     playground.upload.value, playground.seed.value = (file,), 3
     playground.generate.click()
     wanted = playground.wait().data

@@ -33,5 +33,9 @@ class OutOfMemoryError(GenerationError):
     """The same request may work when more memory is free, so a server answers 503."""
 
 
+class WorkerLostError(GenerationError):
+    """A process that holds the model died, or met an error after which every later call would fail too."""
+
+
 class ServerError(VisualGenError, RuntimeError):
     """A server could not be started or reached."""

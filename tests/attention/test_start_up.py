@@ -10,11 +10,12 @@ import torch
 import visualgen as vg
 from tests.helpers import IMAGE, INT8
 from visualgen.attention import select
-from visualgen.attention.self_test import Heads, self_test
+from visualgen.attention.self_test import self_test
+from visualgen.checkpoint.family import Heads
 from visualgen.kernels import int8
 from visualgen.kernels.arithmetic import SAMPLES, Arithmetic
 from visualgen.kernels.dense import dense_attention
-from visualgen.models.cosmos3.vae import psnr
+from visualgen.models.vae import psnr
 from visualgen.pocket import evaluate
 from visualgen.tune.candidates import every_recipe
 

@@ -105,7 +105,7 @@ def test_the_weights_counted_from_json_are_those_that_load(config):
     ("name", "content", "flags", "code", "message"),
     [
         ("a.yaml", "attention_config: {backnd: FA4}", [], 1, "did you mean 'backend'"),
-        ("a.yml", "cache_config: {cache_backend: teacache}", [], 1, "not built yet"),
+        ("a.yml", "quant_config: {quant_algo: W4A16}", [], 1, "is not built"),
         ("a.json", '{"cache_config": 7}', [], 1, "cache_config: "),
         ("a.yaml", "compilation_config: {resolutions: [[60, 96]]}", ["--model", "pocket"], 1, "try 96x56 or 96x64"),
         ("a.json", '{"a": 1, "a": 2}', [], 1, "appears twice"),

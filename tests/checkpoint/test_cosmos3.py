@@ -6,7 +6,7 @@ import pytest
 
 import visualgen as vg
 from tests.helpers import IMAGE, copy_model, edit_json
-from visualgen.checkpoint.cosmos3 import open_checkpoint
+from visualgen.checkpoint.reader import open_checkpoint
 
 SCHEDULER = "scheduler/scheduler_config.json"
 
@@ -14,7 +14,7 @@ SCHEDULER = "scheduler/scheduler_config.json"
 def test_the_student_is_declared_as_nvidias():
     checkpoint = open_checkpoint("pocket-4step")
     assert checkpoint.sigmas == (1.0, 0.9375, 0.8333333333333334, 0.625)
-    assert checkpoint.use_system_prompt and checkpoint.scheduler["fixed_step_requires_explicit_sigmas"]
+    assert checkpoint.use_system_prompt and checkpoint.files.scheduler["fixed_step_requires_explicit_sigmas"]
     assert not open_checkpoint("pocket").distilled
 
 
@@ -38,7 +38,6 @@ def test_the_system_prompt_is_off_unless_declared(tmp_path):
         (SCHEDULER, {"shift": 3.0}, "shift would move"),
         (SCHEDULER, {"use_karras_sigmas": True}, "use_karras_sigmas would move"),
         ("transformer/config.json", {"hidden_act": "relu2"}, "distilled Cosmos3-Edge"),
-        ("transformer/config.json", {"quantization_config": {"quant_algo": "FP8"}}, "not built yet"),
         ("model_index.json", {"_class_name": "WanPipeline", "transformer": ...}, "only Cosmos3"),
         ("visualgen.json", {"format": 2}, "format"),
     ],
@@ -75,7 +74,13 @@ def test_a_hub_model_is_checked_before_its_weights_are_fetched_at_the_same_commi
     with vg.VisualGen("team/model", {"revision": "v2"}) as engine:
         receipt = engine.generate("a car", vg.VisualGenParams(extra_params=IMAGE)).receipt
     assert revisions == [None, "v2", "c0ffee"]
-    assert receipt["model"] == {"name": "team/model", "revision": "c0ffee", "distilled": True}
+    assert receipt["model"] == {
+        "name": "team/model",
+        "revision": "c0ffee",
+        "fingerprint": "c0ffee",
+        "distilled": True,
+        "family": "Cosmos3",
+    }
 
 
 def test_a_hub_failure_names_both_readings(monkeypatch):

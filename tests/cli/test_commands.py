@@ -65,6 +65,8 @@ def test_the_suffix_picks_an_image_and_warnings_are_printed(student_server, tmp_
 
 def test_bench_reports_its_machine_and_accuracy():
     report = json.loads(
-        run_cli("bench", "--tokens", 256, "--head-size", 64, "--threads", 1, "--repeats", 1, "--json").stdout
+        run_cli(
+            "bench", "--only", "kernel", "--tokens", 256, "--head-size", 64, "--threads", 1, "--repeats", 1, "--json"
+        ).stdout
     )
     assert report["machine"]["threads"] == 1 and report["attention"][0]["cosine"] >= 0.9995

@@ -7,7 +7,8 @@ import visualgen as vg
 from tests.helpers import INT8
 from visualgen.config import AttentionConfig, QuantConfig, SolAttentionConfig, TeaCacheConfig
 from visualgen.config.args import load_config
-from visualgen.config.support import idle_keys, refuse_unbuilt
+from visualgen.config.quantization import Scheme, asked_scheme
+from visualgen.config.support import idle_keys, refuse_unsupported
 
 SAGE = "quant_attention_config: {qk_dtype: int8, q_block_size: 1, k_block_size: 16, v_block_size: 1}"
 
@@ -81,33 +82,41 @@ def test_errors_name_the_path_and_the_way_out(text, message):
 @pytest.mark.parametrize(
     ("text", "key"),
     [
+        ("cache_config: {cache_backend: cache_dit, Fn_compute_blocks: 0}", "cache_config.Fn_compute_blocks"),
+        ("cache_config: {cache_backend: cache_dit, scm_steps_mask_policy: x}", "cache_config.scm_steps_mask_policy"),
+        ("quant_config: {quant_algo: W4A16_AWQ}", "quant_config.quant_algo"),
+        ("quant_config: {quant_algo: FP8, ignor: [a]}", "quant_config.ignor"),
+        ("quant_config: {quant_algo: FP8, ignore: proj_out}", "quant_config.ignore"),
+        ("quant_config: {quant_algo: FP8, ignore: ['re:(']}", "quant_config.ignore"),
+        ("quant_config: {quant_algo: FP8, dynamic: 'no'}", "quant_config.dynamic"),
+        ("quant_config: {quant_algo: NVFP4, group_size: 32}", "quant_config.group_size"),
+        ("quant_config: {quant_algo: FP8, kv_cache_quant_algo: FP8}", "quant_config.kv_cache_quant_algo"),
+        ("quant_config: {quant_algo: FP8, config_groups: {a: {}, b: {}}}", "quant_config.config_groups"),
+        ("quant_config: {ignore: [a]}", "quant_config.ignore"),
+        ("vae_config: {quant_conv_config: {quant_algo: FP8}}", "vae_config.quant_conv_config.quant_algo"),
+        ("vae_config: {quant_conv_config: {quant_algo: NVFP4, dynamic: false}}", "vae_config.quant_conv_config"),
         (
-            f"attention_config: {{backend: TRTLLM, {SAGE}, sparse_attention_config: {{algorithm: vsa}}}}",
-            "attention_config.sparse_attention_config",
+            "{parallel_config: {tp_size: 2}, torch_compile_config: {enable: true, enable_fullgraph: true}}",
+            "torch_compile_config.enable_fullgraph",
         ),
-        ("cache_config: {cache_backend: cache_dit}", "cache_config"),
-        ("quant_config: {quant_algo: FP8}", "quant_config"),
-        ("vae_config: {quant_conv_config: {quant_algo: NVFP4}}", "vae_config.quant_conv_config"),
-        ("runtime_lora_config: {path: a}", "runtime_lora_config"),
-        ("parallel_config: {ulysses_size: 2}", "parallel_config.ulysses_size"),
-        ("parallel_config: {attn2d_size: [2, 1]}", "parallel_config.attn2d_size"),
-        ("cpu_offload_config: {enable: true}", "cpu_offload_config.enable"),
-        ("torch_compile_config: {enable: true}", "torch_compile_config.enable"),
-        ("enable_layerwise_nvtx_marker: true", "enable_layerwise_nvtx_marker"),
-        ("pipeline_config: {workflow: a}", "pipeline_config.workflow"),
+        (
+            "{parallel_config: {ring_size: 2}, "
+            "attention_config: {backend: TRTLLM, sparse_attention_config: {algorithm: skip_softmax}}}",
+            "attention_config",
+        ),
     ],
 )
-def test_what_is_not_built_is_refused_by_name(text, key):
+def test_what_cannot_work_is_refused_by_name(text, key):
     with pytest.raises(vg.ConfigError, match=f"^{key}: "):
-        refuse_unbuilt(parse(text))
+        refuse_unsupported(parse(text))
 
 
 def test_refusals_and_notes_depend_on_the_device():
     for args in (load_config(INT8), parse("cuda_graph_config: {enable: true}")):
-        refuse_unbuilt(args, "cpu")
+        refuse_unsupported(args, "cpu")
         assert "idle" in next(idle_keys(args, "cpu"))
-    with pytest.raises(vg.ConfigError, match="not built yet"):
-        refuse_unbuilt(args, "cuda")
+    with pytest.raises(vg.ConfigError, match="graphs cannot be combined with several ranks"):
+        refuse_unsupported(parse("{cuda_graph_config: {enable: true}, parallel_config: {tp_size: 2}}"), "cuda")
     assert not list(idle_keys(load_config(INT8), "cpu", emulate=True))
     assert "emulate is idle" in next(idle_keys(vg.VisualGenArgs(), "cpu", emulate=True))
 
@@ -126,8 +135,8 @@ def test_objects_survive_loading_and_later_edits_count():
     args = vg.VisualGenArgs(cache_config=TeaCacheConfig(), attention_config=sparse)
     args.compilation_config.skip_warmup = True
     assert load_config(args).model_dump() == args.model_dump()
-    with pytest.raises(vg.ConfigError, match="quant_config: not built"):
-        refuse_unbuilt(load_config(vg.VisualGenArgs(quant_config=QuantConfig(quant_algo="FP8"))))
+    typed = load_config(vg.VisualGenArgs(quant_config=QuantConfig(quant_algo="FP8", exclude_modules=["a"])))
+    assert asked_scheme(typed.quant_config) == Scheme("FP8", ("a",))
 
 
 def test_files(tmp_path):

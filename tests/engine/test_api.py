@@ -12,7 +12,7 @@ import visualgen as vg
 from tests.helpers import FIRST_FRAME, IMAGE, INT8, copy_model, edit_json, file_bytes
 from visualgen.kernels import library
 from visualgen.media.video import decode_video
-from visualgen.models.cosmos3.vae import psnr
+from visualgen.models.vae import psnr
 
 FRAME = vg.MediaRef(FIRST_FRAME, "path")
 STILL, CLIP = vg.VisualGenParams(seed=0, extra_params=IMAGE), vg.VisualGenParams(seed=0, image_reference=FRAME)
@@ -124,7 +124,7 @@ def test_nan_is_an_error_that_names_the_step(config):
 def test_weights_that_cannot_fit_are_refused_before_they_are_read(tmp_path):
     folder = copy_model("pocket", tmp_path)
     edit_json(folder / "transformer/config.json", hidden_size=10**6)
-    with pytest.raises(vg.CheckpointError, match=r"take \d+ GB as torch\.\w+, but the device"):
+    with pytest.raises(vg.CheckpointError, match=r"take \d+ GB, but the device"):
         vg.VisualGen(folder)
 
 

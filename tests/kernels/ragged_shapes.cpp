@@ -11,6 +11,7 @@
 
 extern "C" int visualgen_can_take(int path);
 extern "C" int visualgen_int8_attention(const Problem* problem, int path);
+extern "C" int visualgen_int8_linear(const Linear* problem, int path);
 
 int64_t block_of(const Cuts& cuts, int64_t token) {
   return std::upper_bound(cuts.starts, cuts.starts + cuts.count, token) - cuts.starts - 1;
@@ -79,10 +80,29 @@ bool path_is_right(int path) {
   return true;
 }
 
+bool linear_is_right(int path) {
+  std::mt19937 rng(0);
+  for (int trial = 0; trial < 12; ++trial) {
+    const int64_t tokens = 1 + rng() % 150, inputs = kRun * (1 + rng() % 3), outputs = 16 * (1 + rng() % 10);
+    std::vector<float> x(tokens * inputs), scales(outputs, 0.01f), bias(outputs, 1), out(tokens * outputs);
+    std::vector<int8_t> codes(outputs * inputs);
+    for (float& value : x) value = trial ? int(rng() % 2001) / 1000.f - 1 : 1;
+    for (int8_t& code : codes) code = trial ? int(rng() % 63) - 31 : 31;  // the first trial is the largest sum allowed
+    const Linear p = {x.data(), codes.data(), scales.data(), bias.data(), out.data(), tokens, inputs, outputs, 2};
+    if (visualgen_int8_linear(&p, path) != kDone) return false;
+    for (int64_t cell = 0; cell < tokens * outputs; cell += 7) {
+      double wanted = 1;
+      for (int64_t i = 0; i < inputs; ++i) wanted += 0.01 * x[cell / outputs * inputs + i] * codes[cell % outputs * inputs + i];
+      if (std::fabs(out[cell] - wanted) > 0.1 + 0.02 * std::fabs(wanted)) return false;
+    }
+  }
+  return true;
+}
+
 int main() {
   for (int path = 0; path < kPaths; ++path) {
     if (!visualgen_can_take(path)) continue;
-    if (!path_is_right(path)) return 1;
+    if (!path_is_right(path) || !linear_is_right(path)) return 1;
     std::printf("%d\n", path);
   }
 }

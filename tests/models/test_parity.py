@@ -11,9 +11,9 @@ from PIL import Image
 
 import visualgen as vg
 from tests.helpers import FIRST_FRAME, file_bytes
-from visualgen.checkpoint.cosmos3 import open_checkpoint
-from visualgen.kernels.dense import dense_attention
+from visualgen.checkpoint.reader import open_checkpoint
 from visualgen.models.cosmos3.pipeline import Cosmos3Pipeline
+from visualgen.models.pipeline import Setup
 from visualgen.request.receipt import blank_receipt
 from visualgen.request.resolve import resolve
 
@@ -43,7 +43,10 @@ def make_plan(folder, task, **changes):
         seed=3,
         negative_prompt="blue",
         image_reference=vg.MediaRef(image, "bytes") if task == "image-to-video" else None,
-        extra_params={"output_type": task.rpartition("-")[2], "flow_shift": checkpoint.scheduler.get("flow_shift")},
+        extra_params={
+            "output_type": task.rpartition("-")[2],
+            "flow_shift": checkpoint.files.scheduler.get("flow_shift"),
+        },
         **({} if checkpoint.distilled else {"num_inference_steps": 6, "guidance_scale": 2.5}),
     )
     plan = resolve("a red car moves right at sunset", params, checkpoint)
@@ -52,10 +55,7 @@ def make_plan(folder, task, **changes):
 
 def ours(folder, plan, dtype=torch.float32):
     return (
-        Cosmos3Pipeline(open_checkpoint(folder), "cpu", dtype, dense_attention)
-        .generate(plan, blank_receipt())
-        .numpy()
-        .astype(int)
+        Cosmos3Pipeline(Setup(open_checkpoint(folder), dtype=dtype)).generate(plan, blank_receipt()).numpy().astype(int)
     )
 
 
@@ -92,12 +92,15 @@ def test_the_comparison_would_notice_a_wrong_prompt_or_rate(published, model):
         assert abs(ours(published[model], dataclasses.replace(plan, **change)) - wanted).max() > 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("task", ["text-to-image", "image-to-video"])
 @pytest.mark.parametrize("model", ["pocket", "pocket-4step", "base", "distilled"])
 def test_bf16_is_as_close_to_float32_as_stocks(published, model, task):
     folder = published.get(model) or vg.checkpoint_path(model)
     errors = []
-    for seed in range(4):  # rounding can nudge a whole subject, so one seed says little
+    for seed in range(
+        32 if (model, task) == ("pocket-4step", "text-to-image") else 4
+    ):  # rounding can nudge a whole subject, so one seed says little
         plan = make_plan(folder, task, seed=seed, **({"num_frames": 5} if task == "image-to-video" else {}))
         exact = stock(folder, plan)
         errors.append([abs(run(folder, plan, torch.bfloat16) - exact).mean() for run in (ours, stock)])

@@ -6,7 +6,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 import visualgen as vg
-from visualgen.checkpoint.cosmos3 import open_checkpoint
+from visualgen.checkpoint.reader import open_checkpoint
 from visualgen.models.cosmos3.text import tokenize
 from visualgen.request.resolve import resolve
 

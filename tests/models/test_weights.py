@@ -6,12 +6,16 @@ from safetensors.torch import load_file, save_file
 
 import visualgen as vg
 from tests.helpers import copy_model, edit_json
-from visualgen.checkpoint.cosmos3 import open_checkpoint
-from visualgen.models.cosmos3.weights import SINGLE_FILE, empty_transformer, load_transformer
+from visualgen.checkpoint.reader import open_checkpoint
+from visualgen.models.cosmos3.pipeline import Cosmos3Pipeline
+from visualgen.models.cosmos3.transformer import Cosmos3Transformer
+from visualgen.models.cosmos3.weights import empty_stock
+from visualgen.models.pipeline import Setup
+from visualgen.models.shards import SINGLE_FILE
 
 
 def load(folder, dtype=torch.float32):
-    return load_transformer(folder / "transformer", open_checkpoint(folder).transformer, "cpu", dtype)
+    return Cosmos3Pipeline(Setup(open_checkpoint(folder), dtype=dtype)).transformer
 
 
 def test_shards_load_without_the_unused_heads_and_the_small_layers_stay_float32(published):
@@ -25,7 +29,7 @@ def test_shards_load_without_the_unused_heads_and_the_small_layers_stay_float32(
 
 
 def test_a_model_the_size_of_super_is_built_without_memory():
-    model = empty_transformer(
+    stock = empty_stock(
         {
             "hidden_size": 5120,
             "intermediate_size": 25600,
@@ -34,6 +38,7 @@ def test_a_model_the_size_of_super_is_built_without_memory():
             "use_moe": True,
         }
     )
+    model = Cosmos3Transformer(stock)
     assert all(weight.is_meta for weight in model.parameters())
     assert 2 * sum(weight.numel() for weight in model.parameters()) > 120e9
 

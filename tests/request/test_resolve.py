@@ -8,7 +8,7 @@ import pytest
 
 import visualgen as vg
 from tests.helpers import FIRST_FRAME, IMAGE, copy_model, edit_json, file_bytes
-from visualgen.checkpoint.cosmos3 import open_checkpoint
+from visualgen.checkpoint.reader import open_checkpoint
 from visualgen.request.prompts import default_negative_prompt, read_prompt, system_prompt
 from visualgen.request.resolve import resolve
 
@@ -47,7 +47,7 @@ def plan(models):
 )
 def test_upstreams_defaults(plan, model, extras, wanted):
     got = plan(model, extra_params=extras)
-    assert dataclasses.astuple(got)[3:11] == wanted
+    assert dataclasses.astuple(got)[3:6] + dataclasses.astuple(got)[7:12] == wanted
     assert got.max_sequence_length == 4096 and not got.warnings
 
 

@@ -10,7 +10,7 @@ from tests.kernels.oracle import draw, exact, l1
 from visualgen.cli import app
 from visualgen.config.gpus import find_gpu
 from visualgen.kernels import int8, library
-from visualgen.models.cosmos3.vae import psnr
+from visualgen.models.vae import psnr
 from visualgen.tune.candidates import find_candidates
 from visualgen.tune.probe import Probe
 from visualgen.tune.report import Result, Trials, choose

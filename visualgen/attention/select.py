@@ -9,24 +9,38 @@ from typing import Any
 import torch
 from torch.nn.attention import SDPBackend
 
+from visualgen.attention.sparse.layout import Sizes
+from visualgen.attention.sparse.method import Sparsity
 from visualgen.config import AttentionConfig
-from visualgen.config.attention import HOPPER_RECIPE
+from visualgen.config.attention import HOPPER_RECIPE, Sparse
 from visualgen.errors import ConfigError
 from visualgen.kernels import int8, library
-from visualgen.kernels.arithmetic import Arithmetic
+from visualgen.kernels.arithmetic import WIDE, Arithmetic
 from visualgen.kernels.dense import attention_on, dense_attention
 from visualgen.kernels.gpu import targets
 from visualgen.kernels.reference import emulated_attention
 
+Attention = Callable[..., Any]
 TO_EMULATE = "--emulate (emulate=True in Python) shows its quality, slowly"
+SLOW_SPARSITY = (
+    "without a recipe, sparse attention runs as its reference here, which shows its quality but skips no work: "
+    f"add the quant_attention_config {HOPPER_RECIPE}"
+)
 
 
 @dataclass(frozen=True)
 class Kernel:
     name: str  # as the receipt gives it
-    run: Callable[..., Any]  # takes `attend`'s tensors and options
+    run: Attention  # takes `attend`'s tensors and options
     how: Arithmetic | None = None  # the recipe, if it rounds anything
     fallback: str = ""  # how it falls short of what the config asked for
+    in_blocks: Callable[..., Any] | None = None  # `run`, for sparse methods, if that takes no blocks itself
+
+    def sparsity(self, config: Sparse, dense_layers: frozenset[int] = frozenset()) -> Sparsity:
+        # A GPU votes on one of its own tiles at a time, and emulation follows it.
+        keys = self.how.key_tile if self.how and not self.name.startswith("int8-cpu") else 128
+        queries = 64 if self.how == WIDE else 128
+        return Sparsity(config, self.in_blocks or self.run, Sizes(tile=(queries, keys)), dense_layers)
 
 
 def arithmetic_of(config: AttentionConfig) -> Arithmetic | None:
@@ -49,8 +63,9 @@ def on_cpu(how: Arithmetic, head_size: int) -> Kernel:
     if head_size > int8.MAX_HEAD_SIZE:
         raise ConfigError(f"the INT8 kernel takes head sizes up to {int8.MAX_HEAD_SIZE}, not {head_size}; {TO_EMULATE}")
     if instructions := library.instruction_set():
-        run = partial(int8.int8_attention, smooth_k=how.smooth_k)
-        return Kernel(f"int8-cpu-{instructions}", run, how, library.SLOW_PATH if instructions == "portable" else "")
+        run, in_blocks = (partial(each, smooth_k=how.smooth_k) for each in (int8.int8_attention, int8.in_blocks))
+        slow = library.SLOW_PATH if instructions == "portable" else ""
+        return Kernel(f"int8-cpu-{instructions}", run, how, slow, in_blocks)
     return Kernel("sdpa", dense_attention, None, library.NOT_BUILT)
 
 
@@ -71,9 +86,12 @@ def on_gpu(how: Arithmetic, sm: int, head_size: int) -> Kernel:
 
 
 def select_kernel(config: AttentionConfig, device: torch.device | str, head_size: int, emulate: bool = False) -> Kernel:
-    if sparse := config.sparse_attention_config:
-        raise ConfigError(f"attention_config.sparse_attention_config: not built yet: {sparse.algorithm} attention")
     how, on_cuda = arithmetic_of(config), torch.device(device).type == "cuda"
+    if how is None and config.sparse_attention_config:
+        if on_cuda and not emulate:
+            wide = on_gpu(WIDE, targets.sm_of(device), head_size)
+            return Kernel(wide.name, dense_attention, wide.how, in_blocks=wide.run)
+        return Kernel("sdpa", dense_attention, fallback=SLOW_SPARSITY)
     if how is None:
         if config.backend == "CUDNN" and on_cuda:
             return Kernel("sdpa-cudnn", partial(attention_on, SDPBackend.CUDNN_ATTENTION))

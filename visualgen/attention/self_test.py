@@ -1,12 +1,15 @@
 """Before a kernel makes any clip, it must agree with dense attention on this device and in the model's layout."""
 
 import logging
-from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from visualgen.attention.select import Kernel
+from visualgen.checkpoint.family import Heads
 from visualgen.errors import ConfigError
+from visualgen.kernels.blocks import Blocks, cut
+from visualgen.kernels.dense import dense_attention
 from visualgen.kernels.measure import Error, Shape, draw, exact_attention, find_error, most_error
 
 log = logging.getLogger(__name__)
@@ -15,19 +18,24 @@ log = logging.getLogger(__name__)
 QUERIES, KEYS = 333, 359
 
 
-class Heads(NamedTuple):
-    size: int
-    queries: int
-    key_values: int
+def on_ragged_blocks(kernel: Kernel, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+    """Two pairs of blocks in every three, by the kernel and by the reference."""
+    rows, columns = cut(QUERIES, 50), cut(KEYS, 30)
+    pattern = (torch.arange(len(rows))[:, None] + torch.arange(len(columns))) % 3 > 0
+    blocks = Blocks(rows, columns, pattern.to(q.device).expand(*q.shape[:2], -1, -1).contiguous())
+    got = (kernel.in_blocks or kernel.run)(q, k, v, blocks=blocks)
+    return got, dense_attention(q.double(), k.double(), v.double(), blocks=blocks)
 
 
-def self_test(kernel: Kernel, heads: Heads, device: str, dtype: torch.dtype) -> Error:
+def self_test(kernel: Kernel, heads: Heads, device: str, dtype: torch.dtype, sparse: bool = False) -> Error:
     q, k, v = draw("gaussian", Shape(QUERIES, KEYS, *heads), device, dtype)
     k, v = k.contiguous(), v.contiguous()  # as the model leaves them, when it puts the prompt in front
     where = f"{heads.queries} heads and {heads.key_values} KV heads of size {heads.size}, {dtype} on {device}"
     try:
         with torch.no_grad():
             error = find_error(kernel.run(q, k, v), exact_attention(q, k, v))
+            if sparse and error.relative_l1 <= most_error(kernel.how):
+                error = find_error(*on_ragged_blocks(kernel, q, k, v))
     except Exception as cause:  # Triton's compiler has errors of its own
         raise ConfigError(f"the attention kernel {kernel.name} failed its self-test ({where}): {cause}") from cause
     if not error.relative_l1 <= most_error(kernel.how):

@@ -4,22 +4,24 @@ import shlex
 from pathlib import Path
 
 from visualgen.check import upstream
+from visualgen.check.model import check_memory
 from visualgen.check.report import Section
-from visualgen.checkpoint.cosmos3 import Checkpoint, open_checkpoint
-from visualgen.checkpoint.memory import DEFAULTS
+from visualgen.checkpoint.families.cosmos3 import DEFAULTS
+from visualgen.checkpoint.profile import Shape
+from visualgen.checkpoint.reader import Checkpoint, open_checkpoint
 from visualgen.config import VisualGenArgs
 from visualgen.config.gpus import Gpu
-from visualgen.config.support import idle_keys, refuse_unbuilt
+from visualgen.config.support import idle_keys, refuse_unsupported
 from visualgen.errors import CheckpointError, ConfigError
 from visualgen.files import MAX_TEXT_BYTES, find_encoding, parse_yaml, read_bytes, read_text
-from visualgen.request.service import idle_model_keys
+from visualgen.request.compatibility import idle_model_keys, refuse_incompatible
 from visualgen.request.warm_up import plan_warm_up
 
 
 def check_upstream(section: Section, path: Path, args: VisualGenArgs, checkpoint: Checkpoint | None, gpu: Gpu) -> None:
     if not checkpoint:
         section.notes.append("without --model, a base Cosmos3 with 8 KV heads of size 128 is assumed")
-    transformer = DEFAULTS | (checkpoint.transformer if checkpoint else {})
+    transformer = DEFAULTS | (checkpoint.files.transformer if checkpoint else {})
     verdicts = list(upstream.judge_config(args, gpu, transformer, bool(checkpoint and checkpoint.distilled)))
     for key, value in (parse_yaml(read_text(path)) or {}).items():
         if value is None and key not in ("revision", "quant_config", "cache_config", "runtime_lora_config"):
@@ -42,7 +44,7 @@ def check_upstream(section: Section, path: Path, args: VisualGenArgs, checkpoint
         section.facts["command"] = shlex.join(["trtllm-serve", model, "--visual_gen_args", str(path.absolute())])
 
 
-def check_config(path: Path, checkpoint: Checkpoint | None, gpu: Gpu | None) -> Section:
+def check_config(path: Path, checkpoint: Checkpoint | None, gpu: Gpu | None, shape: Shape | None) -> Section:
     section = Section(str(path), "config")
     try:
         args = VisualGenArgs.from_yaml(path)
@@ -51,20 +53,22 @@ def check_config(path: Path, checkpoint: Checkpoint | None, gpu: Gpu | None) -> 
         return section
     device = "cuda" if gpu else "cpu"
     try:
-        refuse_unbuilt(args, device)
+        refuse_unsupported(args, device)
         section.notes += (f"visualgen on {device}: {note}" for note in idle_keys(args, device))
-    except ConfigError as error:
+        if checkpoint and shape:
+            section.notes += idle_model_keys(args, checkpoint)
+            if args.revision and checkpoint.location.commit:
+                checkpoint = open_checkpoint(checkpoint.name, args.revision)
+            refuse_incompatible(args, checkpoint)
+            for problem in plan_warm_up(args, checkpoint)[1]:
+                section.fail(f"compilation_config: cannot warm up {problem}")
+            if gpu:
+                check_memory(section, checkpoint, args, shape, gpu)
+    except (ConfigError, CheckpointError) as error:
         for line in str(error).splitlines():  # with a GPU named, the question is about trtllm-serve
             (section.notes.append if gpu else section.fail)(f"visualgen refuses {line}")
-    if checkpoint:
-        section.notes += idle_model_keys(args, checkpoint)
-        if args.revision and checkpoint.location.commit:
-            try:
-                checkpoint = open_checkpoint(checkpoint.name, args.revision)
-            except CheckpointError as error:
-                (section.notes.append if gpu else section.fail)(f"visualgen refuses revision {args.revision}: {error}")
-        for problem in plan_warm_up(args.compilation_config, checkpoint)[1]:
-            section.fail(f"compilation_config: cannot warm up {problem}")
-    if gpu:
+    if gpu and checkpoint and not checkpoint.is_cosmos3:
+        section.unknown.append(f"what trtllm-serve does with it on {checkpoint.family.name}: only Cosmos3 is predicted")
+    elif gpu:
         check_upstream(section, path, args, checkpoint, gpu)
     return section

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from visualgen.check.report import Section
-from visualgen.checkpoint.cosmos3 import Checkpoint
+from visualgen.checkpoint.reader import Checkpoint
 from visualgen.files import read_bytes
 from visualgen.media.images import MAX_IMAGE_BYTES, open_image, to_rgb
 from visualgen.request.params import MediaRef, VisualGenParams

@@ -1,35 +1,54 @@
 """A model's contract, sizes and memory."""
 
 from visualgen.check.report import Section
-from visualgen.checkpoint.cosmos3 import Checkpoint
-from visualgen.checkpoint.memory import count_weights
+from visualgen.checkpoint.memory import estimate_memory
+from visualgen.checkpoint.profile import Shape
+from visualgen.checkpoint.reader import Checkpoint
+from visualgen.config import VisualGenArgs
 from visualgen.config.gpus import Gpu
 from visualgen.request.resolve import defaults_for
 
 
 def amount(size: float) -> str:
-    return f"{size / 1e9:.1f} GB" if size >= 1e9 else f"{size / 1e6:.1f} MB"
+    unit, name = (1e9, "GB") if size >= 1e9 else (1e6, "MB") if size >= 1e6 else (1e3, "kB")
+    return f"{size / unit:.1f} {name}"
 
 
-def check_model(checkpoint: Checkpoint, gpu: Gpu | None) -> Section:
+def check_memory(section: Section, checkpoint: Checkpoint, args: VisualGenArgs, shape: Shape, gpu: Gpu) -> None:
+    """With no config, too little memory is only a note: the user has not chosen how to fit it yet."""
+    if not checkpoint.is_cosmos3:
+        section.notes.append(f"memory is estimated for Cosmos3 only, not for {checkpoint.family.name}")
+        return
+    need = estimate_memory(checkpoint, args, shape)
+    parts = f"weights {amount(need.weights)}, prompts {amount(need.prompts)}, activations {amount(need.activations)}"
+    section.facts["estimated_memory"] = f"{amount(need.total)} on each GPU for {shape}: {parts}"
+    if gpu.memory_gb and need.total > gpu.memory_gb * 1e9:
+        verdict = f"by our estimate that is more than one {gpu.name} holds ({gpu.memory_gb} GB)"
+        (section.fail if section.kind == "config" else section.notes.append)(verdict)
+    elif gpu.memory_gb:
+        section.notes.append(f"by our estimate that fits one {gpu.name} ({gpu.memory_gb} GB)")
+
+
+def check_model(checkpoint: Checkpoint, gpu: Gpu | None, shape: Shape) -> Section:
     section = Section(checkpoint.name, "model")
+    section.facts["family"] = f"{checkpoint.family.name}: {', '.join(checkpoint.tasks)}"
     if checkpoint.distilled:
         steps = f"{len(checkpoint.sigmas)} steps at noise levels {[round(sigma, 4) for sigma in checkpoint.sigmas]}"
         section.facts["contract"] = f"distilled: {steps}, guidance 1.0; other values are refused"
     else:
         section.facts["contract"] = "base: any steps and guidance"
-    for kind in ("image", "video"):
+    for kind in dict.fromkeys(task.rpartition("-")[2] for task in checkpoint.tasks):
         defaults = defaults_for(checkpoint, kind)
         sampling = f"{defaults.num_inference_steps} steps, guidance {defaults.guidance_scale}"
         section.facts[f"default_{kind}"] = f"{defaults.shape}, {sampling}"
-    sizes = f"multiples of {checkpoint.pixels_per_latent} with {checkpoint.frames_per_latent}k+1 frames"
+    sizes = f"multiples of {checkpoint.size_step} with {checkpoint.frames_per_latent}k+1 frames"
     section.facts["sizes"] = f"{sizes}, up to {checkpoint.profile.largest}"
-    weights = count_weights(checkpoint.transformer)
-    total = sum(weights.values())
-    section.facts["transformer_weights"] = (
-        f"{amount(2 * total)} in bfloat16 on a GPU ({amount(2 * weights['reasoner'])} of it the reasoner), "
-        f"{amount(4 * total)} in float32 on a CPU; the VAE and activations come on top"
-    )
-    if gpu and gpu.memory_gb and 2 * total > gpu.memory_gb * 1e9:
-        section.notes.append(f"in bfloat16 that is more than one {gpu.name} holds ({gpu.memory_gb} GB)")
+    if checkpoint.is_cosmos3:
+        on_gpu, on_cpu = (estimate_memory(checkpoint, VisualGenArgs(), shape, size).stages for size in (2, 4))
+        section.facts["transformer_weights"] = (
+            f"{amount(on_gpu['reasoner'] + on_gpu['generator'])} on a GPU ({amount(on_gpu['reasoner'])} of it the "
+            f"reasoner), {amount(on_cpu['reasoner'] + on_cpu['generator'])} on a CPU"
+        )
+    if gpu:
+        check_memory(section, checkpoint, VisualGenArgs(), shape, gpu)
     return section

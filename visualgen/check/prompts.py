@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from visualgen.check.report import Section
-from visualgen.checkpoint.cosmos3 import Checkpoint
+from visualgen.checkpoint.reader import Checkpoint
 from visualgen.errors import RequestError
 from visualgen.files import MAX_TEXT_BYTES, decode, find_encoding, read_bytes, write_atomically
 from visualgen.guardrail import Guardrail
@@ -34,6 +34,11 @@ class PromptOptions:
 def check_fit(section: Section, prompt: str, field: str, checkpoint: Checkpoint, params: VisualGenParams) -> None:
     from visualgen.check.tokens import list_tokens
 
+    if not checkpoint.is_cosmos3:
+        section.notes.append(
+            f"its tokens are counted for Cosmos3 only; on {checkpoint.family.name} a receipt warns of a cut"
+        )
+        return
     negative, document = field == "negative_prompt", as_object(prompt) or {}
     if "comprehensive_t2i_caption" in document:  # only the image layout has this key
         params = params.model_copy(update={"extra_params": {"output_type": "image"}, "num_frames": None})

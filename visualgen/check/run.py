@@ -4,10 +4,12 @@ from pathlib import Path
 
 from visualgen.check.configs import check_config
 from visualgen.check.images import check_image
+from visualgen.check.layouts import check_layouts
 from visualgen.check.model import check_model
 from visualgen.check.prompts import Find, PromptOptions, check_prompt
 from visualgen.check.report import Section
-from visualgen.checkpoint.cosmos3 import Checkpoint
+from visualgen.checkpoint.profile import Shape
+from visualgen.checkpoint.reader import Checkpoint
 from visualgen.config import VisualGenArgs
 from visualgen.config.gpus import Gpu
 from visualgen.errors import RequestError
@@ -18,6 +20,7 @@ from visualgen.guardrail.nvidia import NvidiaMatcher
 from visualgen.request.params import VisualGenParams
 from visualgen.request.prompts import PROMPT_SUFFIXES
 from visualgen.request.resolve import resolve
+from visualgen.request.warm_up import with_stand_in_image
 
 SUFFIXES = {
     "config": ".yaml .yml",
@@ -62,18 +65,25 @@ def check_files(
     gpu: Gpu | None,
     params: VisualGenParams,
     options: PromptOptions,
+    ranks: int | None = None,
 ) -> list[Section]:
-    sections = []
+    sections, shape = [], None
     if checkpoint:
-        sections.append(check_model(checkpoint, gpu))
         try:
-            sections[0].notes += resolve("", params, checkpoint).warnings
+            plan, problem = resolve("", with_stand_in_image(params, checkpoint), checkpoint), None
         except RequestError as error:
-            sections[0].fail(error)
-            params = VisualGenParams()
+            params, problem = VisualGenParams(), error
+            plan = resolve("", with_stand_in_image(params, checkpoint), checkpoint)
+        shape = Shape(width=plan.width, height=plan.height, num_frames=plan.num_frames)
+        sections.append(check_model(checkpoint, gpu, shape))
+        sections[0].notes += plan.warnings
+        if problem:
+            sections[0].fail(problem)
+        if ranks:
+            sections.append(check_layouts(checkpoint, ranks, shape, gpu))
     for path, kind in kinds.items():
         if kind == "config":
-            sections.append(check_config(path, checkpoint, gpu))
+            sections.append(check_config(path, checkpoint, gpu, shape))
         elif kind == "prompt":
             sections.append(check_prompt(path, options, checkpoint, params))
         else:

@@ -7,7 +7,7 @@ from typing import Any
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from tokenizers import Tokenizer
 
-from visualgen.checkpoint.cosmos3 import read_json
+from visualgen.checkpoint.reader import read_json
 from visualgen.files import read_text
 from visualgen.request.plan import Plan
 from visualgen.request.prompts import chat_turns

@@ -9,9 +9,11 @@ from visualgen.files import PathLike
 from visualgen.hints import quote, suggest
 
 BUNDLED = {name: Path(__file__).parent / "bundled" / name for name in ("pocket", "pocket-4step")}
-PARTS = ("transformer", "vae", "scheduler", "text_tokenizer")
-SMALL_FILES = ["*model_index.json", "visualgen.json", *(f"{part}/*.json" for part in PARTS), "text_tokenizer/*"]
-WEIGHTS = ["transformer/*.safetensors", "vae/*.safetensors"]
+# Wildcards also catch transformer_2 and tokenizer_2. Cosmos3's sound_tokenizer and vision_encoder are left behind.
+PARTS = ("transformer*", "vae", "text_encoder*", "image_encoder")
+SMALL_FILES = ["*model_index.json", "visualgen.json", *(f"{part}/*.json" for part in PARTS)]
+SMALL_FILES += ["scheduler/*.json", "image_processor/*.json", "text_tokenizer/*", "tokenizer*/*"]
+WEIGHTS = [f"{part}/*.safetensors" for part in PARTS]
 
 
 @dataclass(frozen=True)

@@ -1,47 +1,86 @@
 """`visualgen bench`."""
 
 import json
+import tempfile
+from collections.abc import Iterator
 from dataclasses import asdict
-from typing import Annotated
+from pathlib import Path
+from typing import Annotated, Any, Literal
 
 import typer
 
-from visualgen.cli.options import Json
+from visualgen.cli.generate import progress_bar, prompt_from
+from visualgen.cli.options import Device, Json, NumFrames, Size, parse_size
+
+
+def kernel_table(rows: list[dict[str, Any]]) -> Iterator[str]:
+    yield "tokens  head size   SDPA ms   INT8 ms  speed-up   cosine  relative L1"
+    line = (
+        "{tokens:6}  {head_size:9}  {sdpa_ms:8.1f}  {int8_ms:8.1f}  {speed_up:7.2f}x  {cosine:.5f}  {relative_l1:11.2%}"
+    )
+    yield from map(line.format_map, rows)
+
+
+def ladder_table(rungs: list[dict[str, Any]]) -> Iterator[str]:
+    yield f"{'seconds':18}  prompt  denoise   decode  speed-up  against stock"
+    for rung in rungs:
+        stages = "{read_prompt:8.2f}{denoise:9.2f}{decode:9.2f}".format_map(rung["seconds"])
+        quality = "{psnr:.1f} dB, {largest_difference} levels at most".format_map(rung) if rung["psnr"] else "the same"
+        yield f"{rung['name']:18}{stages}{rung['speed_up']:9.2f}x  {quality}"
+
+
+def run_ladder(
+    model: str | None, prompt: str | None, shape: dict[str, Any], device: str | None, compile: bool, rounds: int
+) -> list[dict[str, Any]]:
+    from visualgen.bench import ladder
+    from visualgen.request.params import VisualGenParams
+
+    params = VisualGenParams.model_validate(({} if model else ladder.SHAPE) | shape | {"seed": 0})
+    text = prompt_from(prompt) if prompt else "a red car drives right at sunset" if model else ladder.PROMPT
+    with tempfile.TemporaryDirectory(prefix="visualgen-") as folder, progress_bar() as bar:
+        task = bar.add_task("Loading", total=None)
+        runs = dict(
+            ladder.prepare(model or str(ladder.save_default_model(Path(folder))), text, params, device, compile)
+        )
+        bar.update(task, description="Timing", total=rounds * len(runs))
+        return [asdict(rung) for rung in ladder.climb(runs, rounds, lambda: bar.advance(task))]
 
 
 def bench(
-    tokens: Annotated[
-        list[int] | None, typer.Option(min=1, help="Repeat it for several. Default: 256 to 8,192.")
-    ] = None,
+    only: Annotated[Literal["kernel", "ladder"] | None, typer.Option(help="Default: both.")] = None,
+    tokens: Annotated[list[int] | None, typer.Option(min=1, help="Kernel: repeat it. Default: 256 to 8,192.")] = None,
     head_size: Annotated[
-        list[int] | None, typer.Option("--head_size", min=1, max=256, help="Default: 64 and 128.")
+        list[int] | None, typer.Option("--head_size", min=1, max=256, help="Kernel. Default: 64 and 128.")
     ] = None,
-    threads: Annotated[int | None, typer.Option(min=1, help="For both sides. Default: torch's.")] = None,
-    repeats: Annotated[int, typer.Option(min=1, help="Timed pairs per row.")] = 9,
+    model: Annotated[str | None, typer.Option(help="Ladder: a Cosmos3 model. Default: random, 1,024 wide.")] = None,
+    prompt: Annotated[str | None, typer.Option(help="Ladder: text, or a file that holds it.")] = None,
+    size: Size = None,
+    num_frames: NumFrames = None,
+    compile: Annotated[bool, typer.Option("--compile", help="Ladder: add a rung with torch.compile.")] = False,
+    device: Device = None,
+    threads: Annotated[int | None, typer.Option(min=1, help="For all sides. Default: torch's.")] = None,
+    repeats: Annotated[int | None, typer.Option(min=1, help="Default: 9 for the kernel, 3 for the ladder.")] = None,
     as_json: Json = False,
 ) -> None:
-    """Time the INT8 attention kernel against float32 SDPA, quantization included. Use an idle machine."""
+    """Time the INT8 kernel against SDPA, and whole requests against stock diffusers. Use an idle machine."""
+    for_ladder = model or prompt or size or num_frames or compile or device
+    if (only == "kernel" and for_ladder) or (only == "ladder" and (tokens or head_size)):
+        raise typer.BadParameter(f"--only {only} leaves out the part that another flag is for")
+    shape = parse_size(size) | ({"num_frames": num_frames} if num_frames else {})
     import torch
 
-    from visualgen.bench import HEADS, KV_HEADS, describe_machine, measure
+    from visualgen.bench.kernel import HEADS, KV_HEADS, describe_machine, measure
 
     torch.set_num_threads(threads or torch.get_num_threads())
-    machine = describe_machine()
-    rows = (
-        measure(length, size, repeats)
-        for size in head_size or (64, 128)
-        for length in tokens or (256, 1024, 4096, 8192)
-    )
+    report: dict[str, Any] = {"machine": describe_machine()}
+    say = (lambda text: None) if as_json else typer.echo
+    say("{kernel} on {cpu}, {threads} thread(s), torch {torch}".format_map(report["machine"]))
+    if only != "ladder":
+        shapes = [(n, each) for each in head_size or (64, 128) for n in tokens or (256, 1024, 4096, 8192)]
+        report["attention"] = [asdict(measure(*each, repeats or 9)) for each in shapes]
+        say("\n".join([f"\nAttention, with {HEADS} heads and {KV_HEADS} KV heads", *kernel_table(report["attention"])]))
+    if only != "kernel":
+        report["ladder"] = run_ladder(model, prompt, shape, device, compile, repeats or 3)
+        say("\n".join([f"\nOne clip from {model or 'a random model'}", *ladder_table(report["ladder"])]))
     if as_json:
-        typer.echo(json.dumps({"machine": machine, "attention": [asdict(row) for row in rows]}, indent=2))
-        return
-    typer.echo(
-        "{kernel} on {cpu}, {threads} thread(s), torch {torch}".format_map(machine)
-        + f"; {HEADS} heads, {KV_HEADS} KV heads"
-    )
-    typer.echo("tokens  head size   SDPA ms   INT8 ms  speed-up   cosine  relative L1")
-    for row in rows:
-        typer.echo(
-            f"{row.tokens:6}  {row.head_size:9}  {row.sdpa_ms:8.1f}  {row.int8_ms:8.1f}  {row.speed_up:7.2f}x  "
-            f"{row.cosine:.5f}  {row.relative_l1:11.2%}"
-        )
+        typer.echo(json.dumps(report, indent=2))

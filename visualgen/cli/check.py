@@ -15,7 +15,10 @@ def check(
     model: Annotated[str | None, typer.Option(help=f"{MODEL_HELP} Only its JSON files are read.")] = None,
     blocklist: Blocklist = None,
     nvidia: Annotated[bool, typer.Option("--nvidia", help="Predict NVIDIA's word lists, not our guardrail.")] = False,
-    gpu: Annotated[str | None, typer.Option(help="Say what trtllm-serve does with the configs on this GPU.")] = None,
+    gpu: Annotated[
+        str | None, typer.Option(help="Estimate if it fits this GPU, and predict trtllm-serve on it.")
+    ] = None,
+    ranks: Annotated[int | None, typer.Option(min=1, max=1024, help="List the layouts for this many GPUs.")] = None,
     size: Size = None,
     num_frames: NumFrames = None,
     negative: Annotated[
@@ -29,7 +32,7 @@ def check(
     from visualgen.check.prompts import PromptOptions
     from visualgen.check.report import WRONG_USE, exit_code
     from visualgen.check.run import check_files, choose_matcher, kind_of
-    from visualgen.checkpoint.cosmos3 import open_checkpoint
+    from visualgen.checkpoint.reader import open_checkpoint
     from visualgen.config.gpus import find_gpu
     from visualgen.hints import printable
     from visualgen.request.params import VisualGenParams
@@ -38,8 +41,8 @@ def check(
         kinds = {path: kind_of(path) for path in files or []}
         if not (kinds or model):
             raise ValueError("name a file to check, or a --model")
-        if (size or num_frames) and not model:
-            raise ValueError("--size and --num_frames need a --model to check them against")
+        if (size or num_frames or ranks) and not model:
+            raise ValueError("--ranks, --size and --num_frames need a --model to check them against")
         if (nvidia or negative or fix or fix_positive) and "prompt" not in kinds.values():
             raise ValueError("--nvidia, --negative and --fix need a prompt file")
         if gpu and not model and "config" not in kinds.values():
@@ -47,7 +50,7 @@ def check(
         options = PromptOptions(*choose_matcher(blocklist, nvidia=nvidia), negative, fix or fix_positive, fix_positive)
         params = VisualGenParams(**parse_size(size), num_frames=num_frames)
         sections = check_files(
-            kinds, open_checkpoint(model) if model else None, find_gpu(gpu) if gpu else None, params, options
+            kinds, open_checkpoint(model) if model else None, find_gpu(gpu) if gpu else None, params, options, ranks
         )
     except (ValueError, OSError) as error:
         typer.echo(f"error: {error}", err=True)

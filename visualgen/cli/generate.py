@@ -2,6 +2,7 @@
 
 import json
 import os
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, cast
@@ -69,11 +70,12 @@ def generate_here(bar: Progress, wanted: Wanted, service: "Service", embed_recei
     plan = service.admit(wanted.prompt, params)
 
     task = bar.add_task("Loading", total=None)
-    from visualgen.engine.runner import Runner
+    from visualgen.engine.start import start_engine
 
-    runner = Runner(service, warm_up=False)  # it would cost more than the one request that it serves
+    runner = start_engine(service, warm_up=False)  # it would cost more than the one request that it serves
     bar.update(task, description="Denoising", total=plan.num_inference_steps)
-    return runner.make_file(plan, wanted.format, embed_receipt, lambda step: bar.advance(task))
+    with closing(runner):
+        return runner.make_file(plan, wanted.format, embed_receipt, lambda step: bar.advance(task))
 
 
 def generate_there(bar: Progress, wanted: Wanted, url: str) -> tuple[bytes, "Receipt"]:

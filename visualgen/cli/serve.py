@@ -57,4 +57,8 @@ def serve(
         embed_receipt=not no_receipt,
     )
     service = open_service(model, config, device, make_policy(guardrails, blocklist, networks), emulate)
+    if service.torchrun_rank:  # rank 0 serves; this one only works for it
+        from visualgen.engine.start import start_engine
+
+        start_engine(service)
     run_server(service, settings, tied_to_stdin=tied_to_stdin)

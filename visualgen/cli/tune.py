@@ -3,9 +3,9 @@
 import json
 import math
 import textwrap
-from dataclasses import asdict
+from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 
@@ -21,6 +21,20 @@ def as_yaml(keys: dict[str, Any], comment: str) -> bytes:
     return "\n".join([*lines, yaml.safe_dump(plain, sort_keys=False)]).encode()
 
 
+def measured_keys(kept: dict[str, Any], fit: str | None) -> dict[str, Any]:
+    """The config to measure with: one rank, every call computed, and without the part that is being chosen."""
+    keys = dict(kept)
+    for name in ("cache_config", "parallel_config", "cuda_graph_config", *["attention_config"] * (not fit)):
+        if keys.pop(name, None):
+            typer.echo(f"note: {name} is left out while measuring", err=True)
+    if fit == "skip_softmax":
+        attention = {"backend": "TRTLLM"} | keys.get("attention_config", {})
+        backend = "TRTLLM" if attention["backend"] == "VANILLA" else attention["backend"]
+        dense = {"algorithm": "skip_softmax", "threshold_scale_factor": 0}  # selects a kernel that can skip
+        keys["attention_config"] = attention | {"backend": backend, "sparse_attention_config": dense}
+    return keys
+
+
 def tune(
     model: Annotated[str, typer.Argument(help=MODEL_HELP)],
     prompts: Annotated[list[str], typer.Option("--prompt", help="Text, or a file that holds it. Repeat it for more.")],
@@ -28,6 +42,9 @@ def tune(
     min_psnr: Annotated[
         float, typer.Option("--min_psnr", min=0, max=100, help="The budget, in dB against dense, for every run.")
     ] = 30,
+    fit: Annotated[
+        Literal["teacache", "skip_softmax"] | None, typer.Option(help="Calibrate this method, instead of the recipes.")
+    ] = None,
     gpu: Annotated[str | None, typer.Option(help="Tune for this GPU. If it is not here: quality only.")] = None,
     all_recipes: Annotated[
         bool, typer.Option("--all_recipes", help="Also emulate the recipes that have no kernel there.")
@@ -51,12 +68,14 @@ def tune(
     from visualgen.request.params import MediaRef, VisualGenParams
     from visualgen.request.prompts import names_a_file
     from visualgen.request.service import open_service
-    from visualgen.tune.report import FORMAT, choose, table
+    from visualgen.tune.report import FORMAT
 
     try:
         target = find_gpu(gpu) if gpu else None
     except ValueError as error:
         raise typer.BadParameter(str(error)) from None
+    if fit and (gpu or all_recipes):
+        raise typer.BadParameter("--gpu and --all_recipes are for choosing a recipe, which --fit does not")
     if math.isnan(min_psnr):
         raise typer.BadParameter("--min_psnr must be a number")
     written = [path.expanduser().resolve() for path in (output, report_path) if path]
@@ -67,43 +86,39 @@ def tune(
         check_writable(path)
 
     kept = changed_keys(load_config(config))
-    if kept.pop("attention_config", None):
-        typer.echo(f"note: the attention_config of {config} is left out, as that is what tune chooses", err=True)
-    service = open_service(model, kept, device, make_policy(guardrails, blocklist, False))
+    service = open_service(model, measured_keys(kept, fit), device, make_policy(guardrails, blocklist, False))
+    stills = num_frames == 1 or (num_frames is None and service.checkpoint.tasks == ("text-to-image",))
     params = VisualGenParams(
         **parse_size(size),
         num_frames=num_frames,
         num_inference_steps=steps,
         image_reference=MediaRef(str(image), "path") if image else None,
-        extra_params={"output_type": "image" if num_frames == 1 else "video"},
+        extra_params={"output_type": "image" if stills else "video"},
     )
     texts = list(map(prompt_from, prompts))
     plans = [service.admit(text, params.model_copy(update={"seed": seed})) for text in texts for seed in range(seeds)]
 
+    shape = f"{plans[0].width}x{plans[0].height}, {plans[0].num_frames} frame(s)"
+    setting = f"{service.checkpoint.name} at {shape}, {len(plans)} run(s) each"
     with progress_bar() as bar:
         task = bar.add_task("Measuring", total=None)
-        from visualgen.tune.trials import measure_recipes
+        from visualgen.tune.outcome import choose_recipe, fit_method
 
-        trials = measure_recipes(
-            service,
-            plans,
-            target,
-            all_recipes,
-            lambda n, total: bar.update(task, completed=n, total=total),
-        )
-    winner, verdict = choose(trials, min_psnr)
-    shape = f"{plans[0].width}x{plans[0].height}, {plans[0].num_frames} frame(s)"
-    setting = f"{service.checkpoint.name} at {shape}, {len(plans)} run(s) each, on {trials.device}"
-    setting += f", for {target.name}" if target else ""
-    typer.echo("\n".join([setting, "", *table(trials), "", verdict]))
-    for warning in trials.warnings:
+        if fit:
+            outcome = fit_method(service, plans, min_psnr, fit)
+        else:
+            show = partial(bar.update, task)
+            outcome = choose_recipe(
+                service, plans, min_psnr, target, all_recipes, lambda n, of: show(completed=n, total=of)
+            )
+    setting += f", on {outcome.report['device']}" + (f", for {target.name}" if target else "")
+    typer.echo("\n".join([setting, "", *outcome.table, "", outcome.verdict]))
+    for warning in outcome.report["warnings"]:
         typer.echo(f"warning: {warning}", err=True)
 
-    chosen = {"attention_config": winner.attention_config if winner else {"backend": "VANILLA"}}
-    write_atomically(output, as_yaml(kept | chosen, f"From visualgen tune: {setting}. {verdict}"))
+    write_atomically(output, as_yaml(kept | outcome.keys, f"From visualgen tune: {setting}. {outcome.verdict}"))
     if report_path:
-        report = {"format": FORMAT, "setting": setting, "min_psnr": min_psnr, "winner": winner and winner.recipe}
-        write_atomically(report_path, json.dumps(report | {"verdict": verdict} | asdict(trials), indent=2).encode())
-    typer.echo(
-        f"Wrote {output}" + ". To learn if trtllm-serve honours it too, use visualgen check --gpu." * bool(winner)
-    )
+        report = {"format": FORMAT, "setting": setting, "min_psnr": min_psnr, "verdict": outcome.verdict}
+        write_atomically(report_path, json.dumps(report | outcome.report, indent=2).encode())
+    hint = ". To learn if trtllm-serve honours it too, use visualgen check --gpu."
+    typer.echo(f"Wrote {output}" + hint * bool(outcome.report["winner"]))

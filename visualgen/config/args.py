@@ -1,6 +1,5 @@
 """The whole config, and the rules that span its sections."""
 
-import math
 from collections.abc import Mapping
 from typing import Annotated, Any, Self
 
@@ -39,7 +38,7 @@ class VisualGenArgs(Section):
     cuda_graph_config: CudaGraphConfig = Field(default_factory=CudaGraphConfig)
     compilation_config: CompilationConfig = Field(default_factory=CompilationConfig)
     pipeline_config: dict[str, Any] = Field(default_factory=dict)
-    """Settings of one model family. Cosmos3 has none."""
+    """Settings of one model family; `VisualGen.pipeline_config(model)` lists them."""
     enable_layerwise_nvtx_marker: Bool = False
     """Mark each layer for NVIDIA's profiler."""
 
@@ -78,7 +77,7 @@ class VisualGenArgs(Section):
             self.runtime_lora_config,
         )
         algorithm = sparse.algorithm if sparse else None
-        if algorithm in ("vsa", "sol_attn") and parallel.ring_size * math.prod(parallel.attn2d_size) > 1:
+        if algorithm in ("vsa", "sol_attn") and parallel.key_ranks > 1:
             raise ValueError(f"{algorithm} attention cannot be combined with parallel_config.ring_size or attn2d_size")
         if algorithm == "vsa" and parallel.tp_layout == "token_sharded":
             raise ValueError("vsa attention cannot be combined with parallel_config.tp_layout token_sharded")

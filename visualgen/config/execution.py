@@ -28,6 +28,24 @@ class ParallelConfig(Section):
     parallel_vae_split_dim: Literal["width", "height"] = "width"
     """The axis along which they split it."""
 
+    @property
+    def key_ranks(self) -> int:
+        """Those that attend to a share of the tokens each, and so must merge their softmaxes."""
+        return self.ring_size * math.prod(self.attn2d_size)
+
+    @property
+    def sequence_ranks(self) -> int:
+        return self.key_ranks * self.ulysses_size
+
+    @property
+    def ranks(self) -> int:
+        return self.cfg_size * self.tp_size * self.sequence_ranks
+
+    @property
+    def breaks_graphs(self) -> bool:
+        """Whether a block exchanges tensors outside its call to attention."""
+        return self.tp_size > 1 or self.async_ulysses
+
     @model_validator(mode="after")
     def _check_layout(self) -> Self:
         attn2d, ring, ulysses, tp = math.prod(self.attn2d_size), self.ring_size, self.ulysses_size, self.tp_size
@@ -39,9 +57,9 @@ class ParallelConfig(Section):
             )
         if attn2d > 1 and ring * tp > 1:
             raise ValueError("attn2d_size cannot be combined with ring_size or tp_size")
-        if self.parallel_vae_size > (ranks := self.cfg_size * tp * attn2d * ring * ulysses):
+        if self.parallel_vae_size > self.ranks:
             raise ValueError(
-                f"parallel_vae_size adds no ranks, so it can be {ranks} at most (got {self.parallel_vae_size})"
+                f"parallel_vae_size adds no ranks, so it can be {self.ranks} at most (got {self.parallel_vae_size})"
             )
         return self
 
@@ -64,7 +82,7 @@ class CpuOffloadConfig(Section):
 
 class TorchCompileConfig(Section):
     enable: Bool = True
-    """Compile each transformer block. Here that happens only when the file says so."""
+    """Compile each transformer block. On a CPU that happens only when the file says so."""
     enable_fullgraph: Bool = False
     """Fail on a graph break."""
     enable_autotune: Bool = True

@@ -9,24 +9,22 @@ from typing import Any, Self, overload
 
 import torch
 
-from visualgen.checkpoint.cosmos3 import open_checkpoint
 from visualgen.checkpoint.locate import BUNDLED
+from visualgen.checkpoint.reader import FAMILIES, open_checkpoint
 from visualgen.config.args import ConfigLike
-from visualgen.engine.output import VisualGenOutput, VisualGenResult, make_output
-from visualgen.engine.runner import Runner
+from visualgen.engine.output import Maker, VisualGenOutput, VisualGenResult, make_output
+from visualgen.engine.start import start_engine
 from visualgen.errors import GenerationError, GuardrailError, RequestError
 from visualgen.files import PathLike
 from visualgen.guardrail.policy import Mode, make_policy
-from visualgen.models.cosmos3.pipeline import OnStep
-from visualgen.request.extras import SPECS, ExtraParam
+from visualgen.models.step import OnStep
+from visualgen.request.extras import ExtraParam, specs_for
 from visualgen.request.params import VisualGenParams
 from visualgen.request.plan import Plan
-from visualgen.request.resolve import MAX_SEQUENCE_LENGTH, defaults_for
+from visualgen.request.resolve import defaults_for
 from visualgen.request.service import open_service
 
 log = logging.getLogger(__name__)
-
-PUBLISHED = ("Nano", "Super", "Super-Text2Image-4Step", "Super-Image2Video-4Step")
 
 
 class VisualGen:
@@ -50,20 +48,19 @@ class VisualGen:
     ) -> None:
         policy = make_policy(guardrails, blocklist, guardrail_networks)
         self._service = open_service(model, args, device, policy, emulate)
-        self._runner: Runner | None = Runner(self._service)
+        self._runner: Maker | None = start_engine(self._service)
         self._lock = threading.RLock()  # the VAE keeps state while it runs
         self._background = ThreadPoolExecutor(1, "visualgen")
         self._ids = itertools.count()
 
     @classmethod
     def supported_models(cls) -> list[str]:
-        return [*BUNDLED, *(f"nvidia/Cosmos3-{name}" for name in PUBLISHED)]
+        return [*BUNDLED, *(name for family in FAMILIES for name in family.published)]
 
     @classmethod
     def pipeline_config(cls, model: PathLike) -> dict[str, Any]:
         """The keys that `pipeline_config` takes for this model, with their defaults."""
-        open_checkpoint(model)
-        return {}
+        return dict(open_checkpoint(model).family.pipeline_config)
 
     @property
     def default_params(self) -> VisualGenParams:
@@ -72,13 +69,13 @@ class VisualGen:
         return VisualGenParams(
             **dict(defaults.shape),
             **defaults.model_dump(include={"frame_rate", "num_inference_steps", "guidance_scale"}),
-            max_sequence_length=MAX_SEQUENCE_LENGTH,
-            extra_params={key: spec.default for key, spec in SPECS.items()},
+            max_sequence_length=self._service.checkpoint.longest_prompt,
+            extra_params={key: spec.default for key, spec in self.extra_param_specs.items()},
         )
 
     @property
     def extra_param_specs(self) -> dict[str, ExtraParam]:
-        return dict(SPECS)
+        return specs_for(self._service.checkpoint)
 
     @overload
     def generate(
@@ -108,6 +105,8 @@ class VisualGen:
         """Finish what was submitted, then free the weights."""
         self._background.shutdown()
         with self._lock:
+            if self._runner:
+                self._runner.close()
             self._runner = None
         torch.cuda.empty_cache()
 
@@ -141,7 +140,7 @@ class VisualGen:
         except GuardrailError as error:  # one blocked prompt must not cost the rest of its list
             return error
 
-    def _running(self) -> Runner:
+    def _running(self) -> Maker:
         if self._runner is None:
             raise GenerationError("this VisualGen has been shut down")
         return self._runner

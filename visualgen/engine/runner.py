@@ -1,32 +1,38 @@
-"""Loads a service's model, applies its config, warms it up, and runs plans."""
+"""Loads a service's model on one rank, applies its config, warms it up, and runs plans."""
 
 import json
 import logging
 import os
 import time
+from contextlib import suppress
 
 import torch
 from torch import Tensor
 
 from visualgen.attention.select import select_kernel
-from visualgen.attention.self_test import Heads, self_test
-from visualgen.checkpoint.cosmos3 import Checkpoint
+from visualgen.attention.self_test import self_test
 from visualgen.checkpoint.fingerprint import fingerprint
-from visualgen.checkpoint.memory import DEFAULTS, count_weights
-from visualgen.config import CompilationConfig
+from visualgen.checkpoint.memory import estimate_memory
 from visualgen.config.args import changed_keys
-from visualgen.config.support import idle_keys, refuse_unbuilt
-from visualgen.engine.output import encode_result
-from visualgen.errors import CheckpointError, ConfigError, OutOfMemoryError
+from visualgen.config.support import compiles, idle_keys, refuse_unsupported
+from visualgen.engine.output import Maker
+from visualgen.errors import CheckpointError, ConfigError, OutOfMemoryError, VisualGenError, WorkerLostError
 from visualgen.media.output_check import check_output
-from visualgen.models.cosmos3.pipeline import Cosmos3Pipeline, OnStep
 from visualgen.models.guardrail import Networks
+from visualgen.models.pipeline import Pipeline, Setup
+from visualgen.models.step import OnStep, Step
+from visualgen.parallel.mesh import Mesh
+from visualgen.request.compatibility import GUARDRAILS, idle_model_keys
 from visualgen.request.plan import Plan
-from visualgen.request.receipt import Receipt, Stopwatch, start_receipt
-from visualgen.request.service import Service, idle_model_keys
+from visualgen.request.receipt import Receipt, Stopwatch, blank_receipt, start_receipt
+from visualgen.request.service import Service
 from visualgen.request.warm_up import plan_warm_up
 
 log = logging.getLogger(__name__)
+
+
+class Stopped(VisualGenError):
+    """The caller's `on_step` raised, so every rank stops after this step. On rank 0, that error is the cause."""
 
 
 def choose_device(wanted: str | None) -> str:
@@ -35,91 +41,152 @@ def choose_device(wanted: str | None) -> str:
     return wanted or ("cuda" if torch.cuda.is_available() else "cpu")
 
 
-def check_room(checkpoint: Checkpoint, device: str, dtype: torch.dtype) -> None:
+def check_room(setup: Setup) -> None:
     """Before the download, refuse weights that are larger than the whole of the device's memory."""
-    needed = sum(count_weights(checkpoint.transformer).values()) * dtype.itemsize
-    if device == "cuda":
-        there = torch.cuda.mem_get_info()[1]
-    elif hasattr(os, "sysconf"):
-        there = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    else:
+    checkpoint, device = setup.checkpoint, setup.device
+    if not checkpoint.is_cosmos3 or not (device == "cuda" or hasattr(os, "sysconf")):
         return
+    needed = estimate_memory(checkpoint, setup.args, checkpoint.profile.video.shape, setup.dtype.itemsize).weights
+    there = (
+        torch.cuda.mem_get_info()[1] if device == "cuda" else os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    )
     if needed > there:
         raise CheckpointError(
-            f"the weights of {checkpoint.name} take {needed / 1e9:.0f} GB as {dtype}, "
-            f"but the device ({device}) has {there / 1e9:.0f} GB"
+            f"the weights of {checkpoint.name} take {needed / 1e9:.0f} GB, but the device ({device}) has "
+            f"{there / 1e9:.0f} GB: try quant_config, cpu_offload_config or tp_size"
         )
 
 
-class Runner:
-    def __init__(self, service: Service, *, warm_up: bool = True) -> None:
+def load_pipeline(setup: Setup) -> Pipeline:
+    check_room(setup)
+    log.info("Loading %s on %s, with %s attention", setup.checkpoint.name, setup.device, setup.kernel.name)
+    if sigmas := setup.checkpoint.sigmas:
+        log.info("Distilled Cosmos3 checkpoint: fixed %d-step schedule %s", len(sigmas), list(sigmas))
+    try:  # each import takes seconds
+        if setup.checkpoint.is_cosmos3:
+            from visualgen.models.cosmos3.pipeline import Cosmos3Pipeline
+
+            return Cosmos3Pipeline(setup)
+        from visualgen.models.stock.pipeline import StockPipeline
+
+        return StockPipeline(setup)
+    except torch.OutOfMemoryError as error:
+        raise CheckpointError(f"the weights of {setup.checkpoint.name} do not fit on the GPU: {error}") from None
+
+
+class Runner(Maker):
+    """With a `mesh`, rank 0 calls `run`, and the others `follow`."""
+
+    def __init__(self, service: Service, *, warm_up: bool = True, mesh: Mesh | None = None) -> None:
         args, self.checkpoint, self.device = service.args, service.checkpoint, choose_device(service.device)
         self.dtype = torch.bfloat16 if self.device == "cuda" else torch.float32  # bf16 is far slower on most CPUs
-        refuse_unbuilt(args, self.device)
-        check_room(self.checkpoint, self.device, self.dtype)
-        model = DEFAULTS | self.checkpoint.transformer
-        self.heads = Heads(model["head_dim"], model["num_attention_heads"], model["num_key_value_heads"])
-        self.kernel = select_kernel(args.attention_config, self.device, self.heads.size, service.emulate)
-        if self.kernel.name != "sdpa":
-            self_test(self.kernel, self.heads, self.device, self.dtype)
-        self.notes = [*idle_model_keys(args, self.checkpoint), *idle_keys(args, self.device, service.emulate)]
-        for note in self.notes:
-            log.info("Config: %s", note)
-        if self.kernel.fallback:
-            log.warning("%s", self.kernel.fallback)
-        service.policy.announce(toy_model=bool(self.checkpoint.profile.vocabulary))
-        self.networks = Networks(self.device) if service.policy.networks else None
-        log.info("Loading %s on %s, with %s attention", self.checkpoint.name, self.device, self.kernel.name)
-        if sigmas := self.checkpoint.sigmas:
-            log.info("Distilled Cosmos3 checkpoint: fixed %d-step schedule %s", len(sigmas), list(sigmas))
-        try:
-            self.pipeline = Cosmos3Pipeline(self.checkpoint, self.device, self.dtype, self.kernel.run)
-        except torch.OutOfMemoryError as error:
-            raise CheckpointError(f"the weights of {self.checkpoint.name} do not fit on the GPU: {error}") from None
+        self.mesh, heads, sparse = mesh or Mesh(), self.checkpoint.heads, args.attention_config.sparse_attention_config
+        refuse_unsupported(args, self.device)
+        kernel = select_kernel(args.attention_config, self.device, heads.size, service.emulate)
+        if kernel.name != "sdpa":
+            self_test(kernel, heads, self.device, self.dtype, sparse is not None)
+        compiled = compiles(args, self.device if warm_up else None)  # one request would not repay it
+        self.pipeline = load_pipeline(
+            Setup(self.checkpoint, args, self.device, self.dtype, kernel, self.mesh, compiled)
+        )
         self.fingerprint = fingerprint(self.checkpoint.location)
         self.setup = json.dumps({"config": changed_keys(args), "emulate": service.emulate}, default=dict)
+        if len(set(self.mesh.from_all((self.fingerprint, self.setup)))) > 1:
+            raise ConfigError("the ranks have different models or configs: give every machine the same")
+        if self.mesh.rank:
+            return
+        self.notes = [*idle_model_keys(args, self.checkpoint), *idle_keys(args, self.device, service.emulate)]
+        self.networks = Networks(self.device, self.pipeline.offload) if service.policy.networks else None
+        for name in (name for name in GUARDRAILS if name in self.pipeline.offload.copies and not self.networks):
+            self.notes.append(f"cpu_offload_config.stages: {name} is idle without the guardrail's networks")
+        for note in self.notes:
+            log.info("Config: %s", note)
+        for warning in self.pipeline.warnings:
+            log.warning("%s", warning)
+        service.policy.announce(toy_model=bool(self.checkpoint.profile.vocabulary))
         if warm_up:
-            self.warm_up(args.compilation_config)
+            self.warm_up()
 
-    def warm_up(self, config: CompilationConfig) -> None:
-        plans, problems = plan_warm_up(config, self.checkpoint)
+    def warm_up(self) -> None:
+        plans, problems = plan_warm_up(self.pipeline.setup.args, self.checkpoint)
         for problem in problems:
             log.warning("Skipping the warm-up shape %s", problem)
         for plan in plans:
             started = time.perf_counter()
             self.run(plan)
-            log.info(
-                "Warmed up %dx%d, %d frames, in %.1f s",
-                plan.width,
-                plan.height,
-                plan.num_frames,
-                time.perf_counter() - started,
-            )
+            taken = time.perf_counter() - started
+            log.info("Warmed up %dx%d, %d frames, in %.1f s", plan.width, plan.height, plan.num_frames, taken)
 
-    def run(self, plan: Plan, on_step: OnStep | None = None) -> tuple[Tensor, Receipt]:
-        """uint8 frames (T, H, W, 3), and their receipt."""
+    def generate(self, plan: Plan, receipt: Receipt, on_step: OnStep | None) -> Tensor:
+        """All ranks leave it together, unless it raises WorkerLostError."""
+
+        def agree(step: Step) -> None:
+            try:
+                if on_step:
+                    on_step(step)
+            except BaseException as error:
+                self.mesh.from_leader("stop")
+                raise Stopped from error
+            if self.mesh.from_leader("go") == "stop":
+                raise Stopped
+
+        self.mesh.sent.clear()
+        try:
+            return self.pipeline.generate(plan, receipt, agree)
+        except VisualGenError:  # these follow from what all ranks hold
+            raise
+        except Exception as error:
+            if self.mesh.control:
+                raise WorkerLostError(f"rank {self.mesh.rank} failed, or lost another: {error}") from error
+            if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate" in str(error):
+                raise OutOfMemoryError(f"out of memory: try a smaller size or fewer frames ({error})") from None
+            raise
+
+    def follow(self) -> None:
+        """Until rank 0 closes."""
+        while plan := self.mesh.from_leader():
+            try:
+                self.generate(plan, blank_receipt(), None)
+            except WorkerLostError:
+                raise
+            except VisualGenError:  # rank 0 has met it too, and reports it
+                continue
+
+    def close(self) -> None:
+        with suppress(RuntimeError):  # the others may have gone already
+            self.mesh.from_leader(None)
+
+    def start_receipt(self, plan: Plan) -> Receipt:
         receipt = start_receipt(plan, self.checkpoint, self.fingerprint)
-        receipt["kernels"] = {"attention": self.kernel.name}
+        receipt["kernels"] = dict(self.pipeline.kernels)
+        receipt["warnings"] += self.pipeline.warnings
         receipt["runtime"] = {
             "device": torch.cuda.get_device_name() if self.device == "cuda" else "cpu",
             "dtype": str(self.dtype).removeprefix("torch."),
             "torch": str(torch.__version__),
+            "compiled": self.pipeline.setup.compiled,
+            "ranks": self.mesh.config.ranks,
             **json.loads(self.setup),
             "config_notes": list(self.notes),
         }
-        if self.kernel.fallback:
-            receipt["warnings"].append(self.kernel.fallback)
+        return receipt
+
+    def run(self, plan: Plan, on_step: OnStep | None = None) -> tuple[Tensor, Receipt]:
+        receipt = self.start_receipt(plan)
         networks, watch = self.networks if plan.use_guardrails else None, Stopwatch(receipt)
-        if networks:
+        if networks:  # on rank 0 alone, before any other hears of the request
             receipt["guardrail"].append(networks.check_text(plan))
             watch.lap("text_guardrail")
         try:
-            frames = self.pipeline.generate(plan, receipt, on_step)
-        except (RuntimeError, MemoryError) as error:
-            if not isinstance(error, torch.OutOfMemoryError | MemoryError) and "can't allocate" not in str(error):
-                raise
-            raise OutOfMemoryError(f"out of memory: try a smaller size or fewer frames ({error})") from None
+            self.mesh.from_leader(plan)
+        except RuntimeError as error:
+            raise WorkerLostError(f"a rank has gone: {error}") from None
+        try:
+            frames = self.generate(plan, receipt, on_step)
+        except Stopped as stopped:
+            raise stopped.__cause__ or stopped from None
         watch.lap("generation")
+        receipt["runtime"]["bytes_sent"] = dict(self.mesh.sent) if self.checkpoint.is_cosmos3 else None
         if networks:
             frames, stage = networks.blur_faces(frames)
             receipt["guardrail"].append(stage)
@@ -131,10 +198,3 @@ class Runner:
         receipt["warnings"] += flags.values()
         watch.lap("output_check")
         return frames, receipt
-
-    def make_file(self, plan: Plan, format: str, embed_receipt: bool, on_step: OnStep) -> tuple[bytes, Receipt]:
-        frames, receipt = self.run(plan, on_step)
-        watch, rate = Stopwatch(receipt), plan.frame_rate if plan.output_type == "video" else None
-        data = encode_result(frames, format, rate, receipt if embed_receipt else None)
-        watch.lap("write_file")
-        return data, receipt

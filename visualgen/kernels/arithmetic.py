@@ -47,6 +47,9 @@ class Arithmetic:
         return 2.0 ** math.floor(math.log2(E4M3_MAX) - self.peak_lag) if self.peak_lag else E4M3_MAX
 
 
+# What a GPU computes for a sparse method without a recipe: 16 bits throughout.
+WIDE = Arithmetic("bf16", "fp16", v_block=1)
+
 # One recipe for each Q/K format, for checks and benchmarks that have no config to read.
 SAMPLES = (
     Arithmetic("int8", "fp8", 2, 16, 1, smooth_k=True),

@@ -22,6 +22,7 @@ class Blocks:
     tail_bias: Tensor | None = None
     # Drops a pair in which every query's weights are under this share of its largest so far.
     skip_below: float = 0.0
+    exempt: int = 0  # leading blocks of keys that it never drops
 
 
 def cut(tokens: int, size: int) -> list[int]:

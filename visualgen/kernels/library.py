@@ -35,7 +35,7 @@ class Problem(ctypes.Structure):
         *((name, Cuts) for name in ("query_blocks", "key_blocks")),
         ("computed", ctypes.c_void_p),
         *((name, ctypes.c_int64) for name in ("batch", "heads", "kv_heads", "queries", "keys", "dim", "value_dim")),
-        *((name, ctypes.c_int64) for name in ("causal", "smooth_k", "threads", "tail_keys")),
+        *((name, ctypes.c_int64) for name in ("causal", "smooth_k", "threads", "tail_keys", "exempt")),
         *((name, ctypes.c_double) for name in ("scale", "skip_below")),
     )
 
@@ -91,7 +91,7 @@ def call(
         blocks.computed.data_ptr() if blocks else None,
         *(q.shape[0], q.shape[1], k.shape[1], q.shape[2], k.shape[2], q.shape[3], v.shape[3]),
         *(is_causal, smooth_k, torch.get_num_threads(), 0 if tail is None else tail.shape[3]),
-        *(scale, blocks.skip_below if blocks else 0),
+        *((blocks.exempt, scale, blocks.skip_below) if blocks else (0, scale, 0)),
     )
     status = library.visualgen_int8_attention(ctypes.byref(problem), PATHS.index(instruction_set()))
     if status == OUT_OF_MEMORY:

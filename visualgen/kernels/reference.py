@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from visualgen.kernels.arithmetic import LARGEST_CODE, LEAST_AMAX, LEAST_TENSOR_AMAX, Arithmetic, Groups
+from visualgen.kernels.blocks import Blocks, cut, per_token
 from visualgen.kernels.formats import E4M3_MAX, to_e4m3, to_mxfp8, to_nvfp4
 from visualgen.kernels.inputs import as_bias, check_inputs, empty_results, refuse_gradients
 
@@ -24,7 +25,9 @@ def group_amax(x: Tensor, groups: Groups) -> Tensor:
     return laid_out.amax((3, 5), keepdim=True).expand_as(laid_out).flatten(2)[:, :, :tokens, None]
 
 
-def round_qk(x: Tensor, format: str, groups: Groups | None) -> Tensor:
+def round_qk(x: Tensor, format: str, groups: Groups | None, sizes: list[int] | None = None) -> Tensor:
+    if groups and sizes:  # no scale spans two blocks
+        return torch.cat([round_qk(block, format, groups) for block in x.split(sizes, dim=2)], dim=2)
     if format == "bf16":
         return x.bfloat16().float()
     if format in BLOCK_SCALED:
@@ -52,20 +55,39 @@ def balance_for(q_amax: Tensor, k_amax: Tensor) -> Tensor:
     return (q_amax.clamp(min=1e-4) ** 0.7 / k_amax.clamp(min=1e-4) ** 0.3).clamp(1e-4, 1e4)
 
 
+def choose_pairs(scores: Tensor, peak: Tensor, blocks: Blocks, index: int, from_end: int) -> Tensor:
+    """The scores against one block of keys, which starts `from_end` keys before the end, as `blocks` leaves them."""
+    if blocks.tail_bias is not None and from_end <= blocks.tail_bias.shape[3]:
+        scores = scores + per_token(blocks.tail_bias[..., -from_end:][..., : scores.shape[3]], blocks.query_sizes)
+    if blocks.skip_below and index >= blocks.exempt:
+        faint = scores.amax(3) - peak[..., 0] < math.log(blocks.skip_below)
+        blocks.computed[..., index] &= ~torch.stack([votes.all(2) for votes in faint.split(blocks.query_sizes, 2)], 2)
+    return scores.where(per_token(blocks.computed[..., index, None], blocks.query_sizes), -math.inf)
+
+
 def online_softmax(
-    q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, is_causal: bool, how: Arithmetic | None
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    bias: Tensor | None,
+    is_causal: bool,
+    how: Arithmetic | None,
+    blocks: Blocks | None = None,
 ) -> tuple[Tensor, Tensor]:
     """softmax(q kᵀ + bias) v and its log-sum-exp, a tile of keys at a time. `how` rounds the weights."""
     tile, lag = (how.key_tile, how.peak_lag * math.log(2)) if how else (256, 0)
     out, total = q.new_zeros(*q.shape[:3], v.shape[3]), q.new_zeros(*q.shape[:3], 1)
     peak = torch.full_like(total, torch.finfo(q.dtype).min)
     rows, columns = (torch.arange(x.shape[2], device=q.device) for x in (q, k))
-    for start in range(0, k.shape[2], tile):
-        keys = slice(start, start + tile)
+    keys = slice(0, 0)
+    for index, size in enumerate(blocks.key_sizes if blocks else cut(k.shape[2], tile)):
+        keys = slice(keys.stop, keys.stop + size)
         k_tile, v_tile = (x[:, :, keys].repeat_interleave(q.shape[1] // k.shape[1], dim=1) for x in (k, v))
         scores = q @ k_tile.mT if bias is None else q @ k_tile.mT + bias[..., keys]
         if is_causal:
             scores = scores.masked_fill(columns[keys] > rows[:, None], -math.inf)
+        if blocks:
+            scores = choose_pairs(scores, peak, blocks, index, k.shape[2] - keys.start)
         highest = scores.amax(3, keepdim=True)
         new_peak = highest.where(highest > peak + lag, peak)
         fade, weights, peak = (peak - new_peak).exp(), (scores - new_peak).exp(), new_peak
@@ -84,6 +106,7 @@ def emulated_attention(
     is_causal: bool = False,
     scale: float | None = None,
     return_lse: bool = False,
+    blocks: Blocks | None = None,
 ) -> Any:
     """SDPA's arguments. Values are rounded as the recipe rounds them, and then multiplied in float32."""
     check_inputs(q, k, v)
@@ -101,8 +124,8 @@ def emulated_attention(
         q_amax = q.unflatten(1, (-1, group)).abs().amax((0, 2, 3))
         balance = balance_for(q_amax, k.abs().amax((0, 2)))[None, :, None]
     q_groups, k_groups = how.token_groups
-    q = round_qk(q / balance.repeat_interleave(group, dim=1), how.qk, q_groups)
-    k = round_qk((k - centre) * balance, how.qk, k_groups)
+    q = round_qk(q / balance.repeat_interleave(group, dim=1), how.qk, q_groups, blocks.query_sizes if blocks else None)
+    k = round_qk((k - centre) * balance, how.qk, k_groups, blocks.key_sizes if blocks else None)
 
-    out, lse = online_softmax(q * scale, k, round_v(v, how), bias, is_causal, how)
+    out, lse = online_softmax(q * scale, k, round_v(v, how), bias, is_causal, how, blocks)
     return (out.to(dtype), lse + shift) if return_lse else out.to(dtype)

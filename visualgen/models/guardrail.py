@@ -8,6 +8,7 @@ from torch import Tensor
 
 from visualgen.errors import ConfigError, GuardrailError
 from visualgen.guardrail.policy import BLOCKED, failed
+from visualgen.optimize.offload import Offload
 from visualgen.request.plan import Plan
 from visualgen.request.prompts import default_negative_prompt
 
@@ -22,7 +23,7 @@ def changed_box(before: np.ndarray, after: np.ndarray) -> list[int]:
 
 
 class Networks:
-    def __init__(self, device: str) -> None:
+    def __init__(self, device: str, offload: Offload) -> None:
         try:
             from cosmos_guardrail.cosmos_guardrail import Qwen3Guard, RetinaFaceFilter
         except Exception as error:  # a torchvision or OpenCV that does not fit raises more than ImportError
@@ -36,9 +37,13 @@ class Networks:
                 f"cannot load the guardrail networks from {TEXT_MODEL} and the gated {FACE_WEIGHTS} "
                 f"(accept its licence, then `hf auth login`): {error}"
             ) from None
+        self._offload = offload
+        for name, network in (("text_guardrail", self._text), ("video_guardrail", self._faces)):
+            offload.manage(name, [network] * (name in offload.copies))
 
     @torch.no_grad()
     def check_text(self, plan: Plan) -> dict[str, Any]:
+        self._offload.use("text_guardrail")
         texts = {"prompt": plan.prompt}
         if plan.negative_prompt not in ("", default_negative_prompt()):
             texts["negative_prompt"] = plan.negative_prompt
@@ -55,6 +60,7 @@ class Networks:
 
     def blur_faces(self, frames: Tensor) -> tuple[Tensor, dict[str, Any]]:
         """The receipt lists what was altered, so that a data set can drop a clip that was blurred by mistake."""
+        self._offload.use("video_guardrail")
         before = frames.numpy()
         try:
             # A few frames at a time, as it makes a float32 copy; and a copy, as it writes in place.

@@ -13,6 +13,7 @@ from visualgen.engine import VisualGen
 from visualgen.errors import VisualGenError
 from visualgen.pocket import evaluate as measures
 from visualgen.pocket.export import export_judge, export_model
+from visualgen.pocket.fog import train_fog
 from visualgen.pocket.judge import WEIGHTS
 from visualgen.pocket.judge_training import train_judge
 from visualgen.pocket.loop import Stage
@@ -26,6 +27,7 @@ STAGES = {
     "teacher": (train_teacher, 7000),
     "student": (train_student, 1000),
     "judge": (train_judge, 1800),
+    "fog": (train_fog, 300),
 }
 WORK = Path("outputs/pocket")
 Work = Annotated[Path, typer.Option(help="Where the stages keep their state.")]

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from visualgen.checkpoint.locate import checkpoint_path
 from visualgen.media.images import encode_image
-from visualgen.models.cosmos3.vae import Autoencoder, psnr
+from visualgen.models.vae import Autoencoder, psnr
 from visualgen.pocket.judge import Verdict, judge
 from visualgen.pocket.render import render, to_frames
 from visualgen.pocket.words import VOCABULARY

@@ -50,7 +50,8 @@ def for_training(stock: Any, stage: Stage) -> Cosmos3Transformer:
 
 
 def read(model: Cosmos3Transformer, prompts: list[list[int]], latents: Tensor) -> Conditioning:
-    return model.read(prompts, latents.shape, model.config.base_fps, pad_to=PROMPT_TOKENS)
+    ids = torch.tensor([prompt + [0] * (PROMPT_TOKENS - len(prompt)) for prompt in prompts])
+    return model.condition(model.reason(ids), list(map(len, prompts)), latents.shape, model.config.base_fps)
 
 
 def draw_sigmas(count: int, shift: float) -> Tensor:

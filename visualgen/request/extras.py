@@ -1,9 +1,10 @@
-"""Cosmos3's `extra_params`."""
+"""`extra_params`."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+from visualgen.checkpoint.reader import Checkpoint
 from visualgen.hints import quote, suggest
 
 
@@ -23,7 +24,9 @@ SPECS = {
     "use_guardrails": ExtraParam("bool", True, "Check the prompts before generating"),
     "enable_audio": ExtraParam("bool", False, "Sound is not built yet, so true is refused"),
     "flow_shift": ExtraParam("float", None, "Moves a base model's steps towards high noise", (0.01, 1000.0)),
+    "guidance_scale_2": ExtraParam("float", None, "Guidance for the low-noise transformer", (1.0, 1000.0)),
 }
+EVERYWHERE = ("output_type", "use_guardrails", "enable_audio")
 UNBUILT = {
     "video-to-video": "condition_video_latent_indexes condition_video_keep condition_frame_indexes_vision",
     "action generation": "action_mode domain_name domain_id raw_action_dim action_chunk_size action use_state "
@@ -38,11 +41,23 @@ HARMLESS = {"condition_video_latent_indexes": [0, 1], "condition_video_keep": "f
 TYPES = {"bool": (bool,), "str": (str,), "float": (float, int)}
 
 
-def find_problems(extras: Mapping[str, Any]) -> Iterator[str]:
+def specs_for(checkpoint: Checkpoint) -> dict[str, ExtraParam]:
+    specs = {key: spec for key, spec in SPECS.items() if key in (*EVERYWHERE, *checkpoint.family.extras)}
+    if checkpoint.tasks == ("text-to-image",):
+        specs["output_type"] = replace(specs["output_type"], default="image")
+    return specs
+
+
+def find_problems(extras: Mapping[str, Any], checkpoint: Checkpoint) -> Iterator[str]:
+    specs = specs_for(checkpoint)
     if unknown := [key for key in extras if key not in SPECS and key not in FEATURE_OF]:
-        yield f"Unknown extra_params {quote(unknown)}. Supported: {sorted(SPECS)}{suggest(unknown[0], SPECS)}"
+        yield f"Unknown extra_params {quote(unknown)}. Supported: {sorted(specs)}{suggest(unknown[0], specs)}"
     for key, value in extras.items():
         if value is None or key in unknown:
+            continue
+        if key in SPECS and key not in specs:
+            if value is not False:
+                yield f"extra_params.{key}: {checkpoint.family.name} does not take it"
             continue
         if key in FEATURE_OF:
             if value is not False and value != HARMLESS.get(key):
@@ -57,5 +72,9 @@ def find_problems(extras: Mapping[str, Any]) -> Iterator[str]:
             yield f"extra_params.{key}: {quote(value)} is out of range {list(spec.range)}"
 
 
-def with_defaults(extras: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: spec.default if extras.get(key) is None else extras[key] for key, spec in SPECS.items()}
+def with_defaults(extras: Mapping[str, Any], checkpoint: Checkpoint) -> dict[str, Any]:
+    """Every key. One that the family does not take is None."""
+    given = {
+        key: spec.default if extras.get(key) is None else extras[key] for key, spec in specs_for(checkpoint).items()
+    }
+    return dict.fromkeys(SPECS) | given

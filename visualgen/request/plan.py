@@ -31,6 +31,7 @@ class Plan:
     image: InputImage | None
     warnings: tuple[str, ...]
     guardrail: tuple[dict[str, Any], ...] = ()  # the stages that it has passed
+    guidance_scale_2: float | None = None  # of a second, low-noise transformer; None for a model with one
 
     @property
     def task(self) -> str:

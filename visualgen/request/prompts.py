@@ -50,6 +50,10 @@ def vocabulary_warnings(understood: list[str], vocabulary: dict[str, tuple[str, 
             yield f"the prompt names more than one {attribute} ({', '.join(named)}), and the model can draw only one"
 
 
+def cut_warning(field: str, dropped: int, limit: int) -> list[str]:
+    return [f"{field} lost its last {dropped} tokens to max_sequence_length {limit}"] * (dropped > 0)
+
+
 def names_a_file(argument: str) -> bool:
     """Whether or not it exists: a mistyped file name must not turn into a prompt."""
     return argument.lower().endswith(PROMPT_SUFFIXES) and "\n" not in argument

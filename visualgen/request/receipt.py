@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from visualgen import __version__
-from visualgen.checkpoint.cosmos3 import Checkpoint
+from visualgen.checkpoint.reader import Checkpoint
 from visualgen.request.plan import Plan
 
 FORMAT = 1
@@ -24,6 +24,7 @@ def blank_receipt() -> Receipt:
         "created": int(time.time()),
         "visualgen": __version__,
         **dict.fromkeys(("model", "request", "input_image", "prompt", "runtime", "kernels", "guardrail", "flags")),
+        "skipped": None,
         "warnings": [],
         "seconds": {},
     }
@@ -41,6 +42,7 @@ def start_receipt(plan: Plan, checkpoint: Checkpoint, fingerprint: str) -> Recei
             "revision": checkpoint.location.commit or checkpoint.profile.revision,
             "fingerprint": fingerprint,
             "distilled": checkpoint.distilled,
+            "family": checkpoint.family.name,
         },
         "request": {"task": plan.task, **request, "guidance_interval": list(plan.guidance_interval)},
         "input_image": image

@@ -27,6 +27,7 @@ class Model(BaseModel):
     name: str
     fingerprint: str
     distilled: bool
+    family: str = "Cosmos3"
 
 
 class Runtime(BaseModel):
@@ -50,8 +51,10 @@ class Original(BaseModel):
         """For `VisualGenParams`, or for the client."""
         request = self.request
         fields = {name: request[name] for name in FIELDS} | {"extra_params": {name: request[name] for name in EXTRAS}}
-        if not self.model.distilled:
+        if not self.model.distilled and self.model.family in ("Cosmos3", "Wan"):
             fields["extra_params"]["flow_shift"] = request["flow_shift"]
+        if second := request.get("guidance_scale_2"):
+            fields["extra_params"]["guidance_scale_2"] = second
         if request["output_type"] == "video":  # the prompt states the length that was asked for, so that counts
             fields |= {"num_frames": request["requested_frames"], "frame_rate": request["frame_rate"]}
         return fields
@@ -79,6 +82,8 @@ class Original(BaseModel):
         for name, then, now in (
             ("model's fingerprint", self.model.fingerprint, model.get("fingerprint")),
             ("attention kernel", self.kernels.get("attention"), (receipt["kernels"] or {}).get("attention")),
+            ("linear kernel", self.kernels.get("linear"), (receipt["kernels"] or {}).get("linear")),
+            ("adapter", self.kernels.get("lora"), (receipt["kernels"] or {}).get("lora")),
             ("face blur", blur_of(self.guardrail), blur_of(receipt["guardrail"] or [])),
             ("device", self.runtime.device, runtime.get("device")),
             ("torch version", self.runtime.torch, runtime.get("torch")),

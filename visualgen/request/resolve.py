@@ -1,12 +1,14 @@
 """`resolve`: the one place that fills in defaults and refuses conflicts."""
 
 import dataclasses
+import math
 import secrets
 from collections.abc import Iterator
 from typing import Any
 
-from visualgen.checkpoint.cosmos3 import Checkpoint
 from visualgen.checkpoint.profile import Defaults, Shape
+from visualgen.checkpoint.reader import Checkpoint
+from visualgen.config import ParallelConfig
 from visualgen.errors import RequestError
 from visualgen.media.images import InputImage, is_video, load_image
 from visualgen.request import extras as extra_params
@@ -14,7 +16,6 @@ from visualgen.request import prompts
 from visualgen.request.params import VisualGenParams, as_list, read_reference
 from visualgen.request.plan import Plan
 
-MAX_SEQUENCE_LENGTH = 4096
 MAX_STEPS = 500
 MAX_GUIDANCE = 1000
 FRAME_RATES = (0.1, 120)
@@ -35,7 +36,7 @@ def defaults_for(checkpoint: Checkpoint, output_type: str) -> Defaults:
 
 
 def shape_problems(shape: Shape, checkpoint: Checkpoint) -> Iterator[str]:
-    largest, step = checkpoint.profile.largest, checkpoint.pixels_per_latent
+    largest, step = checkpoint.profile.largest, checkpoint.size_step
     if shape.width > largest.width or shape.height > largest.height or shape.num_frames > largest.num_frames:
         yield f"{shape} is beyond the limit of {checkpoint.name}, which is {largest}"
     elif shape.width % step or shape.height % step:
@@ -43,6 +44,16 @@ def shape_problems(shape: Shape, checkpoint: Checkpoint) -> Iterator[str]:
         above = [side + -side % step for side in (shape.width, shape.height)]
         nearest = " or ".join(dict.fromkeys(f"{width}x{height}" for width, height in (below, above)))
         yield f"width and height must be multiples of {step} (got {shape.width}x{shape.height}): try {nearest}"
+
+
+def split_problems(shape: Shape, checkpoint: Checkpoint, parallel: ParallelConfig) -> Iterator[str]:
+    sides = shape.num_frames, shape.height, shape.width
+    sharing = parallel.sequence_ranks * (parallel.tp_size if parallel.tp_layout == "token_sharded" else 1)
+    if sharing > 1 and (tokens := math.prod(checkpoint.token_grid(*sides))) < sharing:
+        yield f"{shape} has {tokens} tokens, too few to share among {sharing} ranks"
+    strips, side = parallel.parallel_vae_size, parallel.parallel_vae_split_dim
+    if strips > 1 and getattr(shape, side) < strips * checkpoint.pixels_per_latent:
+        yield f"{side} must be {strips * checkpoint.pixels_per_latent} or more, as parallel_vae_size is {strips}"
 
 
 def sampling_problems(params: VisualGenParams, checkpoint: Checkpoint) -> Iterator[str]:
@@ -60,26 +71,37 @@ def sampling_problems(params: VisualGenParams, checkpoint: Checkpoint) -> Iterat
         yield f"frame_rate must be from {FRAME_RATES[0]} to {FRAME_RATES[1]} (got {params.frame_rate})"
     if params.max_sequence_length and params.max_sequence_length < 3:
         yield f"max_sequence_length must be 3 or more, as 2 tokens end a prompt (got {params.max_sequence_length})"
+    if not checkpoint.is_cosmos3 and (params.max_sequence_length or 0) > checkpoint.longest_prompt:
+        yield f"max_sequence_length can be {checkpoint.longest_prompt} at most (got {params.max_sequence_length})"
+    if not checkpoint.is_cosmos3 and checkpoint.guidance == "negative prompt" and (guidance or 1) < 1:
+        yield f"guidance_scale must be 1 or more, as {checkpoint.family.name} is unguided below that (got {guidance})"
     if params.num_images_per_prompt > 1:
-        yield "num_images_per_prompt must be 1, as Cosmos3 makes one at a time: call once for each seed"
+        yield "num_images_per_prompt must be 1, as one is made at a time: call once for each seed"
 
 
-def input_problems(params: VisualGenParams, extras: dict[str, Any], frames: int, least_frames: int) -> Iterator[str]:
-    images = as_list(params.image_reference)
+def input_problems(params: VisualGenParams, extras: dict[str, Any], frames: int, model: Checkpoint) -> Iterator[str]:
+    images, family, least_frames = as_list(params.image_reference), model.family.name, model.frames_per_latent + 1
+    task = "image-to-video" if images else f"text-to-{extras['output_type']}"
+    if task not in model.tasks and extras["output_type"] in ("image", "video"):
+        yield f"this is {task}, and {model.name} does only {' and '.join(model.tasks)}"
     if params.video_reference:
         yield NO_VIDEO_INPUT
     if params.audio_reference:
-        yield "audio_reference: Cosmos3 takes no sound as input"
+        yield f"audio_reference: {family} takes no sound as input"
     if extras["enable_audio"] and extras["output_type"] == "video":
         yield "extra_params.enable_audio: not built yet: sound, so no audio tower is loaded"
     if len(images) > 1:
-        yield f"image_reference: Cosmos3 takes one image (got {len(images)})"
+        yield f"image_reference: {family} takes one image (got {len(images)})"
     if any(image.role == "last_frame" for image in images):
-        yield "image_reference: Cosmos3 starts from the image, so its role cannot be last_frame"
+        yield "image_reference: the clip starts from the image, so its role cannot be last_frame"
     if images and extras["output_type"] == "image":
-        yield "image_reference: Cosmos3 cannot edit an image; it can start a video from one"
+        yield f"image_reference: {family} cannot edit an image" + "; it can start a video from one" * (
+            task in model.tasks
+        )
     elif images and frames < least_frames:
         yield f"image_reference needs num_frames of {least_frames} or more (got {frames})"
+    if images and model.files.transformer.get("image_dim") and params.max_sequence_length not in (None, 512):
+        yield "max_sequence_length must be 512, as this model finds its image's tokens by counting back from there"
 
 
 def text_problems(**texts: str | None) -> Iterator[str]:
@@ -98,11 +120,6 @@ def read_image(params: VisualGenParams, shape: Shape) -> InputImage | None:
     return None
 
 
-def shift_is_idle(checkpoint: Checkpoint) -> bool:
-    karras = checkpoint.scheduler.get("use_karras_sigmas") and not checkpoint.native_flow_schedule
-    return checkpoint.distilled or bool(karras)
-
-
 def find_warnings(plan: Plan, params: VisualGenParams, extras: dict[str, Any], checkpoint: Checkpoint) -> Iterator[str]:
     profile, shape = checkpoint.profile, Shape(width=plan.width, height=plan.height, num_frames=plan.num_frames)
     if plan.output_type == "image":
@@ -115,9 +132,15 @@ def find_warnings(plan: Plan, params: VisualGenParams, extras: dict[str, Any], c
     elif (asked := params.num_frames or profile.video.shape.num_frames) != plan.num_frames:
         rule = f"clips have {checkpoint.frames_per_latent}k+1 frames"
         yield f"num_frames was lowered from {asked} to {plan.num_frames}, as {rule}"
-    if params.negative_prompt and plan.guidance_scale == 1:
+    if params.negative_prompt and checkpoint.guidance != "negative prompt":
+        yield f"negative_prompt has no effect, as {checkpoint.name} makes no negative pass"
+    elif params.negative_prompt and plan.guidance_scale == 1:
         yield "negative_prompt has no effect, as guidance_scale is 1.0"
-    if extras["flow_shift"] and shift_is_idle(checkpoint):
+    if checkpoint.guidance == "none" and plan.guidance_scale != 1:
+        yield f"guidance_scale has no effect, as {checkpoint.name} takes no guidance"
+    if extras["guidance_scale_2"] and (plan.guidance_scale_2 is None or plan.guidance_scale == 1):
+        yield "guidance_scale_2 has no effect without a second transformer and a guidance_scale above 1"
+    if extras["flow_shift"] not in (None, plan.flow_shift):
         yield f"flow_shift has no effect, as the schedule of {checkpoint.name} does not use it"
     if profile.trained_shapes and shape not in profile.trained_shapes:
         trained = " and ".join(map(str, profile.trained_shapes))
@@ -128,11 +151,13 @@ def find_warnings(plan: Plan, params: VisualGenParams, extras: dict[str, Any], c
             yield f"{lost:.0%} of the {width}x{height} image was cropped away to fill {plan.width}x{plan.height}"
 
 
-def resolve(prompt: str, params: VisualGenParams, checkpoint: Checkpoint) -> Plan:
+def resolve(
+    prompt: str, params: VisualGenParams, checkpoint: Checkpoint, parallel: ParallelConfig | None = None
+) -> Plan:
     """Raises RequestError with a line for each problem."""
     prompt = prompt.removeprefix("\ufeff")  # open(path).read() keeps a file's byte-order mark
-    problems = list(extra_params.find_problems(params.extra_params or {}))
-    extras = extra_params.with_defaults(params.extra_params or {})
+    problems = list(extra_params.find_problems(params.extra_params or {}, checkpoint))
+    extras = extra_params.with_defaults(params.extra_params or {}, checkpoint)
     is_image = extras["output_type"] == "image"
     defaults = defaults_for(checkpoint, extras["output_type"])
     asked_frames = 1 if is_image else params.num_frames or defaults.shape.num_frames
@@ -143,26 +168,34 @@ def resolve(prompt: str, params: VisualGenParams, checkpoint: Checkpoint) -> Pla
     )
     problems += sampling_problems(params, checkpoint)
     problems += shape_problems(shape, checkpoint)
-    problems += input_problems(params, extras, asked_frames, checkpoint.frames_per_latent + 1)
+    problems += input_problems(params, extras, asked_frames, checkpoint)
+    problems += split_problems(shape, checkpoint, parallel) if parallel else ()
     problems += text_problems(prompt=prompt, negative_prompt=params.negative_prompt)
     refuse(problems)
 
     frame_rate, guidance = params.frame_rate or defaults.frame_rate, params.guidance_scale or defaults.guidance_scale
     templates = prompts.Templates(
         *(extras["output_type"], shape.width, shape.height, asked_frames, frame_rate),
-        duration=extras["use_duration_template"],
-        resolution=extras["use_resolution_template"],
+        duration=bool(extras["use_duration_template"]),
+        resolution=bool(extras["use_resolution_template"]),
     )
     warnings = []
     try:
-        document = prompts.as_object(prompt)
+        document = prompts.as_object(prompt) if checkpoint.is_cosmos3 else None
     except ValueError as error:
         document = None
         warnings.append(f"the prompt starts like JSON but was read as plain text: {error}")
     negative = params.negative_prompt and params.negative_prompt.removeprefix("\ufeff")
     if negative is None:
-        negative = "" if is_image or guidance == 1 else prompts.default_negative_prompt()
-    shift = None if shift_is_idle(checkpoint) else extras["flow_shift"] or defaults.flow_shift
+        built_in = checkpoint.is_cosmos3 and not is_image and guidance != 1
+        negative = prompts.default_negative_prompt() if built_in else checkpoint.family.default_negative_prompt
+    texts = [prompt, negative]
+    if checkpoint.is_cosmos3:
+        texts = [
+            templates.plain(prompt) if document is None else templates.structured(document),
+            templates.plain(negative),
+        ]
+    shift = extras["flow_shift"] or defaults.flow_shift if checkpoint.takes_flow_shift else None
     system = extras["use_system_prompt"]
     plan = Plan(
         output_type=extras["output_type"],
@@ -174,16 +207,17 @@ def resolve(prompt: str, params: VisualGenParams, checkpoint: Checkpoint) -> Pla
         num_inference_steps=params.num_inference_steps or defaults.num_inference_steps,
         guidance_scale=guidance,
         guidance_interval=defaults.guidance_interval,
-        flow_shift=float(shift or checkpoint.scheduler.get("flow_shift") or 1),
+        flow_shift=float(shift or checkpoint.files.scheduler.get("flow_shift") or 1),
         seed=secrets.randbits(63) if params.seed is None else params.seed,
-        max_sequence_length=params.max_sequence_length or MAX_SEQUENCE_LENGTH,
+        max_sequence_length=params.max_sequence_length or checkpoint.longest_prompt,
         use_duration_template=templates.duration,
         use_resolution_template=templates.resolution,
-        use_system_prompt=checkpoint.use_system_prompt if system is None else system,
+        use_system_prompt=bool(checkpoint.files.index.get("default_use_system_prompt")) if system is None else system,
         use_guardrails=extras["use_guardrails"],
-        prompt_text=templates.plain(prompt) if document is None else templates.structured(document),
-        negative_text=templates.plain(negative),
+        prompt_text=texts[0],
+        negative_text=texts[1],
         image=read_image(params, shape),
         warnings=(),
+        guidance_scale_2=extras["guidance_scale_2"] or guidance if len(checkpoint.files.denoisers) > 1 else None,
     )
     return dataclasses.replace(plan, warnings=(*warnings, *find_warnings(plan, params, extras, checkpoint)))

@@ -5,17 +5,17 @@ The server's HTTP process and the Python API both start here, so they refuse the
 
 import dataclasses
 import os
-from collections.abc import Iterator
 from dataclasses import dataclass
 
-from visualgen.checkpoint.cosmos3 import Checkpoint, open_checkpoint
 from visualgen.checkpoint.locate import BUNDLED
+from visualgen.checkpoint.reader import Checkpoint, open_checkpoint
 from visualgen.config.args import ConfigLike, VisualGenArgs, load_config
-from visualgen.config.support import refuse_unbuilt
+from visualgen.config.support import refuse_unsupported
 from visualgen.errors import ConfigError
 from visualgen.files import PathLike
 from visualgen.guardrail.policy import Policy
 from visualgen.hints import quote
+from visualgen.request.compatibility import refuse_incompatible
 from visualgen.request.params import VisualGenParams
 from visualgen.request.plan import Plan
 from visualgen.request.resolve import resolve
@@ -29,8 +29,14 @@ class Service:
     policy: Policy
     emulate: bool = False
 
+    @property
+    def torchrun_rank(self) -> int | None:
+        """This process's, if torchrun started it as one of the config's ranks."""
+        launched = "TORCHELASTIC_RUN_ID" in os.environ and self.args.parallel_config.ranks > 1
+        return int(os.environ["RANK"]) if launched else None
+
     def admit(self, prompt: str, params: VisualGenParams) -> Plan:
-        plan = resolve(prompt, params, self.checkpoint)
+        plan = resolve(prompt, params, self.checkpoint, self.args.parallel_config)
         if self.policy.applies(plan.use_guardrails):
             return dataclasses.replace(
                 plan, guardrail=(self.policy.screen(plan.prompt, params.negative_prompt and plan.negative_prompt),)
@@ -40,13 +46,6 @@ class Service:
         return dataclasses.replace(plan, use_guardrails=False, warnings=plan.warnings + idle)
 
 
-def idle_model_keys(args: VisualGenArgs, checkpoint: Checkpoint) -> Iterator[str]:
-    if args.model not in ("", checkpoint.name):
-        yield f"model: {quote(args.model)} in the config is idle, as {checkpoint.name} was asked for"
-    if args.revision and not checkpoint.location.commit:
-        yield f"revision: {quote(args.revision)} is idle, as {checkpoint.name} is not a Hub id"
-
-
 def open_service(
     model: PathLike, config: ConfigLike, device: str | None, policy: Policy, emulate: bool = False
 ) -> Service:
@@ -54,5 +53,7 @@ def open_service(
     device = device or os.environ.get("VISUALGEN_DEVICE") or ("cpu" if model in BUNDLED else None)
     if device not in ("cpu", "cuda", None):
         raise ConfigError(f"the device must be cpu or cuda (got {quote(device)}); CUDA_VISIBLE_DEVICES picks the GPU")
-    refuse_unbuilt(args, device)
-    return Service(open_checkpoint(model, args.revision), args, device, policy, emulate)
+    refuse_unsupported(args, device)
+    checkpoint = open_checkpoint(model, args.revision)
+    refuse_incompatible(args, checkpoint)
+    return Service(checkpoint, args, device, policy, emulate)

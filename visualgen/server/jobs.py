@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from visualgen.errors import CheckpointError, OutOfMemoryError, VisualGenError
+from visualgen.errors import CheckpointError, OutOfMemoryError, VisualGenError, WorkerLostError
 from visualgen.guardrail.policy import Policy
 from visualgen.media.images import InputImage
 from visualgen.request.plan import Plan
@@ -22,7 +22,7 @@ from visualgen.server.schemas import Job, JobError
 from visualgen.server.settings import Settings
 from visualgen.server.supervisor import Supervisor
 from visualgen.server.tasks import ShuttingDownError, Task
-from visualgen.server.worker import CancelledError, Made, Order, WorkerLostError
+from visualgen.server.worker import CancelledError, Made, Order
 
 log = logging.getLogger(__name__)
 

@@ -11,11 +11,11 @@ from multiprocessing.process import BaseProcess
 from typing import Any
 
 from visualgen.checkpoint.fingerprint import fingerprint
-from visualgen.errors import CheckpointError, VisualGenError
+from visualgen.errors import CheckpointError, ServerError, VisualGenError, WorkerLostError
 from visualgen.hints import printable
 from visualgen.request.service import Service
 from visualgen.server.tasks import ShuttingDownError, Task, Tasks
-from visualgen.server.worker import CancelledError, Load, Made, WorkerLostError, portable, work
+from visualgen.server.worker import CancelledError, Load, Made, portable, work
 
 log = logging.getLogger(__name__)
 
@@ -50,6 +50,10 @@ class Supervisor:
             try:
                 self._run_worker()
                 deaths = 0
+                if self._service.torchrun_rank is not None and not self._stopping:
+                    raise ServerError(
+                        "the ranks have parted, and only torchrun can start them again: see --max-restarts"
+                    )
             except Exception as error:
                 deaths += 1
                 # A model that has loaded before is likely to load again.

@@ -11,7 +11,7 @@ from pydantic import (
     model_validator,
 )
 
-from visualgen.checkpoint.cosmos3 import Checkpoint
+from visualgen.checkpoint.reader import Checkpoint
 from visualgen.errors import RequestError
 from visualgen.hints import quote, suggest
 from visualgen.request.extras import SPECS
@@ -92,7 +92,9 @@ class ImageBody(Body):
 
     def warnings(self, checkpoint: Checkpoint) -> Iterator[str]:
         yield from super().warnings(checkpoint)
-        yield from (f"{name} has no effect on Cosmos3" for name in ("quality", "style") if getattr(self, name))
+        yield from (
+            f"{name} has no effect on {checkpoint.family.name}" for name in ("quality", "style") if getattr(self, name)
+        )
 
 
 class VideoBody(Body):

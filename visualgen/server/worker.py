@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from typing import Any, Protocol
 
-from visualgen.errors import GenerationError, OutOfMemoryError, RequestError, VisualGenError
+from visualgen.errors import GenerationError, OutOfMemoryError, RequestError, VisualGenError, WorkerLostError
 from visualgen.logs import log_to_stderr
 from visualgen.request.plan import Plan
 from visualgen.request.receipt import Receipt
@@ -52,19 +52,15 @@ class Model(Protocol):
 Load = Callable[[Service], Model]
 
 
-class WorkerLostError(GenerationError):
-    """The worker died, or met a CUDA error, after which every later call would fail too."""
-
-
 class CancelledError(RequestError):
     def __init__(self, message: str = "the request was cancelled") -> None:
         super().__init__(message, status=499)
 
 
 def load_runner(service: Service) -> Model:
-    from visualgen.engine.runner import Runner
+    from visualgen.engine.start import start_engine
 
-    return Runner(service)
+    return start_engine(service, on_lost=lambda: os._exit(1))  # so that the server sees it, and starts all afresh
 
 
 def exit_with_parent() -> None:

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from visualgen.attention.select import Attention
 from visualgen.kernels.dense import dense_attention
 from visualgen.kernels.measure import find_error
-from visualgen.models.cosmos3.blocks import Attention
 
 RUNS, RUN_LENGTH = 8, 64
 

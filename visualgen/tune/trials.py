@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
+from visualgen.attention.select import Attention
 from visualgen.attention.self_test import self_test
 from visualgen.config.gpus import Gpu
 from visualgen.engine.runner import Runner
@@ -11,12 +12,10 @@ from visualgen.errors import ConfigError, GenerationError
 from visualgen.kernels.dense import dense_attention
 from visualgen.kernels.gpu.targets import sm_of
 from visualgen.kernels.measure import device_name, speed_up
-from visualgen.models.cosmos3.blocks import Attention
-from visualgen.models.cosmos3.pipeline import OnStep
-from visualgen.models.cosmos3.vae import psnr
+from visualgen.models.step import OnStep
+from visualgen.models.vae import psnr
 from visualgen.request.plan import Plan
-from visualgen.request.service import Service
-from visualgen.tune.candidates import Candidate, find_candidates
+from visualgen.tune.candidates import Candidate
 from visualgen.tune.probe import Probe
 from visualgen.tune.report import IDENTICAL_DB, Result, Trials
 
@@ -39,7 +38,7 @@ def run_trials(runner: Runner, plans: Sequence[Plan], candidates: Sequence[Candi
             result.failure = candidate.kernel.fallback
             continue
         try:
-            self_test(candidate.kernel, runner.heads, runner.device, runner.dtype)
+            self_test(candidate.kernel, runner.checkpoint.heads, runner.device, runner.dtype)
         except ConfigError as error:
             result.failure = str(error)
     pairs = [(candidate, result) for candidate, result in pairs if not result.failure]
@@ -55,7 +54,7 @@ def run_trials(runner: Runner, plans: Sequence[Plan], candidates: Sequence[Candi
         return frames, receipt["seconds"]["denoise"]
 
     kernels = {candidate.label: candidate.kernel.run for candidate, _ in pairs}
-    probe = Probe(kernels, len(runner.pipeline.transformer.generator))
+    probe = Probe(kernels, sum(runner.checkpoint.layers))
     run(plans[0], probe, probe.end_step)  # it also warms up every kernel before any is timed
 
     noise_floor, dense_seconds, seconds = [], [], {label: list[float]() for label in kernels}
@@ -84,13 +83,3 @@ def is_here(gpu: Gpu, device: str) -> bool:
     if device != "cuda" or sm_of(device) != gpu.sm:
         return False
     return gpu.name.startswith("sm_") or gpu.is_called(device_name(device))
-
-
-def measure_recipes(
-    service: Service, plans: Sequence[Plan], gpu: Gpu | None, all_recipes: bool, progress: Progress
-) -> Trials:
-    """For the service's device, or for `gpu`, here or not."""
-    runner = Runner(service, warm_up=False)
-    absent_sm = gpu.sm if gpu and not is_here(gpu, runner.device) else None
-    candidates = find_candidates(runner.device, absent_sm, runner.heads.size, all_recipes)
-    return run_trials(runner, plans, list(candidates), progress)

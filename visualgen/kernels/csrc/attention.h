@@ -107,7 +107,7 @@ inline bool attend_queries(const Problem& p, const KeyValues& kv, const Task& t)
       for (int i = 0; irregular && i < together; ++i) {
         hide_scores(p, t, t.first + (start + i) * kLanes, first_key, block.keys, scratch[i]);
       }
-      if (voting && all_faint(t, panels, scratch, least_gap)) {
+      if (voting && index >= p.exempt && all_faint(t, panels, scratch, least_gap)) {
         computed[index] = false;
         continue;
       }

@@ -27,6 +27,7 @@ inline Ints widen(Sums sums) { return (Ints)_mm256_madd_epi16((__m256i)sums, _mm
 
 #include "ymm.h"
 #include "attention.h"
+#include "linear.h"
 
 }  // namespace
 
@@ -34,5 +35,5 @@ inline Ints widen(Sums sums) { return (Ints)_mm256_madd_epi16((__m256i)sums, _mm
 #pragma clang attribute pop
 #endif
 
-Status attend_avx2(const Problem& problem) { return attend(problem); }
+const Kernels kAvx2Kernels = {attend, apply};
 #endif

@@ -25,6 +25,7 @@ inline Ints widen(Sums sums) { return (Ints)_mm512_madd_epi16((__m512i)sums, _mm
 
 #include "zmm.h"
 #include "attention.h"
+#include "linear.h"
 
 }  // namespace
 
@@ -32,5 +33,5 @@ inline Ints widen(Sums sums) { return (Ints)_mm512_madd_epi16((__m512i)sums, _mm
 #pragma clang attribute pop
 #endif
 
-Status attend_avx512(const Problem& problem) { return attend(problem); }
+const Kernels kAvx512Kernels = {attend, apply};
 #endif

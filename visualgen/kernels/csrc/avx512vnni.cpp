@@ -25,6 +25,7 @@ inline Ints widen(Sums sums) { return sums; }
 
 #include "zmm.h"
 #include "attention.h"
+#include "linear.h"
 
 }  // namespace
 
@@ -32,5 +33,5 @@ inline Ints widen(Sums sums) { return sums; }
 #pragma clang attribute pop
 #endif
 
-Status attend_avx512vnni(const Problem& problem) { return attend(problem); }
+const Kernels kAvx512VnniKernels = {attend, apply};
 #endif

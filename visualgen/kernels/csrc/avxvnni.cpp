@@ -25,6 +25,7 @@ inline Ints widen(Sums sums) { return sums; }
 
 #include "ymm.h"
 #include "attention.h"
+#include "linear.h"
 
 }  // namespace
 
@@ -32,5 +33,5 @@ inline Ints widen(Sums sums) { return sums; }
 #pragma clang attribute pop
 #endif
 
-Status attend_avxvnni(const Problem& problem) { return attend(problem); }
+const Kernels kAvxVnniKernels = {attend, apply};
 #endif

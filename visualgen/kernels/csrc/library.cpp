@@ -34,20 +34,28 @@ extern "C" int visualgen_can_take(int path) {
 }
 
 // `path` is one that this CPU can take.
-extern "C" int visualgen_int8_attention(const Problem* problem, [[maybe_unused]] int path) {
-  try {
+static const Kernels& kernels_of([[maybe_unused]] int path) {
 #if defined(HAS_VNNI_PATHS)
-    if (path == kAvx512Vnni) return attend_avx512vnni(*problem);
-    if (path == kAvxVnni) return attend_avxvnni(*problem);
+  if (path == kAvx512Vnni) return kAvx512VnniKernels;
+  if (path == kAvxVnni) return kAvxVnniKernels;
 #endif
 #if defined(__x86_64__)
-    if (path == kAvx512) return attend_avx512(*problem);
-    if (path == kAvx2) return attend_avx2(*problem);
+  if (path == kAvx512) return kAvx512Kernels;
+  if (path == kAvx2) return kAvx2Kernels;
 #elif defined(HAS_NEON_PATH)
-    if (path == kNeon) return attend_neon(*problem);
+  if (path == kNeon) return kNeonKernels;
 #endif
-    return attend_portable(*problem);
-  } catch (const std::bad_alloc&) {
-    return kOutOfMemory;
-  }
+  return kPortableKernels;
+}
+
+extern "C" int visualgen_int8_attention(const Problem* problem, int path) try {
+  return kernels_of(path).attend(*problem);
+} catch (const std::bad_alloc&) {
+  return kOutOfMemory;
+}
+
+extern "C" int visualgen_int8_linear(const Linear* problem, int path) try {
+  return kernels_of(path).linear(*problem);
+} catch (const std::bad_alloc&) {
+  return kOutOfMemory;
 }

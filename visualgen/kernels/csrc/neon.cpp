@@ -33,6 +33,7 @@ inline void transpose(Floats* rows) {
 }
 
 #include "attention.h"
+#include "linear.h"
 
 }  // namespace
 
@@ -40,5 +41,5 @@ inline void transpose(Floats* rows) {
 #pragma clang attribute pop
 #endif
 
-Status attend_neon(const Problem& problem) { return attend(problem); }
+const Kernels kNeonKernels = {attend, apply};
 #endif

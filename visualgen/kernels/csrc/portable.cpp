@@ -31,7 +31,8 @@ inline void transpose(Floats* rows) {
 }
 
 #include "attention.h"
+#include "linear.h"
 
 }  // namespace
 
-Status attend_portable(const Problem& problem) { return attend(problem); }
+const Kernels kPortableKernels = {attend, apply};

@@ -29,8 +29,20 @@ struct Problem {
   bool* computed;  // (batch, head, query block, key block): which pairs to compute, or null for all
   int64_t batch, heads, kv_heads, queries, keys, dim, value_dim;
   int64_t causal, smooth_k, threads, tail_keys;
+  int64_t exempt;  // leading blocks of keys that skip_below never drops
   double scale;
   double skip_below;  // if positive, a pair whose weights are all under this share of their rows' peaks leaves `computed`
+};
+
+constexpr int kRun = 64;
+
+// out = x (codes * scales)^T + bias. All are contiguous; inputs is a multiple of kRun, and outputs of 16.
+struct Linear {
+  const float* x;       // (tokens, inputs)
+  const int8_t* codes;  // (outputs, inputs)
+  const float *scales, *bias;  // (outputs); bias may be null
+  float* out;
+  int64_t tokens, inputs, outputs, threads;
 };
 
 enum Status : int { kDone = 0, kNotFinite = 1, kOutOfMemory = 2 };
@@ -46,9 +58,9 @@ enum Path : int { kPortable, kNeon, kAvx2, kAvxVnni, kAvx512, kAvx512Vnni, kPath
 #define HAS_NEON_PATH
 #endif
 
-Status attend_portable(const Problem& problem);
-Status attend_neon(const Problem& problem);
-Status attend_avx2(const Problem& problem);
-Status attend_avxvnni(const Problem& problem);
-Status attend_avx512(const Problem& problem);
-Status attend_avx512vnni(const Problem& problem);
+// What each instruction set's file provides.
+struct Kernels {
+  Status (*attend)(const Problem&);
+  Status (*linear)(const Linear&);
+};
+extern const Kernels kPortableKernels, kNeonKernels, kAvx2Kernels, kAvxVnniKernels, kAvx512Kernels, kAvx512VnniKernels;

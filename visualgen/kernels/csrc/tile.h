@@ -15,13 +15,14 @@ inline Floats exp2_of(Floats x) {
 }
 
 // The inner loop of both products: two panels of unsigned lines times kNarrow signed ones.
-// `narrow` points at the first of those, which are neighbouring lanes of a panel.
-inline void multiply(const Quads* left, const Quads* right, const uint32_t* narrow, int quads, Sums (&sums)[kNarrow][2]) {
+// `narrow` points at the first of those. By default they are neighbouring lanes of a panel.
+inline void multiply(const Quads* left, const Quads* right, const uint32_t* narrow, int quads, Sums (&sums)[kNarrow][2],
+                     int64_t quad_stride = kLanes, int64_t line_stride = 1) {
 #pragma GCC unroll 2
   for (int quad = 0; quad < quads; ++quad) {
 #pragma GCC unroll 8
     for (int i = 0; i < kNarrow; ++i) {
-      const Quads codes = splat_quad(narrow[quad * kLanes + i]);
+      const Quads codes = splat_quad(narrow[quad * quad_stride + i * line_stride]);
       sums[i][0] = add_products(sums[i][0], left[quad], codes);
       sums[i][1] = add_products(sums[i][1], right[quad], codes);
     }

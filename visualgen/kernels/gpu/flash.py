@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from visualgen.kernels.gpu.quantize import load_tile, quantize_qk, tensor_scale
+from visualgen.kernels.gpu.quantize import load_tile, quantize_qk, span_of, tensor_scale
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 LOWEST = tl.constexpr(-3e38)
@@ -64,6 +64,24 @@ def add_values(
 
 
 @triton.jit
+def hide_scores(
+    scores: tl.tensor, first: tl.tensor, end: tl.tensor, masks: tl.tuple, CAUSAL: tl.constexpr
+) -> tl.tensor:
+    """Apply the masks to a tile whose keys run from `first`, and are padding from `end`."""
+    bias, bias_strides, b, h, rows, queries = masks
+    columns = first + tl.arange(0, scores.shape[1])
+    seen = (columns < end)[None, :]
+    if CAUSAL:
+        seen = seen & (columns[None, :] <= rows[:, None])
+    if bias is not None:
+        corner = bias + tl.cast(first, tl.int64) * bias_strides[3]
+        added = load_tile(corner, bias_strides, b, h, rows, seen & (rows < queries)[:, None])
+        # A finite bias must stay finite, so that a row of float32's lowest value is even, as in SDPA.
+        scores += tl.where((added < LOWEST / 2) & (added > float("-inf")), LOWEST / 2, added) * LOG2_E
+    return tl.where(seen, scores, float("-inf"))
+
+
+@triton.jit
 def attend_tile(
     q: tl.tensor,
     q_strides: tl.tuple,
@@ -81,6 +99,15 @@ def attend_tile(
     result: tl.tensor,
     result_strides: tl.tuple,
     lse: tl.tensor,
+    query_starts: tl.tensor,  # from here to `exempt`, a `Blocks`; None for dense attention
+    key_starts: tl.tensor,
+    chosen: tl.tensor,  # for each head and tile of queries: how many tiles of keys to visit, and then which
+    computed: tl.tensor,
+    tail_bias: tl.tensor,
+    tail_keys: tl.int32,
+    least_gap: tl.float32,
+    exempt: tl.int32,
+    tiles: tl.int32,
     queries: tl.int32,
     keys: tl.int32,
     scale: tl.float32,
@@ -96,11 +123,12 @@ def attend_tile(
     TILE: tl.constexpr,
     DIM: tl.constexpr,
 ) -> None:
-    first, h, b = tl.program_id(0) * QUERY_TILE, tl.program_id(1).to(tl.int64), tl.program_id(2).to(tl.int64)
+    h, b = tl.program_id(1).to(tl.int64), tl.program_id(2).to(tl.int64)
+    first, end = span_of(tl.program_id(0), query_starts, queries, QUERY_TILE)
     head = b * tl.num_programs(1) + h
     rows, channels = first + tl.arange(0, QUERY_TILE), tl.arange(0, DIM)
 
-    x = load_tile(q, q_strides, b, h, rows, (rows < queries)[:, None] & (channels < dim)[None, :])
+    x = load_tile(q, q_strides, b, h, rows, (rows < end)[:, None] & (channels < dim)[None, :])
     shift = scale * tl.sum(x * tl.load(centre + head // group * DIM + channels)[None, :], 1)
     x = tl.where(scale < 0, -x, x) / tl.load(balance + h // group * DIM + channels)[None, :]
     q_codes, q_block_scales, q_scales = quantize_qk(x, tl.load(q_amax), FORMAT, GROUPS)
@@ -109,34 +137,44 @@ def attend_tile(
     if k_scales is None:
         unit *= tensor_scale(tl.load(k_amax), FORMAT)
 
-    # Leading tiles in which every query sees every key need no comparisons. The rest are the edge.
-    tiles, plain = tl.cdiv(keys, TILE), keys // TILE
-    start = head // group * tiles
-    if CAUSAL:
-        tiles, plain = tl.minimum(tiles, tl.cdiv(first + QUERY_TILE, TILE)), tl.minimum(plain, first // TILE)
-    if bias is not None:
-        plain = 0
+    start, masks = head // group * tiles, (bias, bias_strides, b, h, rows, end)
     zeros = tl.zeros([QUERY_TILE], tl.float32)
     state = (tl.zeros([QUERY_TILE, DIM], tl.float32), zeros + LOWEST, zeros)
-    for tile in range(plain):
-        scores = find_scores(query, key, start + tile, FORMAT, TILE)
-        state = add_values(state, scores, unit, v_codes + (start + tile) * (DIM * TILE), LIFT, LAG)
-    for tile in tl.range(plain, tiles, num_stages=1, disable_licm=True):  # hoisting from here only costs registers
-        scores = find_scores(query, key, start + tile, FORMAT, TILE) * unit[:, None]
-        columns = tile * TILE + tl.arange(0, TILE)
-        seen = (columns < keys)[None, :]
+    if chosen is None:
+        # Leading tiles in which every query sees every key need no comparisons. The rest are the edge.
+        plain = keys // TILE if bias is None else 0
         if CAUSAL:
-            seen = seen & (columns[None, :] <= rows[:, None])
-        if bias is not None:
-            corner = bias + tl.cast(tile * TILE, tl.int64) * bias_strides[3]
-            added = load_tile(corner, bias_strides, b, h, rows, seen & (rows < queries)[:, None])
-            # A finite bias must stay finite, so that a row of float32's lowest value is even, as in SDPA.
-            scores += tl.where((added < LOWEST / 2) & (added > float("-inf")), LOWEST / 2, added) * LOG2_E
-        scores = tl.where(seen, scores, float("-inf"))
-        state = add_values(state, scores, None, v_codes + (start + tile) * (DIM * TILE), LIFT, LAG)
+            tiles, plain = tl.minimum(tiles, tl.cdiv(first + QUERY_TILE, TILE)), tl.minimum(plain, first // TILE)
+        for tile in range(plain):
+            scores = find_scores(query, key, start + tile, FORMAT, TILE)
+            state = add_values(state, scores, unit, v_codes + (start + tile) * (DIM * TILE), LIFT, LAG)
+        for tile in tl.range(plain, tiles, num_stages=1, disable_licm=True):  # hoisting from here only costs registers
+            scores = find_scores(query, key, start + tile, FORMAT, TILE) * unit[:, None]
+            scores = hide_scores(scores, tile * TILE, keys, masks, CAUSAL)
+            state = add_values(state, scores, None, v_codes + (start + tile) * (DIM * TILE), LIFT, LAG)
+    else:
+        row = head * tl.num_programs(0) + tl.program_id(0)
+        chosen += row * (1 + tiles)
+        for visit in tl.range(tl.load(chosen), disable_licm=True):
+            tile = tl.load(chosen + 1 + visit)
+            first_key, end_key = span_of(tile, key_starts, keys, TILE)
+            scores = find_scores(query, key, start + tile, FORMAT, TILE) * unit[:, None]
+            if tail_bias is not None:
+                places = first_key - (keys - tail_keys) + tl.arange(0, TILE)
+                added = tl.load(tail_bias + row * tail_keys + places, (places >= 0) & (places < tail_keys), other=0.0)
+                scores += added[None, :] * LOG2_E
+            scores = hide_scores(scores, first_key, end_key, masks, CAUSAL)
+            faint = False
+            if least_gap is not None:
+                votes = (tl.max(scores, 1) - state[1] < least_gap) | (rows >= end)
+                faint = (tl.min(votes.to(tl.int32), 0) == 1) & (tile >= exempt)
+            if faint:
+                tl.store(computed + row * tiles + tile, False)
+            else:
+                state = add_values(state, scores, None, v_codes + (start + tile) * (DIM * TILE), LIFT, LAG)
 
     out, peak, total = state
     out = out / tl.where(total == 0, 1.0, total)[:, None] * tl.load(v_scales + h // group * DIM + channels)[None, :]
     places = result + b * result_strides[0] + h * result_strides[1] + rows.to(tl.int64)[:, None] * result_strides[2]
-    tl.store(places + channels[None, :], out, (rows < queries)[:, None] & (channels < value_dim)[None, :])
-    tl.store(lse + head * queries + rows, (peak + tl.log2(total) - LIFT) / LOG2_E + shift, rows < queries)
+    tl.store(places + channels[None, :], out, (rows < end)[:, None] & (channels < value_dim)[None, :])
+    tl.store(lse + head * queries + rows, (peak + tl.log2(total) - LIFT) / LOG2_E + shift, rows < end)

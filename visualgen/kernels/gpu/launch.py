@@ -9,6 +9,7 @@ import triton
 from torch import Tensor
 
 from visualgen.kernels.arithmetic import LEAST_AMAX, LEAST_TENSOR_AMAX, Arithmetic
+from visualgen.kernels.blocks import Blocks, starts_of
 from visualgen.kernels.formats import E4M3_MAX, MX_BLOCK, NV_BLOCK
 from visualgen.kernels.gpu.flash import attend_tile
 from visualgen.kernels.gpu.quantize import quantize_key_values
@@ -60,6 +61,25 @@ def find_statistics(q: Tensor, k: Tensor, v: Tensor, how: Arithmetic, width: int
     return Statistics(padded(centre), padded(balance), q_amax, k_amax, padded(v_scales))
 
 
+def sparse_arguments(blocks: Blocks | None, device: torch.device) -> dict[str, Any]:
+    if blocks is None:
+        names = "query_starts key_starts chosen computed tail_bias tail_keys least_gap exempt"
+        return dict.fromkeys(names.split())
+    # A list without gaps lets the kernel fetch the next tile while it works on this one.
+    order = (~blocks.computed).to(torch.uint8).argsort(dim=3, stable=True)
+    tail = blocks.tail_bias
+    return {
+        "query_starts": starts_of(blocks.query_sizes, device),
+        "key_starts": starts_of(blocks.key_sizes, device),
+        "chosen": torch.cat([blocks.computed.sum(3, keepdim=True), order], dim=3).int(),
+        "computed": blocks.computed,
+        "tail_bias": None if tail is None else tail.contiguous(),
+        "tail_keys": None if tail is None else tail.shape[3],
+        "least_gap": math.log2(blocks.skip_below) if blocks.skip_below else None,
+        "exempt": blocks.exempt,
+    }
+
+
 def triton_attention(
     q: Tensor,
     k: Tensor,
@@ -70,6 +90,7 @@ def triton_attention(
     is_causal: bool = False,
     scale: float | None = None,
     return_lse: bool = False,
+    blocks: Blocks | None = None,
 ) -> Any:
     """`reference.emulated_attention` on tensor cores. `targets.native` says which `how` a GPU can run."""
     check_inputs(q, k, v, MAX_HEAD_SIZE)
@@ -81,6 +102,12 @@ def triton_attention(
     width, tiles = 64 if max(dim, value_dim) <= 64 else 128, triton.cdiv(keys, how.key_tile)
     stats, (q_groups, k_groups) = find_statistics(q, k, v, how, width), how.token_groups
     query_tile = 64 if k_groups and bias is not None else 128  # a bias beside the keys' scales would spill registers
+    query_tiles, sparse = triton.cdiv(queries, query_tile), sparse_arguments(blocks, q.device)
+    if blocks:  # each block takes one tile
+        query_tile = 64 if max(blocks.query_sizes) <= 64 else 128
+        query_tiles, tiles = len(blocks.query_sizes), len(blocks.key_sizes)
+        if max(blocks.key_sizes) > how.key_tile:
+            raise ValueError(f"this kernel takes blocks of up to {how.key_tile} keys (got {max(blocks.key_sizes)})")
 
     def per_key(count: int, dtype: torch.dtype) -> Tensor:
         return q.new_empty(batch * kv_heads * tiles * how.key_tile * count, dtype=dtype)
@@ -99,12 +126,12 @@ def triton_attention(
         "v_scales": stats.v_scales,
     }
     shared |= {"keys": keys, "dim": dim, "value_dim": value_dim, "FORMAT": how.qk, "TILE": how.key_tile, "DIM": width}
-    shared |= {"num_warps": 8, "enable_fp_fusion": True, **quantized}
+    shared |= {"num_warps": 8, "enable_fp_fusion": True, "key_starts": sparse.pop("key_starts"), **quantized}
     with torch.cuda.device_of(q):
         quantize_key_values[tiles, kv_heads, batch](
             k, k.stride(), v, v.stride(), GROUPS=k_groups and tuple(k_groups), **shared
         )
-        attend_tile[triton.cdiv(queries, query_tile), heads, batch](
+        attend_tile[query_tiles, heads, batch](
             q,
             q.stride(),
             q_amax=stats.q_amax,
@@ -113,6 +140,7 @@ def triton_attention(
             result=out,
             result_strides=out.stride(),
             lse=lse,
+            tiles=tiles,
             queries=queries,
             scale=dim**-0.5 if scale is None else float(scale),
             group=heads // kv_heads,
@@ -123,6 +151,7 @@ def triton_attention(
             GROUPS=q_groups and tuple(q_groups),
             num_stages=3,
             maxnreg=232 if how.v == "fp16" else None,  # left to itself on sm_80, ptxas overreaches and spills
+            **sparse,
             **shared,
         )
     return (out, lse) if return_lse else out

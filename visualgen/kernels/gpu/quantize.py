@@ -12,6 +12,16 @@ ROUNDER = tl.constexpr(12582912.0)  # adding 1.5 x 2^23 pushes the fraction out 
 
 
 @triton.jit
+def span_of(tile: tl.tensor, starts: tl.tensor, tokens: tl.tensor, TILE: tl.constexpr) -> tl.tuple:
+    """A tile's first token, and the token from which its rows are padding."""
+    if starts is None:
+        first, end = tile * TILE, tokens
+    else:
+        first, end = tl.load(starts + tile).to(tl.int32), tl.load(starts + tile + 1).to(tl.int32)
+    return first, end
+
+
+@triton.jit
 def load_tile(
     x: tl.tensor, strides: tl.tuple, b: tl.tensor, h: tl.tensor, rows: tl.tensor, inside: tl.tensor
 ) -> tl.tensor:
@@ -113,6 +123,7 @@ def quantize_key_values(
     k_block_scales: tl.tensor,
     k_scales: tl.tensor,
     v_codes: tl.tensor,
+    key_starts: tl.tensor,  # of each tile, if they are not all full
     keys: tl.int32,
     dim: tl.constexpr,
     value_dim: tl.constexpr,
@@ -125,9 +136,10 @@ def quantize_key_values(
     tile, h, b = tl.program_id(0), tl.program_id(1), tl.program_id(2)
     head = b * tl.num_programs(1) + h
     place = head.to(tl.int64) * tl.num_programs(0) + tile
-    rows, channels = tile * TILE + tl.arange(0, TILE), tl.arange(0, DIM)
+    first, end = span_of(tile, key_starts, keys, TILE)
+    rows, channels = first + tl.arange(0, TILE), tl.arange(0, DIM)
 
-    inside = (rows < keys)[:, None] & (channels < dim)[None, :]
+    inside = (rows < end)[:, None] & (channels < dim)[None, :]
     x = load_tile(k, k_strides, b, h, rows, inside) - tl.load(centre + head * DIM + channels)[None, :]
     x = tl.where(inside, x * tl.load(balance + h * DIM + channels)[None, :], 0.0)
     codes, block_scales, scales = quantize_qk(x, tl.load(k_amax), FORMAT, GROUPS)
@@ -137,7 +149,7 @@ def quantize_key_values(
     if k_block_scales is not None:
         store_rows(k_block_scales, place * TILE, block_scales)
 
-    x = load_tile(v, v_strides, b, h, rows, (rows < keys)[:, None] & (channels < value_dim)[None, :])
+    x = load_tile(v, v_strides, b, h, rows, (rows < end)[:, None] & (channels < value_dim)[None, :])
     x = x / tl.load(v_scales + h * DIM + channels)[None, :]
     # 8-bit tensor cores want the summed axis contiguous, so each tile of V is stored transposed.
     store_rows(v_codes, place * DIM, tl.trans(x.to(v_codes.dtype.element_ty)))

@@ -4,7 +4,7 @@ import dataclasses
 
 import torch
 
-from visualgen.kernels.arithmetic import Arithmetic
+from visualgen.kernels.arithmetic import WIDE, Arithmetic
 
 MAX_HEAD_SIZE = 128
 LEAST_SM = {"int8": 80, "bf16": 89, "fp8": 89, "mxfp8": 100, "nvfp4": 100}
@@ -18,6 +18,8 @@ def sm_of(device: torch.device | str) -> int:
 
 def native(how: Arithmetic, sm: int) -> Arithmetic | None:
     """What the kernel computes on that GPU when asked for `how`, or None if there is no kernel."""
+    if how == WIDE:
+        return how if sm >= LEAST_SM["int8"] else None
     if how.v != "fp8" or sm < LEAST_SM[how.qk]:
         return None
     if how.qk in ("bf16", "mxfp8", "nvfp4") and not 90 <= sm < 120:

@@ -1,15 +1,17 @@
 """The two halves of a Cosmos3 layer. They adopt a stock layer's modules under their checkpoint names."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from visualgen.attention.route import Attend
+from visualgen.kernels.dense import dense_attention
+from visualgen.parallel.tensor import WHOLE, Whole
+
 Rope = tuple[Tensor, Tensor]  # cos and sin, each (B, tokens, 1, head size), float32
 KeyValue = tuple[Tensor, Tensor]  # each (B, KV heads, tokens, head size)
-Attention = Callable[..., Tensor]  # (q, k, v, attn_mask=...) in SDPA's layout
 
 
 def rotate(x: Tensor, rope: Rope) -> Tensor:
@@ -17,6 +19,10 @@ def rotate(x: Tensor, rope: Rope) -> Tensor:
     cos, sin = rope
     low, high = x.chunk(2, dim=-1)
     return (x * cos + torch.cat([-high, low], dim=-1) * sin).to(x.dtype).transpose(1, 2)
+
+
+def attend_densely(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, text: list[Tensor]) -> Tensor:
+    return dense_attention(q, torch.cat([text[0], k], dim=2), torch.cat([text[1], v], dim=2), attn_mask=mask)
 
 
 def adopt(owner: nn.Module, source: nn.Module, names: str) -> Any:
@@ -38,17 +44,17 @@ class ReasonerBlock(nn.Module):
         self.self_attn = adopt(nn.Module(), layer.self_attn, "to_q to_k to_v to_out norm_q norm_k k_norm_und_for_gen")
         self.heads = (-1, layer.self_attn.head_dim)
 
-    def forward(self, x: Tensor, rope: Rope) -> tuple[Tensor, KeyValue]:
+    def forward(self, x: Tensor, rope: Rope, split: Whole = WHOLE) -> tuple[Tensor, KeyValue]:
         attn, normed = self.self_attn, self.input_layernorm(x)
         q = rotate(attn.norm_q(attn.to_q(normed).unflatten(-1, self.heads)), rope)
         raw_k = attn.norm_k(attn.to_k(normed).unflatten(-1, self.heads))
         k = rotate(raw_k, rope)
         v = attn.to_v(normed).unflatten(-1, self.heads).transpose(1, 2)
         mixed = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
-        x = x + attn.to_out(mixed.transpose(1, 2).flatten(2))
+        x = x + split.after(attn.to_out(mixed.transpose(1, 2).flatten(2)))
         if attn.k_norm_und_for_gen is not None:  # Cosmos3-Edge norms the generator's copy separately
             k = rotate(attn.k_norm_und_for_gen(raw_k), rope)
-        return x + self.mlp(self.post_attention_layernorm(x)), (k, v)
+        return x + split.after(self.mlp(self.post_attention_layernorm(x))), (k.contiguous(), v.contiguous())
 
 
 class GeneratorBlock(nn.Module):
@@ -65,11 +71,18 @@ class GeneratorBlock(nn.Module):
         self.self_attn = adopt(nn.Module(), layer.self_attn, names)
         self.heads = (-1, layer.self_attn.head_dim)
 
-    def forward(self, x: Tensor, rope: Rope, text: KeyValue, mask: Tensor | None, attention: Attention) -> Tensor:
-        attn, normed = self.self_attn, self.input_layernorm_moe_gen(x)
-        q = rotate(attn.norm_added_q(attn.add_q_proj(normed).unflatten(-1, self.heads)), rope)
-        k = rotate(attn.norm_added_k(attn.add_k_proj(normed).unflatten(-1, self.heads)), rope)
-        v = attn.add_v_proj(normed).unflatten(-1, self.heads).transpose(1, 2)
-        mixed = attention(q, torch.cat([text[0], k], dim=2), torch.cat([text[1], v], dim=2), attn_mask=mask)
-        x = x + attn.to_add_out(mixed.transpose(1, 2).flatten(2))
-        return x + self.mlp_moe_gen(self.post_attention_layernorm_moe_gen(x))
+    def forward(
+        self,
+        x: Tensor,
+        rope: Rope,
+        text: KeyValue,
+        mask: Tensor | None,
+        attend: Attend = attend_densely,
+        split: Whole = WHOLE,
+    ) -> Tensor:
+        attn, normed = self.self_attn, split.before(self.input_layernorm_moe_gen(x))
+        v = split.send(attn.add_v_proj(normed).unflatten(-1, self.heads).transpose(1, 2))
+        q = split.send(rotate(attn.norm_added_q(attn.add_q_proj(normed).unflatten(-1, self.heads)), rope))
+        k = split.send(rotate(attn.norm_added_k(attn.add_k_proj(normed).unflatten(-1, self.heads)), rope))
+        x = x + split.after(attn.to_add_out(attend(q, k, v, mask, list(text)).transpose(1, 2).flatten(2)))
+        return x + split.after(self.mlp_moe_gen(split.before(self.post_attention_layernorm_moe_gen(x))))

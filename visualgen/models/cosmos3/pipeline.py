@@ -1,78 +1,88 @@
 """A loaded Cosmos3 model, which turns a plan into frames."""
 
-import time
-from collections.abc import Callable
-from dataclasses import dataclass, field
+import math
 from functools import partial
 
 import torch
 from torch import Tensor
 
-from visualgen.checkpoint.cosmos3 import Checkpoint
+from visualgen.checkpoint.memory import KEPT_PROMPTS
+from visualgen.config.quantization import choose_scheme
 from visualgen.models.cosmos3 import text
-from visualgen.models.cosmos3.blocks import Attention
+from visualgen.models.cosmos3.blocks import KeyValue
+from visualgen.models.cosmos3.denoiser import Denoiser
 from visualgen.models.cosmos3.sampling import FixedSchedule, Predict, UniPCSchedule, guided, sample
-from visualgen.models.cosmos3.vae import Autoencoder, psnr
 from visualgen.models.cosmos3.weights import load_transformer
+from visualgen.models.pipeline import NO_GATES, Pipeline, Setup
+from visualgen.models.step import OnStep, Step
+from visualgen.models.vae import Autoencoder, psnr
+from visualgen.parallel.strips import Strips
+from visualgen.parallel.tensor import Replicated
 from visualgen.request.plan import Plan
-from visualgen.request.prompts import vocabulary_warnings
+from visualgen.request.prompts import cut_warning, vocabulary_warnings
 from visualgen.request.receipt import Receipt, Stopwatch
 
 
-@dataclass(frozen=True)
-class Step:
-    """What `on_step` is given after each denoising step."""
-
-    number: int  # from 1
-    total: int
-    sigma: float  # the noise level that the step started from
-    preview: Callable[[], Tensor] = field(repr=False)  # decodes the estimate so far, as uint8 (T, H, W, 3)
-
-
-OnStep = Callable[[Step], object]
-
-
-class Cosmos3Pipeline:
-    def __init__(self, checkpoint: Checkpoint, device: str, dtype: torch.dtype, attention: Attention) -> None:
-        folder = checkpoint.location.with_weights()
-        self.checkpoint, self.device, self.attention = checkpoint, device, attention
-        self.tokenizer = text.load_tokenizer(folder / "text_tokenizer")
-        self.autoencoder = Autoencoder(folder / "vae", device, dtype)
-        self.transformer = load_transformer(folder / "transformer", checkpoint.transformer, device, dtype)
+class Cosmos3Pipeline(Pipeline):
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        self.tokenizer = text.load_tokenizer(self.folder / "text_tokenizer")
+        self.autoencoder = Autoencoder(self.folder / "vae", self.device, setup.dtype)
+        self.transformer = load_transformer(self)
+        self.prompts: dict[tuple[int, ...], list[KeyValue]] = {}  # what the reasoner left, the most recent last
+        self.warnings += [NO_GATES] * (self.kernels.get("sparse") == "vsa")
+        self.finish_loading(self.autoencoder.vae, self.transformer.generator)
 
     def latent_shape(self, plan: Plan) -> tuple[int, ...]:
-        frames = (plan.num_frames - 1) // self.checkpoint.frames_per_latent + 1
-        height, width = (side // self.checkpoint.pixels_per_latent for side in (plan.height, plan.width))
-        return 1, self.transformer.config.latent_channel, frames, height, width
+        grid = self.checkpoint.latent_grid(plan.num_frames, plan.height, plan.width)
+        return 1, self.transformer.config.latent_channel, *grid
 
-    def tokenize(self, plan: Plan, receipt: Receipt) -> list[list[int]]:
+    def tokenize(self, plan: Plan, receipt: Receipt) -> dict[str, list[int]]:
         """The prompt's ids, and with guidance the negative prompt's."""
-        texts = {"prompt": plan.prompt_text} | (
-            {"negative_prompt": plan.negative_text} if plan.guidance_scale != 1 else {}
-        )
-        tokens = {name: text.tokenize(self.tokenizer, value, plan) for name, value in texts.items()}
+        tokens = {"prompt": text.tokenize(self.tokenizer, plan.prompt_text, plan)}
+        if plan.guidance_scale != 1:
+            tokens["negative_prompt"] = text.tokenize(self.tokenizer, plan.negative_text, plan)
         for name, found in tokens.items():
-            if found.dropped:
-                receipt["warnings"].append(
-                    f"{name} lost its last {found.dropped} tokens to max_sequence_length {plan.max_sequence_length}"
-                )
+            receipt["warnings"] += cut_warning(name, found.dropped, plan.max_sequence_length)
         receipt["prompt"] = {"tokens": len(tokens["prompt"].ids), "understood": None}
         if vocabulary := self.checkpoint.profile.vocabulary:
-            understood = receipt["prompt"]["understood"] = text.understood_words(
-                self.tokenizer, tokens["prompt"], vocabulary
-            )
+            understood = text.understood_words(self.tokenizer, tokens["prompt"], vocabulary)
+            receipt["prompt"]["understood"] = understood
             receipt["warnings"] += vocabulary_warnings(understood, vocabulary)
-        return [found.ids for found in tokens.values()]
+        return {name.removesuffix("_prompt"): found.ids for name, found in tokens.items()}
 
-    def predictor(self, ids: list[int], plan: Plan) -> Predict:
-        conditioning = self.transformer.read([ids], self.latent_shape(plan), plan.frame_rate)
-        options = {"clean_frames": int(plan.image is not None), "attention": self.attention}
-        return lambda x, timestep: self.transformer(x, x.new_tensor([timestep]), conditioning, **options)
+    def reason(self, ids: list[int]) -> list[KeyValue]:
+        if (key_values := self.prompts.pop(tuple(ids), None)) is None:
+            if len(self.prompts) == KEPT_PROMPTS:
+                del self.prompts[next(iter(self.prompts))]
+            self.offload.use("reasoner")
+            scheme = choose_scheme(self.setup.args.quant_config, self.checkpoint.files.transformer)
+            if scheme and scheme.policy:
+                self.keep_inputs_exact(scheme.policy.reasoner)
+            key_values = self.transformer.reason(
+                torch.tensor([ids], device=self.device), Replicated(self.setup.mesh.tp)
+            )
+            for tensor in (each for pair in key_values for each in pair if self.setup.compiled):
+                torch._dynamo.maybe_mark_dynamic(tensor, 2)  # one graph for prompts of any length
+        self.prompts[tuple(ids)] = key_values
+        return key_values
+
+    def predictor(self, denoiser: Denoiser, plan: Plan, receipt: Receipt) -> Predict:
+        cfg, branches = self.setup.mesh.cfg, dict[str, Predict]()
+        if cfg.size > 1 and plan.guidance_scale == 1:
+            receipt["warnings"].append("half of the ranks were idle, as cfg_size is 2 and guidance_scale is 1.0")
+        for branch, ids in list(self.tokenize(plan, receipt).items())[cfg.index :: cfg.size]:
+            conditioning = self.transformer.condition(
+                self.reason(ids), [len(ids)], self.latent_shape(plan), plan.frame_rate
+            )
+            branches[branch] = partial(denoiser.predict, branch, conditioning)
+        return guided(branches, plan, cfg)
 
     def encode_anchor(self, plan: Plan, receipt: Receipt) -> Tensor:
         if plan.image is None:
             batch, channels, _, height, width = self.latent_shape(plan)
             return torch.empty(batch, channels, 0, height, width, device=self.device)
+        self.offload.use("vae")
         frame = torch.tensor(plan.image.pixels)[None]
         anchor = self.autoencoder.encode(frame)
         least = self.checkpoint.profile.least_round_trip_psnr
@@ -83,18 +93,20 @@ class Cosmos3Pipeline:
             )
         return anchor
 
-    def clock(self) -> float:
-        if self.device == "cuda":
-            torch.cuda.synchronize()
-        return time.perf_counter()
+    def decode(self, latents: Tensor, *, together: bool = False) -> Tensor:
+        """A preview is decoded by the rank that wants it, alone."""
+        mesh, strips = self.setup.mesh, None
+        if together and mesh.vae is None:
+            return torch.empty(0)
+        if together and mesh.vae and mesh.vae.size > 1:
+            strips = Strips(mesh.vae, mesh.config.parallel_vae_split_dim, latents)
+        self.offload.use("vae")
+        return self.autoencoder.decode(latents, strips)
 
     @torch.no_grad()
     def generate(self, plan: Plan, receipt: Receipt, on_step: OnStep | None = None) -> Tensor:
-        """uint8 frames (T, H, W, 3). All of a request's state is local to this call."""
-        watch = Stopwatch(receipt, self.clock)
-        predict, *unprompted = (self.predictor(ids, plan) for ids in self.tokenize(plan, receipt))
-        if unprompted:
-            predict = guided(predict, unprompted[0], plan.guidance_scale, plan.guidance_interval)
+        watch, denoiser = Stopwatch(receipt, self.clock), Denoiser(self, self.transformer, plan)
+        predict = self.predictor(denoiser, plan, receipt)
         watch.lap("read_prompt")
         anchor = self.encode_anchor(plan, receipt)
         watch.lap("encode_image")
@@ -108,16 +120,11 @@ class Cosmos3Pipeline:
             FixedSchedule(self.checkpoint, noise) if self.checkpoint.distilled else UniPCSchedule(self.checkpoint, plan)
         )
         for number, progress in enumerate(sample(predict, schedule, noise(), anchor), start=1):
+            denoiser.denoising.step = number
             if on_step:
-                on_step(
-                    Step(
-                        number,
-                        plan.num_inference_steps,
-                        progress.sigma,
-                        partial(self.autoencoder.decode, progress.clean),
-                    )
-                )
+                on_step(Step(number, plan.num_inference_steps, progress.sigma, partial(self.decode, progress.clean)))
         watch.lap("denoise")
-        frames = self.autoencoder.decode(progress.latents)
+        denoiser.denoising.report(receipt, math.prod(denoiser.grid) + receipt["prompt"]["tokens"])
+        frames = self.decode(progress.latents, together=True)
         watch.lap("decode")
         return frames

@@ -1,6 +1,5 @@
 """The sampling loop, for the distilled schedule and for UniPC with guidance."""
 
-import inspect
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
@@ -9,8 +8,10 @@ import torch
 from diffusers import UniPCMultistepScheduler
 from torch import Tensor
 
-from visualgen.checkpoint.cosmos3 import Checkpoint
-from visualgen.errors import GenerationError
+from visualgen.checkpoint.reader import Checkpoint
+from visualgen.models.pipeline import accepted_by
+from visualgen.models.step import refuse_nan
+from visualgen.parallel.group import Group
 from visualgen.request.plan import Plan
 
 Predict = Callable[[Tensor, float], Tensor]  # (latents, timestep) to velocity
@@ -34,7 +35,7 @@ class FixedSchedule:
     def __init__(self, checkpoint: Checkpoint, noise: Noise) -> None:
         self.sigmas, self.noise = [*checkpoint.sigmas, 0.0], noise
         self.timesteps = (
-            torch.tensor(checkpoint.sigmas) * checkpoint.scheduler.get("num_train_timesteps", 1000)
+            torch.tensor(checkpoint.sigmas) * checkpoint.files.scheduler.get("num_train_timesteps", 1000)
         ).tolist()
 
     def advance(self, index: int, x: Tensor, velocity: Tensor) -> Tensor:
@@ -43,10 +44,9 @@ class FixedSchedule:
 
 class UniPCSchedule:
     def __init__(self, checkpoint: Checkpoint, plan: Plan) -> None:
-        accepted = inspect.signature(UniPCMultistepScheduler.__init__).parameters
-        config = {key: value for key, value in checkpoint.scheduler.items() if key in accepted}
+        config = accepted_by(UniPCMultistepScheduler, checkpoint.files.scheduler)
         config["flow_shift"], grid = plan.flow_shift, None
-        if checkpoint.native_flow_schedule:  # a linear grid, which Karras sigmas would replace
+        if checkpoint.files.index.get("use_native_flow_schedule"):  # a linear grid, which Karras sigmas would replace
             config["use_karras_sigmas"] = False
             grid = np.linspace(1 - 1 / config.get("num_train_timesteps", 1000), 0, plan.num_inference_steps + 1)[:-1]
         self.solver = UniPCMultistepScheduler(**config)
@@ -58,13 +58,15 @@ class UniPCSchedule:
         return self.solver.step(velocity, self.timesteps[index], x, return_dict=False)[0]
 
 
-def guided(prompted: Predict, unprompted: Predict, scale: float, interval: tuple[float, float]) -> Predict:
+def guided(branches: dict[str, Predict], plan: Plan, ranks: Group) -> Predict:
+    """With two `ranks`, the first has only the prompt's branch, and the second only the negative one, if any."""
+    scale, (low, high) = plan.guidance_scale, plan.guidance_interval
+
     def predict(x: Tensor, timestep: float) -> Tensor:
-        velocity = prompted(x, timestep)
-        if not interval[0] <= timestep <= interval[1]:
-            return velocity
-        away = unprompted(x, timestep)
-        return away + scale * (velocity - away)
+        guiding = scale != 1 and low <= timestep <= high
+        own = [run(x, timestep) for name, run in branches.items() if guiding or name == "prompt"]
+        both = ranks.gather(torch.cat(own or [torch.zeros_like(x)]), 0, [1] * ranks.size)
+        return both[1:] + scale * (both[:1] - both[1:]) if guiding else both[:1]
 
     return predict
 
@@ -80,6 +82,5 @@ def sample(predict: Predict, schedule: FixedSchedule | UniPCSchedule, x: Tensor,
         velocity, sigma = predict(x, timestep), schedule.sigmas[index]
         clean = x - sigma * velocity
         x = anchored(schedule.advance(index, x, velocity))  # a stochastic step adds noise to every frame
-        if not x.isfinite().all():
-            raise GenerationError(f"NaN or infinity in the latents at step {index + 1} of {len(schedule.timesteps)}")
+        refuse_nan(x, index + 1, len(schedule.timesteps))
         yield Progress(sigma, clean, x)

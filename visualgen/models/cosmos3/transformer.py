@@ -9,8 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from visualgen.kernels.dense import dense_attention
-from visualgen.models.cosmos3.blocks import Attention, GeneratorBlock, KeyValue, ReasonerBlock, Rope, adopt
+from visualgen.models.cosmos3.blocks import GeneratorBlock, KeyValue, ReasonerBlock, Rope, adopt
+from visualgen.parallel.tensor import WHOLE, Whole
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class Cosmos3Transformer(nn.Module):
     proj_out: nn.Linear
     time_proj: nn.Module
     time_embedder: nn.Module
-    norm_moe_gen: nn.Module
+    norm_moe_gen: Any
     rotary_emb: nn.Module
 
     def __init__(self, stock: Any) -> None:
@@ -66,44 +66,52 @@ class Cosmos3Transformer(nn.Module):
         spatial_start = 0 * start if config.unified_3d_mrope_reset_spatial_ids else start
         return positions + torch.stack([start, spatial_start, spatial_start])
 
-    def read(
-        self, prompts: Sequence[Sequence[int]], latent_shape: Sequence[int], fps: float, *, pad_to: int = 0
-    ) -> Conditioning:
-        """Run the reasoner on token ids, for latents whose shape ends in (T, H, W)."""
-        device = self.proj_in.weight.device
-        longest = max(pad_to, *map(len, prompts))
-        ids = torch.tensor([[*prompt, *[0] * (longest - len(prompt))] for prompt in prompts], device=device)
-        lengths = torch.tensor([len(prompt) for prompt in prompts], device=device)
-        places = torch.arange(ids.shape[1], device=device)
-        x, rope, text = self.embed_tokens(ids), self.rope(places[None]), []
-        for block in self.reasoner:
-            x, key_value = block(x, rope)
-            text.append(key_value)
+    def grid(self, latent_shape: Sequence[int]) -> tuple[int, int, int]:
+        (frames, height, width), patch = latent_shape[-3:], self.config.latent_patch_size
+        return frames, math.ceil(height / patch), math.ceil(width / patch)
 
-        frames, height, width = latent_shape[-3:]
-        patch = self.config.latent_patch_size
-        grid = (frames, math.ceil(height / patch), math.ceil(width / patch))
-        mask = None
-        if min(map(len, prompts)) < longest:
-            mask = F.pad(places < lengths[:, None], (0, math.prod(grid)), value=True)[:, None, None]
-        return Conditioning(text, self.rope(self.media_positions(lengths, grid, fps)), mask)
+    def reason(self, ids: Tensor, split: Whole = WHOLE) -> list[KeyValue]:
+        x, text = self.embed_tokens(ids).to(self.norm_moe_gen.weight.dtype), []
+        rope = self.rope(torch.arange(ids.shape[1], device=ids.device)[None])
+        for block in self.reasoner:
+            x, key_value = block(x, rope, split)
+            text.append(key_value)
+        return text
+
+    def condition(
+        self, text: list[KeyValue], lengths: list[int], latent_shape: Sequence[int], fps: float
+    ) -> Conditioning:
+        """For latents whose shape ends in (T, H, W). `lengths` are the prompts', without their padding."""
+        grid, longest, mask = self.grid(latent_shape), text[0][0].shape[2], None
+        ends = torch.tensor(lengths, device=text[0][0].device)
+        if min(lengths) < longest:
+            real = torch.arange(longest, device=ends.device) < ends[:, None]
+            mask = F.pad(real, (0, math.prod(grid)), value=True)[:, None, None]
+        return Conditioning(text, self.rope(self.media_positions(ends, grid, fps)), mask)
+
+    def embed_time(self, timestep: Tensor) -> Tensor:
+        return self.time_embedder(self.time_proj(timestep * self.config.timestep_scale))
+
+    def embed_latents(self, latents: Tensor, time: Tensor, clean_frames: int) -> Tensor:
+        tokens = self.proj_in(patchify(latents, self.config.latent_patch_size))
+        tokens[:, clean_frames:] += time[:, None, None, None]
+        return tokens.flatten(1, 3).to(self.norm_moe_gen.weight.dtype)
+
+    def project(self, x: Tensor) -> Tensor:
+        return self.proj_out(self.norm_moe_gen(x).float())
+
+    def to_velocity(self, patches: Tensor, shape: Sequence[int], clean_frames: int) -> Tensor:
+        noisy = torch.arange(shape[2], device=patches.device)[:, None, None] >= clean_frames
+        return unpatchify(patches.unflatten(1, self.grid(shape)), self.config.latent_patch_size, *shape[3:]) * noisy
 
     def forward(
-        self,
-        latents: Tensor,
-        timestep: Tensor,
-        conditioning: Conditioning,
-        *,
-        clean_frames: int = 0,
-        attention: Attention = dense_attention,
+        self, latents: Tensor, timestep: Tensor, conditioning: Conditioning, *, clean_frames: int = 0
     ) -> Tensor:
-        """The float32 velocity of (B, C, T, H, W) latents at timesteps (B,); zero on the leading clean frames."""
-        patch = self.config.latent_patch_size
-        tokens = self.proj_in(patchify(latents, patch))
-        noisy = torch.arange(latents.shape[2], device=latents.device)[:, None, None] >= clean_frames
-        time = self.time_embedder(self.time_proj(timestep * self.config.timestep_scale))
-        x = (tokens + time[:, None, None, None] * noisy[..., None]).flatten(1, 3).to(self.embed_tokens.weight.dtype)
+        """The float32 velocity of (B, C, T, H, W) latents at timesteps (B,); zero on the leading clean frames.
+
+        This is the plain pass, as training uses it. denoiser.py takes the same steps with the config applied.
+        """
+        x = self.embed_latents(latents, self.embed_time(timestep), clean_frames)
         for block, text in zip(self.generator, conditioning.text, strict=True):
-            x = block(x, conditioning.rope, text, conditioning.mask, attention)
-        velocity = self.proj_out(self.norm_moe_gen(x).float()).unflatten(1, tokens.shape[1:4])
-        return unpatchify(velocity, patch, *latents.shape[3:]) * noisy
+            x = block(x, conditioning.rope, text, conditioning.mask)
+        return self.to_velocity(self.project(x), latents.shape, clean_frames)

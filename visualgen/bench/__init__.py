@@ -1,0 +1,1 @@
+"""`visualgen bench`: the attention kernel beside SDPA, and whole requests beside stock diffusers."""

@@ -1,0 +1,90 @@
+"""skip_softmax's calibration in a denoiser's config.json. Its formula is parsed as arithmetic, and never executed."""
+
+import ast
+import math
+import operator
+from collections.abc import Callable, Mapping
+from fnmatch import fnmatchcase
+from typing import Any
+
+from visualgen.checkpoint.reader import Checkpoint
+from visualgen.config import SkipSoftmaxAttentionConfig
+from visualgen.errors import CheckpointError, ConfigError
+from visualgen.hints import quote
+
+LONGEST_FORMULA = 500
+OPERATORS: dict[type, Callable[..., float]] = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.Div: operator.truediv,
+    ast.Pow: math.pow,
+    ast.USub: operator.neg,
+    ast.UAdd: operator.pos,
+}
+FUNCTIONS: dict[str, Callable[..., float]] = {
+    name: getattr(math, name) for name in ("exp", "expm1", "log", "log10", "log1p", "sqrt", "tanh")
+} | {"abs": abs}
+
+
+def evaluate(formula: str, names: Mapping[str, Any]) -> float:
+    def value(node: ast.expr) -> float:
+        match node:
+            case ast.Constant(int() | float() as number):
+                return float(number)
+            case ast.Name(name) if name in names:
+                return float(names[name])
+            case ast.BinOp(left, op, right) if type(op) in OPERATORS:
+                return OPERATORS[type(op)](value(left), value(right))
+            case ast.UnaryOp(op, operand) if type(op) in OPERATORS:
+                return OPERATORS[type(op)](value(operand))
+            case ast.Call(ast.Name(name), [argument], []) if name in FUNCTIONS:
+                return FUNCTIONS[name](value(argument))
+        raise ValueError(f"{quote(ast.unparse(node))} is not a number, a coefficient, or plain arithmetic")
+
+    if len(formula) > LONGEST_FORMULA:
+        raise ValueError(f"it is longer than {LONGEST_FORMULA} characters")
+    if not math.isfinite(result := value(ast.parse(formula.strip(), mode="eval").body)):
+        raise ValueError(f"it gives {result}")
+    return result
+
+
+def find_group(config: dict[str, Any]) -> dict[str, Any]:
+    groups = (config.get("sparse_attention_config") or {}).get("config_groups") or {}
+    found = [group for group in groups.values() if group.get("algorithm") == "skip_softmax"]
+    if len(found) > 1:
+        raise ValueError("more than one group is for skip_softmax")
+    return found[0] if found else {}
+
+
+def attention_names(checkpoint: Checkpoint) -> list[str]:
+    family = checkpoint.family
+    lists = zip(family.blocks, checkpoint.layers, strict=True)
+    return [f"{blocks}.{index}.{family.attention}" for blocks, count in lists for index in range(count)]
+
+
+def calibrate(
+    asked: SkipSoftmaxAttentionConfig, checkpoint: Checkpoint, denoiser: str
+) -> tuple[SkipSoftmaxAttentionConfig, frozenset[int]]:
+    """The config with what the checkpoint adds to it, and the layers that the checkpoint keeps dense."""
+    try:
+        group = find_group(checkpoint.files.denoisers[denoiser])
+        wanted = {key: group.get(key) for key in ("target_sparsity", "disabled_until_timestep")}
+        config = SkipSoftmaxAttentionConfig(**wanted | asked.model_dump(exclude_none=True))
+        fit, patterns = group.get("threshold_scale_factor") or {}, group.get("ignore") or []
+        if config.threshold_scale_factor is None and config.target_sparsity is not None and "formula" in fit:
+            names = {**fit.get("coefficients", {}), "target_sparsity": config.target_sparsity}
+            config.threshold_scale_factor = evaluate(fit["formula"], names)
+        ignored = frozenset(
+            layer
+            for layer, name in enumerate(attention_names(checkpoint))
+            if any(fnmatchcase(each, pattern) for each in (name, f"{denoiser}.{name}") for pattern in patterns)
+        )
+    except (ValueError, ArithmeticError, SyntaxError, TypeError, AttributeError) as error:
+        raise CheckpointError(f"{denoiser}/config.json: sparse_attention_config cannot be used: {error}") from None
+    if config.threshold_scale_factor is None and config.target_sparsity is not None:
+        raise ConfigError(
+            f"attention_config.sparse_attention_config: target_sparsity needs a calibration formula, and "
+            f"{denoiser}/config.json has none: set threshold_scale_factor, or run visualgen tune --fit skip_softmax"
+        )
+    return config, ignored

@@ -1,0 +1,109 @@
+"""Cosmos3, base and distilled. Unlike the other families, it runs on our own forward pass."""
+
+from typing import Any
+
+from visualgen.checkpoint.family import Family, Files, Heads, Traits
+from visualgen.checkpoint.profile import Defaults, Profile, Shape
+from visualgen.errors import CheckpointError
+from visualgen.hints import quote
+
+BASE_SCHEDULER, DISTILLED_SCHEDULER = "UniPCMultistepScheduler", "FlowMatchEulerDiscreteScheduler"
+# What diffusers assumes where config.json is silent: Cosmos3-Nano's sizes.
+DEFAULTS: dict[str, Any] = {
+    "hidden_size": 4096,
+    "intermediate_size": 12288,
+    "num_hidden_layers": 36,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+    "latent_channel": 48,
+    "latent_patch_size": 2,
+    "patch_latent_dim": 192,
+    "vocab_size": 151936,
+    "hidden_act": "silu",
+}
+NANO_AND_SUPER = Profile(
+    image=Defaults(
+        shape=Shape(width=1024, height=1024, num_frames=1),
+        num_inference_steps=50,
+        guidance_scale=7.0,
+        guidance_interval=(400, 1000),
+        flow_shift=3.0,
+    ),
+    video=Defaults(shape=Shape(width=1280, height=720, num_frames=189), num_inference_steps=35, guidance_scale=6.0),
+)
+EDGE = Profile(
+    image=Defaults(
+        shape=Shape(width=640, height=640, num_frames=1), num_inference_steps=50, guidance_scale=4.0, flow_shift=3.0
+    ),
+    video=Defaults(
+        shape=Shape(width=832, height=480, num_frames=121), num_inference_steps=50, guidance_scale=5.0, flow_shift=3.0
+    ),
+)
+
+
+def read_sigmas(scheduler: dict[str, Any]) -> tuple[float, ...]:
+    def refuse(rule: str) -> CheckpointError:
+        return CheckpointError(f"scheduler/scheduler_config.json: {rule}")
+
+    name, fixed = scheduler.get("_class_name") or BASE_SCHEDULER, scheduler.get("fixed_step_sampler_config") or {}
+    sigmas = fixed.get("t_list") if isinstance(fixed, dict) else None
+    if name not in (BASE_SCHEDULER, DISTILLED_SCHEDULER):
+        raise refuse(f"the scheduler must be {BASE_SCHEDULER} or {DISTILLED_SCHEDULER} (got {quote(name)})")
+    if not sigmas:
+        if name == DISTILLED_SCHEDULER or scheduler.get("fixed_step_requires_explicit_sigmas"):
+            raise refuse("a distilled model needs fixed_step_sampler_config.t_list")
+        return ()
+    if name == BASE_SCHEDULER:
+        raise refuse(f"fixed_step_sampler_config.t_list needs {DISTILLED_SCHEDULER}, not {name}")
+    if not scheduler.get("stochastic_sampling"):
+        raise refuse("a distilled model needs stochastic_sampling: true")
+    if fixed.get("sample_type") not in ("sde", None):
+        raise refuse(f"fixed_step_sampler_config.sample_type must be 'sde' (got {quote(fixed['sample_type'])})")
+    in_range = isinstance(sigmas, list) and all(isinstance(sigma, int | float) and 0 < sigma <= 1 for sigma in sigmas)
+    if not in_range or sigmas != sorted(sigmas, reverse=True):
+        raise refuse(f"fixed_step_sampler_config.t_list must descend within (0, 1] (got {quote(sigmas)})")
+    bends = [key for key, value in scheduler.items() if key.startswith(("use_", "invert_", "shift_")) and value]
+    if bends or scheduler.get("shift", 1) != 1:
+        raise refuse(f"{bends[0] if bends else 'shift'} would move the steps away from t_list")
+    return tuple(map(float, sigmas))
+
+
+def describe(files: Files) -> Traits:
+    config = DEFAULTS | files.transformer
+    if (positions := config.get("position_embedding_type", "unified_3d_mrope")) != "unified_3d_mrope":
+        raise CheckpointError(
+            f"{files.name}: position_embedding_type must be unified_3d_mrope (got {quote(positions)})"
+        )
+    sigmas, edge = read_sigmas(files.scheduler), config["hidden_act"] == "relu2"
+    if sigmas and edge:
+        raise CheckpointError(f"{files.name} is a distilled Cosmos3-Edge model, for which no recipe is published")
+    pixels = files.vae.get("scale_factor_spatial") or 8  # diffusers' default
+    karras = files.scheduler.get("use_karras_sigmas") and not files.index.get("use_native_flow_schedule")
+    return Traits(
+        profile=EDGE if edge else NANO_AND_SUPER,
+        tasks=("text-to-image", "text-to-video", "image-to-video"),
+        heads=Heads(config["head_dim"], config["num_attention_heads"], config["num_key_value_heads"]),
+        layers=(config["num_hidden_layers"],),
+        pixels_per_latent=pixels,
+        size_step=pixels,  # odd latents are padded
+        patch=config["latent_patch_size"],
+        frames_per_latent=files.vae.get("scale_factor_temporal") or 4,
+        longest_prompt=4096,
+        sigmas=sigmas,
+        takes_flow_shift=not (sigmas or karras),
+    )
+
+
+COSMOS3 = Family(
+    name="Cosmos3",
+    pipelines=("Cosmos3OmniPipeline", "Cosmos3OmniDiffusersPipeline", "Cosmos3DistilledModularPipeline"),
+    describe=describe,
+    published=tuple(
+        f"nvidia/Cosmos3-{name}" for name in ("Nano", "Super", "Super-Text2Image-4Step", "Super-Image2Video-4Step")
+    ),
+    blocks=("layers",),
+    attention="self_attn",
+    time_embedding=("time_embedder",),
+    extras=("use_duration_template", "use_resolution_template", "use_system_prompt", "flow_shift"),
+)

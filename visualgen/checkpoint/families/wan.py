@@ -1,0 +1,69 @@
+"""Wan 2.1 and 2.2: clips from text or from an image, with one transformer or two."""
+
+from visualgen.checkpoint.family import Family, Files, Heads, Traits
+from visualgen.checkpoint.profile import Defaults, Profile, Shape
+
+# Published for Wan 2.1's text-to-video models.
+TEACACHE = {
+    "1.3b": (
+        (2396.76752, -1311.10545, 201.331979, -8.29855975, 0.137887774),
+        (-52186.2437, 9230.41404, -528.275948, 13.6987616, -0.0499875664),
+    ),
+    "14b": (
+        (-5784.54975374, 5449.50911966, -1811.16591783, 256.27178429, -13.02252404),
+        (-303318.725, 49053.7029, -2655.30556, 58.7365115, -0.315583525),
+    ),
+}
+
+
+def describe(files: Files) -> Traits:
+    config, pixels = files.transformer, files.vae.get("scale_factor_spatial") or 8
+    heads, patch = config.get("num_attention_heads", 40), config.get("patch_size", (1, 2, 2))[1]
+    needs_image, either = config.get("in_channels") != config.get("out_channels"), files.index.get("expand_timesteps")
+    width, height, frames, rate = (1280, 704, 121, 24) if either else (832, 480, 81, 16)
+    video = Defaults(
+        shape=Shape(width=width, height=height, num_frames=frames),
+        num_inference_steps=50,
+        guidance_scale=5.0,
+        frame_rate=rate,
+    )
+    still = video.model_copy(update={"shape": Shape(width=width, height=height, num_frames=1)})
+    from_text = () if needs_image else ("text-to-image", "text-to-video")
+    has_table = not (needs_image or either) and len(files.denoisers) == 1
+    return Traits(
+        profile=Profile(image=still, video=video),
+        tasks=from_text + (("image-to-video",) if needs_image or either else ()),
+        heads=Heads(config.get("attention_head_dim", 128), heads, heads),
+        layers=(config.get("num_layers", 40),),
+        pixels_per_latent=pixels,
+        size_step=max(pixels * patch, 16),
+        patch=patch,
+        frames_per_latent=files.vae.get("scale_factor_temporal") or 4,
+        longest_prompt=512,
+        takes_flow_shift="flow_shift" in files.scheduler,
+        teacache=next((each for size, each in TEACACHE.items() if has_table and size in files.name.lower()), None),
+    )
+
+
+WAN = Family(
+    name="Wan",
+    pipelines=("WanPipeline", "WanImageToVideoPipeline"),
+    describe=describe,
+    published=tuple(
+        f"Wan-AI/Wan{name}-Diffusers"
+        for name in ("2.1-T2V-1.3B", "2.1-T2V-14B", "2.1-I2V-14B-480P", "2.2-T2V-A14B", "2.2-I2V-A14B", "2.2-TI2V-5B")
+    ),
+    blocks=("blocks",),
+    attention="attn1",
+    time_embedding=("condition_embedder.time_embedder",),
+    extras=("flow_shift", "guidance_scale_2"),
+    lora_names={  # as in Wan's own repository
+        r"\.self_attn\.": ".attn1.",
+        r"\.cross_attn\.": ".attn2.",
+        r"\.([qkv])$": r".to_\1",
+        r"\.([kv])_img$": r".add_\1_proj",
+        r"\.o$": ".to_out.0",
+        r"\.ffn\.0$": ".ffn.net.0.proj",
+        r"\.ffn\.2$": ".ffn.net.2",
+    },
+)

@@ -1,0 +1,71 @@
+"""What a family of models must say of itself. Each has one file in families/, which needs no torch."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from visualgen.checkpoint.profile import Profile
+
+Json = dict[str, Any]
+Polynomial = tuple[float, ...]
+
+
+class Heads(NamedTuple):
+    size: int
+    queries: int
+    key_values: int
+
+
+@dataclass(frozen=True)
+class Files:
+    """A checkpoint's JSON."""
+
+    name: str
+    index: Json
+    denoisers: dict[str, Json]  # by folder: `transformer`, and for Wan 2.2 `transformer_2`
+    vae: Json
+    scheduler: Json
+
+    @property
+    def transformer(self) -> Json:
+        return next(iter(self.denoisers.values()))
+
+
+@dataclass(frozen=True)
+class Traits:
+    """What follows from that JSON."""
+
+    profile: Profile
+    tasks: tuple[str, ...]
+    heads: Heads
+    layers: tuple[int, ...]  # in each of the family's lists of blocks
+    pixels_per_latent: int
+    size_step: int  # widths and heights are multiples of this
+    longest_prompt: int  # in tokens; the default, and outside Cosmos3 the limit
+    patch: int = 2  # latents to a token, on each side
+    frames_per_latent: int = 4
+    sigmas: tuple[float, ...] = ()  # a distilled model's fixed schedule; empty for a base model
+    takes_flow_shift: bool = False
+    guidance: str = "negative prompt"  # or "embedded" in the model, or "none"
+    teacache: tuple[Polynomial, Polynomial] | None = None  # published coefficients: without use_ret_steps, and with
+    teacache_threshold: float | None = None
+
+
+@dataclass(frozen=True)
+class Family:
+    name: str
+    pipelines: tuple[str, ...]  # diffusers' classes: from text, and then from an image
+    describe: Callable[[Files], Traits]
+    published: tuple[str, ...]  # Hub ids
+    # Where things are in diffusers' denoiser.
+    blocks: tuple[str, ...]  # its lists of blocks
+    attention: str  # a block's self-attention
+    time_embedding: tuple[str, ...]  # TeaCache watches the sum of their outputs
+    joint: bool = False  # the text takes part in self-attention, and each block returns it before the media
+    # How diffusers' pipeline is called.
+    guidance_argument: str = "guidance_scale"
+    default_negative_prompt: str = ""
+    tokenizer: str = "tokenizer"  # the one that max_sequence_length applies to
+    extras: tuple[str, ...] = ()  # the extra_params that only some families take
+    lora_names: Mapping[str, str] = field(default_factory=dict)  # patterns in adapters' names, and diffusers' spelling
+    pipeline_config: Mapping[str, Any] = field(default_factory=dict)  # keys and defaults, passed on to each call

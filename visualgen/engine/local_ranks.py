@@ -1,0 +1,127 @@
+"""Ranks on this machine, under a torchrun of our own, which ends them all if one dies. rank.py is the other side."""
+
+import logging
+import os
+import pickle
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from visualgen.engine.output import Maker
+from visualgen.errors import WorkerLostError
+from visualgen.models.step import OnStep, Step
+from visualgen.request.plan import Plan
+from visualgen.request.receipt import Receipt
+from visualgen.request.service import Service
+
+ORDERS, SOCKET, ERROR = "orders.pickle", "socket", "error.pickle"  # in a folder that only this user can read
+
+
+def torchrun(ranks: int, folder: Path) -> "subprocess.Popen[bytes]":
+    """The ranks watch its stdin, and end when that closes: even if this process is killed."""
+    meeting = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1", f"--log-dir={folder}"]
+    defaults = {
+        "OMP_NUM_THREADS": str(max(torch.get_num_threads() // ranks, 1)),
+        "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+    }
+    command = ["-m", "torch.distributed.run", f"--nproc-per-node={ranks}", *meeting, "-m", "visualgen.engine.rank"]
+    return subprocess.Popen(
+        [sys.executable, *command, str(folder)],
+        stdin=subprocess.PIPE,
+        env=defaults | os.environ,
+        start_new_session=True,
+    )
+
+
+class LocalRanks(Maker):
+    def __init__(self, service: Service, warm_up: bool, on_lost: Callable[[], object] | None) -> None:
+        self.service, self.warm_up, self.on_lost = service, warm_up, on_lost
+        self.start()
+
+    def start(self) -> None:
+        self.scratch, self.pipe, self.ready = tempfile.TemporaryDirectory(prefix="visualgen-"), None, False
+        folder, level = Path(self.scratch.name), logging.getLogger("visualgen").getEffectiveLevel()
+        (folder / ORDERS).write_bytes(pickle.dumps((self.service, self.warm_up, level)))
+        with socket.create_server(str(folder / SOCKET), family=socket.AF_UNIX) as listener:
+            self.process = torchrun(self.service.args.parallel_config.ranks, folder)
+            try:
+                listener.settimeout(0.1)
+                while self.pipe is None and self.process.poll() is None:
+                    with suppress(TimeoutError):
+                        self.pipe = Connection(listener.accept()[0].detach())
+                self.fingerprint = self.exchange()
+            except BaseException:
+                self.close()
+                raise
+        self.ready = True
+        if self.on_lost:
+            threading.Thread(target=self.watch, args=(self.process, self.on_lost), daemon=True).start()
+
+    def watch(self, process: "subprocess.Popen[bytes]", on_lost: Callable[[], object]) -> None:
+        process.wait()
+        if self.ready:
+            on_lost()
+
+    def exchange(self, *message: Any) -> Any:
+        """Send the message, if there is one, and return rank 0's reply."""
+        try:
+            if self.pipe is None:
+                raise EOFError
+            if message:
+                self.pipe.send(message)
+            reply = self.pipe.recv()
+        except (EOFError, OSError):
+            with suppress(subprocess.TimeoutExpired):  # the rank that failed may still be writing down why
+                self.process.wait(5)
+            left = Path(self.scratch.name, ERROR)
+            reply = pickle.loads(left.read_bytes()) if left.exists() else WorkerLostError("a rank died")
+            self.close()
+        except BaseException:  # after Ctrl-C nobody knows whose turn it is
+            self.close()
+            raise
+        if isinstance(reply, Exception):
+            if isinstance(reply, WorkerLostError):
+                self.close()
+            raise reply
+        return reply
+
+    def preview(self) -> Tensor:
+        return torch.from_numpy(self.exchange("preview"))
+
+    def run(self, plan: Plan, on_step: OnStep | None = None) -> tuple[Tensor, Receipt]:
+        if not self.ready or self.process.poll() is not None:
+            self.close()
+            self.start()
+        kind, *content = self.exchange("run", plan)
+        while kind == "step":
+            try:
+                if on_step:
+                    on_step(Step(content[0], content[1], content[2], self.preview))
+            except BaseException:
+                if self.ready:
+                    self.exchange("stop")
+                raise
+            kind, *content = self.exchange("go")
+        return torch.from_numpy(content[0]), content[1]
+
+    def close(self) -> None:
+        self.ready = False
+        for end in filter(None, (self.process.stdin, self.pipe)):
+            end.close()
+        try:
+            self.process.wait(10)
+        except subprocess.TimeoutExpired:
+            self.process.kill()
+            self.process.wait()
+        self.pipe = None
+        self.scratch.cleanup()

@@ -1,0 +1,86 @@
+"""A denoiser's safetensors files. Their headers are checked against the model before any tensor is read."""
+
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from visualgen.checkpoint.reader import read_json
+from visualgen.config.quantization import Scheme
+from visualgen.errors import CheckpointError
+from visualgen.kernels.formats import NV_BLOCK
+
+SINGLE_FILE = "diffusion_pytorch_model.safetensors"
+PLAIN, PACKED = ("BF16", "F16", "F32"), {"F8_E4M3": "FP8", "U8": "NVFP4"}
+RESTATED = re.compile(r"_quantizer\._(amax|scale|double_scale)$")  # ModelOpt may keep these beside the scales
+
+
+class Entry(NamedTuple):
+    shard: Path
+    key: str
+    shape: list[int]
+    dtype: str
+
+    def read(self, *index: slice) -> Tensor:
+        """The file is opened for each tensor, so that the pages already read do not stay mapped."""
+        with safe_open(self.shard, "pt") as file:
+            return file.get_slice(self.key)[index] if index else file.get_tensor(self.key)
+
+
+def read_headers(folder: Path) -> dict[str, Entry]:
+    index, entries = folder / f"{SINGLE_FILE}.index.json", dict[str, Entry]()
+    names = set(read_json(index).get("weight_map", {}).values()) if index.exists() else {SINGLE_FILE}
+    for shard in (folder / name for name in sorted(names)):
+        try:
+            with safe_open(shard, "pt") as file:
+                parts = {key: file.get_slice(key) for key in file.keys()}  # noqa: SIM118
+                found = [Entry(shard, key, part.get_shape(), part.get_dtype()) for key, part in parts.items()]
+        except (OSError, SafetensorError) as error:
+            raise CheckpointError(f"cannot read the weights in {shard} (is the download complete?): {error}") from None
+        for entry in found:
+            if entries.setdefault(entry.key.removeprefix("model."), entry) is not entry:
+                raise CheckpointError(f"{shard} holds {entry.key}, which is repeated")
+    return entries
+
+
+def packed_shapes(layer: str, shape: list[int], scheme: Scheme) -> dict[str, list[int]]:
+    """What ModelOpt stores for one linear layer. An empty shape is one number."""
+    wanted: dict[str, list[int]] = {"weight": shape, "weight_scale": []}
+    if scheme.algo == "NVFP4":
+        rows, columns = shape
+        wanted = {"weight": [rows, columns // 2], "weight_scale": [rows, columns // NV_BLOCK], "weight_scale_2": []}
+    if scheme.static_inputs:
+        wanted["input_scale"] = []
+    return {f"{layer}.{part}": size for part, size in wanted.items()}
+
+
+def check_entries(
+    entries: Mapping[str, Entry], parameters: Mapping[str, torch.Size], linears: set[str], scheme: Scheme | None
+) -> None:
+    wanted, spare = dict[str, list[int]](), set[str]()
+    for name, shape in parameters.items():
+        layer, entry = name.removesuffix(".weight"), entries.get(name)
+        if entry is None or entry.dtype in PLAIN:
+            wanted[name] = list(shape)
+        elif scheme and layer in linears and PACKED.get(entry.dtype) == scheme.algo:
+            wanted |= packed_shapes(layer, list(shape), scheme)
+            spare.add(f"{layer}.input_scale")
+        else:
+            raise CheckpointError(
+                f"{entry.shard}: {entry.key} is {entry.dtype}, which its config.json does not explain"
+            )
+    for name, entry in entries.items():
+        if name in spare - wanted.keys() or RESTATED.search(name):
+            continue
+        if name not in wanted:
+            raise CheckpointError(f"{entry.shard} holds {entry.key}, which has no place in this model's config")
+        if entry.shape != wanted[name] and (wanted[name] or entry.shape != [1]):
+            raise CheckpointError(
+                f"{entry.shard}: {name} has shape {entry.shape}, but config.json implies {wanted[name]}"
+            )
+    if missing := [name for name in wanted if name not in entries]:
+        raise CheckpointError(f"the transformer's files lack {len(missing)} tensors, {missing[0]} among them")

@@ -1,0 +1,26 @@
+"""What a caller sees of a request while it runs."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from torch import Tensor
+
+from visualgen.errors import GenerationError
+
+
+@dataclass(frozen=True)
+class Step:
+    """What `on_step` is given after each denoising step."""
+
+    number: int  # from 1
+    total: int
+    sigma: float  # the noise level that the step started from
+    preview: Callable[[], Tensor] = field(repr=False)  # decodes the estimate so far, as uint8 (T, H, W, 3)
+
+
+OnStep = Callable[[Step], object]
+
+
+def refuse_nan(latents: Tensor, number: int, total: int) -> None:
+    if not latents.isfinite().all():
+        raise GenerationError(f"NaN or infinity in the latents at step {number} of {total}")

@@ -1,0 +1,1 @@
+"""Several ranks, on torch.distributed: NCCL between GPUs, and gloo between CPUs."""

@@ -1,0 +1,74 @@
+"""This process's place among the ranks. They lie as upstream's do, outermost first: cfg, tp, keys, Ulysses."""
+
+import os
+from collections import Counter
+from dataclasses import dataclass, field
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from visualgen.config import ParallelConfig
+from visualgen.errors import ConfigError
+from visualgen.parallel.group import Group
+
+FOR_EVER = timedelta(days=3650)
+# The axes that each group spans. `ring` and the rows of attn2d are one axis, as a config has only one of them.
+SPANS = {"cfg": (0,), "tp": (1,), "keys": (2,), "queries": (3,), "ulysses": (4,), "tokens": (2, 3, 4)}
+
+
+@dataclass(frozen=True)
+class Mesh:
+    config: ParallelConfig = field(default_factory=ParallelConfig)
+    rank: int = 0
+    cfg: Group = field(default_factory=Group)
+    tp: Group = field(default_factory=Group)
+    keys: Group = field(default_factory=Group)  # they pass keys round, or pool them
+    queries: Group = field(default_factory=Group)  # they pool their queries
+    ulysses: Group = field(default_factory=Group)
+    tokens: Group = field(default_factory=Group)  # all that share out the sequence
+    vae: Group | None = field(default_factory=Group)  # None on a rank that does not decode
+    control: Any = None  # waits without a time limit, and never on a GPU
+    sent: Counter[str] = field(default_factory=Counter)
+
+    def from_leader(self, message: Any = None) -> Any:
+        """Rank 0's message, on every rank."""
+        box = [message]
+        if self.control:
+            dist.broadcast_object_list(box, 0, self.control, torch.device("cpu"))
+        return box[0]
+
+    def from_all(self, message: Any) -> list[Any]:
+        box = [message] * self.config.ranks
+        if self.control:
+            dist.all_gather_object(box, message, self.control)
+        return box
+
+
+def join_ranks(config: ParallelConfig, device: str) -> Mesh:
+    """In a process that torchrun started."""
+    if (count := int(os.environ["WORLD_SIZE"])) != config.ranks:
+        raise ConfigError(f"parallel_config makes {config.ranks} rank(s), but torchrun started {count}")
+    if device == "cuda":
+        if (local := int(os.environ["LOCAL_WORLD_SIZE"])) > torch.cuda.device_count():
+            raise ConfigError(
+                f"parallel_config: {local} ranks need a GPU each, but there are {torch.cuda.device_count()}"
+            )
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+    timeout = timedelta(seconds=float(os.environ.get("VISUALGEN_RANK_TIMEOUT") or 1800))
+    dist.init_process_group("nccl" if device == "cuda" else "gloo", timeout=max(timeout, timedelta(minutes=5)))
+    rank, sent, (rows, columns) = dist.get_rank(), Counter[str](), config.attn2d_size
+    layout = torch.arange(count).view(config.cfg_size, config.tp_size, config.ring_size * rows, columns, -1)
+
+    def join(name: str, members: list[list[int]]) -> Group | None:
+        mine = next((ranks for ranks in members if rank in ranks), None)
+        handle = dist.new_subgroups_by_enumeration(members, timeout)[0] if len(members[0]) > 1 else None
+        return Group(name, mine.index(rank), len(mine), handle, sent) if mine else None
+
+    groups: dict[str, Any] = {}
+    for name, axes in SPANS.items():
+        along = layout.movedim(axes, tuple(range(-len(axes), 0))).flatten(-len(axes))
+        groups[name] = join(name, along.flatten(0, -2).tolist())
+    groups["vae"] = join("vae", [list(range(config.parallel_vae_size))])
+    return Mesh(config, rank, **groups, control=dist.new_group(backend="gloo", timeout=FOR_EVER), sent=sent)

@@ -1,0 +1,42 @@
+"""Cosmos3 checkpoints of any size with random weights, stored as NVIDIA's are: for timing and for tests."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from diffusers import AutoencoderKLWan, Cosmos3OmniTransformer
+
+from visualgen.pocket.export import save_checkpoint
+from visualgen.pocket.words import IDS, build_tokenizer
+
+
+def narrow_vae() -> Any:
+    """With the published geometry: 16x, and 48 channels."""
+    return AutoencoderKLWan(
+        base_dim=8,
+        z_dim=48,
+        num_res_blocks=1,
+        is_residual=True,
+        in_channels=12,
+        out_channels=12,
+        patch_size=2,
+        scale_factor_spatial=16,
+        latents_mean=torch.linspace(-0.5, 0.5, 48).tolist(),
+        latents_std=torch.linspace(0.5, 1.5, 48).tolist(),
+    )
+
+
+def save_random_model(folder: Path, *, distilled: bool, max_shard_size: str = "5GB", **config: Any) -> Path:
+    """Each word that the pocket model knows is one token, however often it comes."""
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        vae: Any = narrow_vae()
+        transformer: Any = Cosmos3OmniTransformer(vocab_size=len(IDS), **config)
+        for name, weight in transformer.named_parameters():
+            if "norm" in name:  # all ones would hide a norm that is loaded into the wrong place
+                weight.data.uniform_(0.5, 2)
+    save_checkpoint(folder, transformer.bfloat16(), vae.bfloat16(), distilled=distilled, max_shard_size=max_shard_size)
+    tokenizer = build_tokenizer()
+    tokenizer.backend_tokenizer.normalizer = None
+    tokenizer.save_pretrained(folder / "text_tokenizer")
+    return folder
