@@ -6,6 +6,7 @@ import sys
 import time
 from pathlib import Path
 
+import numpy as np
 from PIL import Image
 
 import visualgen as vg
@@ -14,6 +15,7 @@ ROOT = Path(__file__).parent.parent
 INT8 = ROOT / "configs/int8-attention.yaml"
 FIRST_FRAME = ROOT / "assets/images/red_car.png"
 IMAGE = {"output_type": "image"}
+QUICK = {"compilation_config": {"skip_warmup": True}}
 
 
 def file_bytes(image, format="PNG", **options):
@@ -50,3 +52,7 @@ def write_lists(folder, custom=(), exact=(), allowed=()):
         (folder / "blocklist" / name).mkdir(parents=True, exist_ok=True)
         (folder / "blocklist" / name / "words").write_text("".join(f"{entry}\n" for entry in entries))
     return folder
+
+
+def levels_apart(a, b):
+    return np.abs(np.asarray(a, dtype=int) - np.asarray(b, dtype=int)).max()

@@ -83,6 +83,6 @@ def test_a_server_can_be_told_to_emulate():
 @pytest.mark.slow
 def test_int8_keeps_the_judges_verdicts_on_200_paired_seeds(student):
     with vg.VisualGen("pocket-4step", INT8) as fast:
-        changed, levels = evaluate.compare(fast.generate, student.generate, evaluate.unseen_scenes(200), clips=False)
+        changed, levels = evaluate.compare(fast.generate, student.generate, evaluate.unseen_scenes(200))
     print(f"verdicts changed: {changed:.1%}; PSNR median {median(levels):.1f} dB, worst {min(levels):.1f}")
     assert changed <= 0.02 and median(levels) >= 35

@@ -15,7 +15,8 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from visualgen.kernels.arithmetic import SAMPLES
+from visualgen.kernels.arithmetic import SAMPLES, WIDE
+from visualgen.kernels.blocks import Blocks, cut
 from visualgen.kernels.gpu.launch import triton_attention
 from visualgen.kernels.gpu.targets import native
 from visualgen.tune.candidates import every_recipe
@@ -64,14 +65,23 @@ def variants(sm):
             yield how, 64, False
 
 
+def sparse_variants(sm):
+    """SOL's, which has all that VSA's has, and skip_softmax's."""
+    for how in (native(SAMPLES[0], sm), WIDE):
+        for name, rows in (("sol", cut(300, 64)), ("skip", cut(300, 64))):
+            computed, tail = torch.ones(1, 8, len(rows), 6, dtype=torch.bool), torch.zeros(1, 8, len(rows), 13)
+            options = (tail,) if name == "sol" else (None, 0.1)
+            yield how, 128, False, name, Blocks(rows, cut(333, 64), computed, *options)
+
+
 def main(sm):
     compiled, report = compile_instead_of_running(sm), []
-    for how, dim, masked in variants(sm):
+    for how, dim, masked, sparse, blocks in (*((*each, None, None) for each in variants(sm)), *sparse_variants(sm)):
         q = torch.zeros(1, 300, 8, dim, dtype=torch.bfloat16).transpose(1, 2)
         k = torch.zeros(1, 2, 333, dim, dtype=torch.bfloat16)
-        triton_attention(q, k, k, how, attn_mask=torch.zeros(333) if masked else None, is_causal=masked)
-        quantize, attend = map(describe, compiled[-2:])
-        report.append(dataclasses.asdict(how) | {"dim": dim, "masked": masked, "quantize": quantize, "attend": attend})
+        triton_attention(q, k, k, how, attn_mask=torch.zeros(333) if masked else None, is_causal=masked, blocks=blocks)
+        kernels = dict(zip(("quantize", "attend"), map(describe, compiled[-2:]), strict=True))
+        report.append(dataclasses.asdict(how) | {"dim": dim, "masked": masked, "sparse": sparse} | kernels)
     print(json.dumps(report))
 
 

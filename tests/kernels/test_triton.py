@@ -14,7 +14,8 @@ from hypothesis import strategies as st
 
 from tests.helpers import ROOT
 from tests.kernels.oracle import draw, exact, l1
-from visualgen.kernels.arithmetic import SAMPLES
+from visualgen.kernels.arithmetic import SAMPLES, WIDE
+from visualgen.kernels.blocks import Blocks, cut
 from visualgen.kernels.gpu.targets import native
 from visualgen.kernels.measure import most_error
 from visualgen.kernels.reference import emulated_attention
@@ -107,6 +108,29 @@ def test_error_does_not_grow_with_length(kernel, how):
     assert long < 1.15 * short
 
 
+@pytest.mark.parametrize("how", [*SAMPLES[:2], native(SAMPLES[0], 80), WIDE], ids=str)
+@pytest.mark.parametrize("tail", [False, True])
+def test_ragged_blocks_match_the_reference(kernel, how, tail):
+    rows, columns, generator = [64, 7, 40], [23, 64, 16, 64, 5], torch.Generator().manual_seed(0)
+    chosen = torch.rand(2, 2, 3, 5, generator=generator) < 0.6
+    chosen[0, 0, 1] = False
+    bias = torch.randn(2, 2, 3, 69, generator=generator).where(torch.arange(69) % 4 > 0, -math.inf) if tail else None
+    assert_matches(kernel, how, *draw(111, 172, batch=2, heads=2, kv_heads=1), blocks=Blocks(rows, columns, chosen, bias))
+
+
+@pytest.mark.parametrize("how", [*SAMPLES, WIDE], ids=str)
+def test_skip_softmax_drops_the_tiles_that_the_reference_drops(kernel, how):
+    q, k, v = draw(150, 300, heads=2, kv_heads=1)
+    q, k[:, :, 64:192] = q / 2 + 1, k[:, :, 64:192] - 1.5
+    ours, theirs = (
+        Blocks([128, 22], cut(300, 64), torch.ones(1, 2, 2, 5, dtype=torch.bool), None, 0.01, exempt=2) for _ in range(2)
+    )
+    mask = torch.arange(300) % 5 > 0
+    got = kernel(q, k, v, how, blocks=ours, attn_mask=mask)
+    assert l1(got, emulated_attention(q, k, v, how, blocks=theirs, attn_mask=mask)) < 0.002
+    assert torch.equal(ours.computed, theirs.computed) and ours.computed[0, 0, 0].tolist() == [1, 1, 0, 1, 1]
+
+
 def test_a_head_that_is_too_large_is_refused(kernel):
     with pytest.raises(ValueError, match="from 1 to 128"):
         kernel(*draw(dim=160), SAMPLES[0])
@@ -132,10 +156,11 @@ def test_it_compiles_to_tensor_core_instructions_without_spills(sm):
     result = subprocess.run(command, cwd=ROOT, env=os.environ | {"TRITON_INTERPRET": "0"}, capture_output=True)
     assert result.returncode == 0, result.stderr.decode()[-3000:]
     rows, (shared_kb, pv, qk) = json.loads(result.stdout), TARGETS[sm]
-    assert {row["qk"] for row in rows} == set(qk)
+    assert {row["qk"] for row in rows if not row["sparse"]} == set(qk)
     for row in rows:
-        attend = row["attend"]
-        assert all(any(wanted in found for found in attend["instructions"]) for wanted in (pv, qk[row["qk"]])), row
+        attend, wide = row["attend"], (row["qk"], row["v"]) == (WIDE.qk, WIDE.v)
+        needed = ["MMA"] if wide else [pv, qk[row["qk"]]]
+        assert all(any(wanted in found for found in attend["instructions"]) for wanted in needed), row
         assert attend["spilled_bytes"] == row["quantize"]["spilled_bytes"] == 0, row
         assert attend["shared_bytes"] <= 1024 * shared_kb, row
         assert row["v"] != "fp8" or set(attend["products_from_zero"]) == {True}, row

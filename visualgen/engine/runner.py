@@ -130,7 +130,6 @@ class Runner(Maker):
             if self.mesh.from_leader("go") == "stop":
                 raise Stopped
 
-        self.mesh.sent.clear()
         try:
             return self.pipeline.generate(plan, receipt, agree)
         except VisualGenError:  # these follow from what all ranks hold

@@ -56,10 +56,17 @@ def join_ranks(config: ParallelConfig, device: str) -> Mesh:
                 f"parallel_config: {local} ranks need a GPU each, but there are {torch.cuda.device_count()}"
             )
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
-    timeout = timedelta(seconds=float(os.environ.get("VISUALGEN_RANK_TIMEOUT") or 1800))
-    dist.init_process_group("nccl" if device == "cuda" else "gloo", timeout=max(timeout, timedelta(minutes=5)))
+    dist.init_process_group("nccl" if device == "cuda" else "gloo")
+    return lay_out(config)
+
+
+def lay_out(config: ParallelConfig) -> Mesh:
+    try:
+        timeout = timedelta(seconds=int(os.environ.get("VISUALGEN_RANK_TIMEOUT") or 1800))
+    except (ValueError, OverflowError) as error:
+        raise ConfigError(f"VISUALGEN_RANK_TIMEOUT must be a whole number of seconds: {error}") from None
     rank, sent, (rows, columns) = dist.get_rank(), Counter[str](), config.attn2d_size
-    layout = torch.arange(count).view(config.cfg_size, config.tp_size, config.ring_size * rows, columns, -1)
+    layout = torch.arange(config.ranks).view(config.cfg_size, config.tp_size, config.ring_size * rows, columns, -1)
 
     def join(name: str, members: list[list[int]]) -> Group | None:
         mine = next((ranks for ranks in members if rank in ranks), None)

@@ -98,11 +98,11 @@ def score_clips(generate: Generate, scenes: list[Scene], **options: Any) -> dict
     return shares(scenes, verdicts) | {"motion_right": motion}
 
 
-def compare(generate: Generate, baseline: Generate, scenes: list[Scene], *, clips: bool) -> tuple[float, list[float]]:
+def compare(generate: Generate, baseline: Generate, scenes: list[Scene]) -> tuple[float, list[float]]:
     """On paired seeds: the share of the judge's verdicts that differ in any word, and each pair's PSNR."""
     changed, levels = [], []
     for seed, scene in enumerate(scenes):
-        pair = [(make_clip if clips else make_still)(each, scene, seed) for each in (generate, baseline)]
+        pair = [make_still(each, scene, seed) for each in (generate, baseline)]
         changed.append(len({dataclasses.replace(judge(pixels), x=0) for pixels in pair}) > 1)
         levels.append(psnr(*pair))
     return mean(changed), levels

@@ -107,6 +107,7 @@ class Cosmos3Pipeline(Pipeline):
     def generate(self, plan: Plan, receipt: Receipt, on_step: OnStep | None = None) -> Tensor:
         watch, denoiser = Stopwatch(receipt, self.clock), Denoiser(self, self.transformer, plan)
         predict = self.predictor(denoiser, plan, receipt)
+        self.setup.mesh.sent.clear()  # a kept prompt sends nothing, and a receipt must not depend on that
         watch.lap("read_prompt")
         anchor = self.encode_anchor(plan, receipt)
         watch.lap("encode_image")
