@@ -1,0 +1,15 @@
+"""What the decoder is asked for."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, eq=False)
+class Request:
+    prompt: Sequence[int]
+    max_tokens: int
+    finished: Callable[[list[int]], bool] = lambda written: False  # asked after each token
+    temperature: float = 0.0
+    seed: int | Sequence[int] = 0
+    choices: Sequence[int] = ()  # if given, no other token may be written
+    source: Sequence[int] = ()  # what the answer is likely to repeat: a hint for the drafter alone
