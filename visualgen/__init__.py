@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from visualgen.launch import serve as serve
     from visualgen.request.params import MediaRef as MediaRef
     from visualgen.request.params import VisualGenParams as VisualGenParams
+    from visualgen.upsample.api import Upsampler as Upsampler
 
 _HOMES = {
     "checkpoint_path": "checkpoint.locate",
@@ -38,6 +39,7 @@ _HOMES = {
     "serve": "launch",
     "MediaRef": "request.params",
     "VisualGenParams": "request.params",
+    "Upsampler": "upsample.api",
 }
 __all__ = list(_HOMES)
 

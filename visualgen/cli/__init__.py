@@ -10,6 +10,7 @@ from visualgen.cli.check import check
 from visualgen.cli.generate import generate
 from visualgen.cli.serve import serve
 from visualgen.cli.tune import tune
+from visualgen.cli.upsample import upsample
 from visualgen.errors import VisualGenError
 
 app = typer.Typer(
@@ -22,7 +23,7 @@ app = typer.Typer(
         "help_option_names": ["-h", "--help"],
     },
 )
-for command in (serve, generate, batch, check, tune, bench):
+for command in (serve, generate, upsample, batch, check, tune, bench):
     app.command()(command)
 
 

@@ -16,7 +16,7 @@ from visualgen.upsample.drafts import Drafter
 from visualgen.upsample.request import Request
 
 # A pass costs as much as this many tokens before it has checked one: it must read every weight.
-PASS_COST = 24
+PASS_COST = 20
 CONTEXT_TOKENS = 256  # no further prompt joins a pass that already reads this many
 
 
@@ -126,10 +126,6 @@ class Decoder:
         ends = batch.lengths.cumsum()
         rows = np.concatenate([np.arange(end - count, end) for end, count in zip(ends, counts, strict=True)])
         logits = pool.forward(self.model, batch, rows)
-        for slot, own in zip(batch.slots, logits.split(counts.tolist()), strict=True):
-            if choices := list(running[slot].request.choices):
-                allowed = own[:, choices]
-                own.fill_(-torch.inf)[:, choices] = allowed
         offsets = zip(batch.position_offsets, batch.generation_lengths, strict=True)
         depths = np.concatenate([np.zeros(batch.contexts, dtype=int), *(row[:count] for row, count in offsets)])
         requests = np.arange(len(counts)).repeat(counts)

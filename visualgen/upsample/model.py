@@ -1,5 +1,6 @@
 """A causal language model from the Hub or a folder, set up for our decoder, and its chat format."""
 
+import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,7 +9,10 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from visualgen.checkpoint.locate import download
 from visualgen.errors import CheckpointError, ConfigError
+from visualgen.files import PathLike
+from visualgen.hints import quote
 from visualgen.upsample.cache import ATTENTION
 from visualgen.upsample.decoder import Decoder
 from visualgen.upsample.drafts import NgramDrafter
@@ -18,21 +22,20 @@ from visualgen.upsample.request import Request
 PLAIN_CHAT = (  # for a model that was not tuned to chat
     "{% for turn in messages %}{{ turn.role | capitalize }}:\n{{ turn.content }}\n\n{% endfor %}Assistant:\n"
 )
+FILES = ["*.json", "*.jinja", "*.txt", "tokenizer.model", "model*.safetensors"]
 HOLE = "@@question@@"
 EXAMPLES = Path(__file__).with_name("examples.txt")  # the leaves of assets/prompts, which a wheel does not have
 
 
 class LanguageModel:
-    def __init__(self, folder: Path, device: str | None = None) -> None:
-        if device == "cuda" and not torch.cuda.is_available():
-            raise ConfigError("the device is cuda, but torch finds no GPU")
-        device = device or ("cuda" if torch.cuda.is_available() else "cpu")
+    def __init__(self, model: PathLike, device: str | None = None) -> None:
+        device, folder = choose_device(device), find_folder(model)
         try:
             self.tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
             self.network = load_network(folder, device)
         except Exception as error:  # transformers, safetensors and tokenizers share no base class
             reason = " ".join(str(error).split())[:300]
-            raise CheckpointError(f"cannot run {folder} as a causal language model: {reason}") from error
+            raise CheckpointError(f"cannot run {model} as a causal language model: {reason}") from error
         ends = self.network.generation_config.eos_token_id
         self.ends = {*(ends if isinstance(ends, list) else [ends]), self.tokenizer.eos_token_id} - {None}
         # Within its window, a sliding layer is an ordinary one.
@@ -46,6 +49,11 @@ class LanguageModel:
 
     def decode(self, tokens: Sequence[int]) -> str:
         return self.tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+
+    def read_on(self, prompt: Sequence[int], written: Sequence[int]) -> str:
+        """The text that `written` adds. Decoded alone, it would lose its first space with some tokenizers."""
+        before, after = self.decode(prompt[-4:]), self.decode([*prompt[-4:], *written])
+        return after[len(os.path.commonprefix([before, after])) :]  # noqa: RUF071
 
     def chat(self, examples: Sequence[tuple[str, str]], question: str, lead: str) -> list[int]:
         """The example exchanges, then the question, then the first words of its answer."""
@@ -63,6 +71,27 @@ class LanguageModel:
 
     def drafter(self) -> NgramDrafter:
         return NgramDrafter(map(self.encode, EXAMPLES.read_text(encoding="utf-8").splitlines()))
+
+
+def choose_device(device: str | None) -> str:
+    device = device or os.environ.get("VISUALGEN_DEVICE") or ("cuda" if torch.cuda.is_available() else "cpu")
+    if device not in ("cpu", "cuda"):
+        raise ConfigError(f"the device must be cpu or cuda (got {quote(device)})")
+    if device == "cuda" and not torch.cuda.is_available():
+        raise ConfigError("the device is cuda, but torch finds no GPU")
+    return device
+
+
+def find_folder(model: PathLike) -> Path:
+    folder = Path(model).expanduser().absolute()
+    if isinstance(model, str) and re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", model) and not folder.exists():
+        return download(model, None, FILES)
+    if not (folder / "config.json").is_file():
+        raise CheckpointError(
+            f"{quote(str(model))} is not a language model: there is no {folder / 'config.json'}, "
+            "and it is not a Hub id (owner/name)"
+        )
+    return folder
 
 
 def load_network(folder: Path, device: str) -> Any:

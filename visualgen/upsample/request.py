@@ -11,5 +11,4 @@ class Request:
     finished: Callable[[list[int]], bool] = lambda written: False  # asked after each token
     temperature: float = 0.0
     seed: int | Sequence[int] = 0
-    choices: Sequence[int] = ()  # if given, no other token may be written
     source: Sequence[int] = ()  # what the answer is likely to repeat: a hint for the drafter alone
