@@ -81,6 +81,15 @@ QUADRANTS: Questions = {
     for key in ("top_left", "top_right", "bottom_left", "bottom_right", "absolute_center")
     for place in [key.replace("_", " ").removeprefix("absolute ")]
 }
+EXAMPLES = (
+    (
+        "Imagine this image: a nurse feeds goats in a barn.\n\n"
+        "Answer in a few words, with a new visible detail. Describe the floor.",
+        "The floor is covered in trampled straw.",
+    ),
+    ("What is the weather?", "The weather is foggy and still."),
+    ("How far away is the camera?", "The camera is about three metres away, at knee height."),
+)
 CAPTION_EXAMPLE = (
     "a tram crosses a bridge at noon",
     "a tram crosses a bridge at noon. Its scratched paint gleams as it rolls between iron arches. "
@@ -96,8 +105,7 @@ class Scene:
     caption: str
 
     def leaf(self, question: str, lead: str, cap: int) -> Leaf:
-        task = f"Imagine this {self.layout}: {self.caption}\n\nAnswer in one short sentence, with visible details."
-        return Leaf(f"{task} {question}", cap, lead)
+        return Leaf(f"Imagine this {self.layout}: {self.caption}\n\n{question}", cap, lead, examples=EXAMPLES)
 
     def ask(self, questions: Questions, **words: str) -> dict[str, Any]:
         return {

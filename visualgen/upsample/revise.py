@@ -14,15 +14,15 @@ GROWTH = 16  # tokens that a leaf may gain
 THE_SAME = re.compile(
     r"^(the )?same( scene| again)?(,? but|[,:]| (?=(at|in|on|with|by|under) ))\s*(?=\w)", re.IGNORECASE
 )
-TASK = "Edit each text so that it fits the change. Keep all words that still fit.\n\n"
+QUESTION = "Change: {}\nText: {}"
+TASK = "Edit each text so that it agrees with the change. If it already does, repeat it.\n\n"
 EXAMPLES = (
-    (
-        f"{TASK}Change: in winter\nText: A tram crosses a bridge on a hot summer day",
-        "A tram crosses a bridge on a cold winter day",
-    ),
-    ("Change: in winter\nText: Close up, from above", "Close up, from above"),
-    ("Change: the goat is black\nText: A brown goat with curved horns", "A black goat with curved horns"),
-    ("Change: at dawn\nText: Harsh midday sun", "Soft dawn light"),
+    (TASK + QUESTION.format("in winter", "A tram on a hot summer day"), "A tram on a cold winter day"),
+    (QUESTION.format("in winter", "Close up, from above"), "Close up, from above"),
+    (QUESTION.format("in winter", "The meadow is in bloom"), "The meadow is under snow"),
+    (QUESTION.format("the goat is black", "A brown goat. It chews hay."), "A black goat. It chews hay."),
+    (QUESTION.format("the goat is black", "A wooden barn"), "A wooden barn"),
+    (QUESTION.format("at dawn", "Harsh midday sun"), "Soft dawn light"),
 )
 
 
@@ -32,7 +32,7 @@ def revise(writer: Writer, change: str, source: dict[str, Any]) -> dict[str, Any
     def ask(value: Any, keys: tuple[str, ...]) -> Any:
         if not isinstance(value, str) or not value.strip() or set(keys) & set(NOT_PROSE):
             return value
-        question = f"Change: {change}\nText: {' '.join(value.split())}"
+        question = QUESTION.format(change, " ".join(value.split()))
         return Leaf(question, GROWTH, sentences=None, examples=EXAMPLES, original=value)
 
     revised = writer.fill(map_values(source, ask))
@@ -41,5 +41,5 @@ def revise(writer: Writer, change: str, source: dict[str, Any]) -> dict[str, Any
     key = next((key for key in CAPTIONS.values() if isinstance(revised.get(key), str)), "revision")
     caption = str(revised.get(key, ""))
     if not re.search(rf"(?<!\w){re.escape(change)}(?!\w)", caption):
-        revised[key] = f"{caption} {change}".strip()
+        revised[key] = f"{caption} Note: {change}".strip()
     return revised
