@@ -28,6 +28,7 @@ class Leaf:
     sentences: int | None = 1  # None: to the end of the line
     examples: tuple[tuple[str, str], ...] = ()  # questions and answers that come first
     original: str = ""  # what it revises. That stays if no whole answer comes
+    keep: frozenset[str] = frozenset()  # an answer without at least half of these words has strayed
 
     def end(self, text: str) -> int | None:
         """Where the answer is complete, if it is."""
@@ -42,7 +43,14 @@ class Leaf:
         if end is None and not stopped:
             text = "" if self.original else cut_back(text)
         text = "".join(c for c in re.sub(r"\s+", " ", text[:end]) if c.isprintable() and c not in "*\ufffd")
-        return (self.lead + text).strip() if re.search(r"\w", text) else self.original
+        words = words_in(text)
+        if not words or 2 * len(self.keep & words) < len(self.keep) or text.split() == self.original.split():
+            return self.original
+        return (self.lead + text).strip()
+
+
+def words_in(text: str) -> frozenset[str]:
+    return frozenset(re.findall(r"\w+", text.lower()))
 
 
 def cut_back(text: str) -> str:

@@ -1,0 +1,118 @@
+"""Times one whole prompt under each way of decoding it, and checks that all of them write the same tokens.
+
+python -m benchmarks.upsample [fresh] [sampled] [revision] [--model M] [--from PROMPT.json] [--only_batched]
+"""
+
+import argparse
+import statistics
+import sys
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+
+import torch
+from transformers import AutoModelForCausalLM
+
+from tests.upsample.plain import SMALL_MODEL, generate
+from visualgen.kernels.measure import device_name
+from visualgen.upsample.api import read_source
+from visualgen.upsample.decoder import Decoder, Step
+from visualgen.upsample.layout import expand
+from visualgen.upsample.leaves import Writer
+from visualgen.upsample.model import LanguageModel, find_folder
+from visualgen.upsample.request import Request
+from visualgen.upsample.revise import revise
+
+SENTENCE, CHANGE = "a red car on a road at sunset", "the same, at night"
+BATCHED_TURNS = 3  # they are short, so they take turns and the median counts
+
+Rounds = list[Sequence[Request]]
+Answers = list[list[int]]
+Method = Callable[[Rounds], tuple[Answers, int]]  # also counts the steps, over all requests
+
+
+def record(model: LanguageModel, job: str, source: Path) -> tuple[Rounds, Answers]:
+    """What a real call asks of its decoder, and gets. This also warms the model up."""
+    rounds: Rounds = []
+    answers: Answers = []
+
+    def decode(requests: Sequence[Request]) -> Answers:
+        rounds.append(requests)
+        answers.extend(Decoder(model.network, model.drafter())(requests))
+        return answers[-len(requests) :]
+
+    if job == "revision":
+        revise(Writer(model, decode), CHANGE, read_source(source))
+    else:
+        expand(Writer(model, decode, temperature=float(job == "sampled")), SENTENCE, "image")
+    return rounds, answers
+
+
+def ours(model: LanguageModel, rounds: Rounds, *, slots: int, drafts: bool) -> tuple[Answers, int]:
+    steps: list[Step] = []
+    decoder = Decoder(model.network, model.drafter() if drafts else None, slots, on_step=steps.append)
+    answers = [answer for requests in rounds for answer in decoder(requests)]
+    return answers, sum(len(step.batch.slots) for step in steps)
+
+
+def theirs(stock: torch.nn.Module, rounds: Rounds, **options: int) -> tuple[Answers, int]:
+    passes: list[None] = []
+    with stock.register_forward_hook(lambda *arguments: passes.append(None)):
+        answers = [generate(stock, request, **options) for requests in rounds for request in requests]
+    return answers, len(passes)
+
+
+def repetition(texts: Answers) -> float:
+    """The share of runs of four tokens that already stand earlier in the same text."""
+    runs = [list(zip(text, text[1:], text[2:], text[3:], strict=False)) for text in texts]
+    return 1 - sum(len(set(own)) for own in runs) / sum(map(len, runs))
+
+
+def compare(methods: dict[str, Method], rounds: Rounds, wanted: Answers) -> None:
+    seconds: dict[str, list[float]] = {name: [] for name in methods}
+    notes = {}
+    for name in [*methods, *[name for name in methods if "batched" in name] * (BATCHED_TURNS - 1)]:
+        start = time.perf_counter()
+        answers, steps = methods[name](rounds)
+        seconds[name].append(time.perf_counter() - start)
+        print(f"  ({name}: {seconds[name][-1]:.2f} s)", file=sys.stderr)
+        same = sum(answer == right for answer, right in zip(answers, wanted, strict=True))
+        notes[name] = f"{sum(map(len, answers)) / steps:.2f} tokens a step, {same} of {len(wanted)} leaves the same"
+    medians = {name: statistics.median(times) for name, times in seconds.items()}
+    for name, median in medians.items():
+        gain = medians[name.removesuffix(", drafts")] / median
+        speed = next(iter(medians.values())) / median
+        print(f"  {name:18} {median:6.2f} s {speed:6.2f}x, drafts {gain:.2f}x, {notes[name]}", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("jobs", nargs="*", default=["fresh", "sampled", "revision"])
+    parser.add_argument("--model", default=SMALL_MODEL)
+    parser.add_argument("--from", dest="source", type=Path, default=Path("assets/prompts/drive.json"))
+    parser.add_argument("--only_batched", action="store_true")
+    options = parser.parse_args()
+    model = LanguageModel(options.model, "cpu")
+    print(f"{options.model} on {device_name('cpu')}, {torch.get_num_threads()} threads")
+    for job in options.jobs:
+        rounds, answers = record(model, job, options.source)
+        everything = [[token for answer in answers for token in answer]]
+        print(
+            f"{job}: {len(answers)} leaves, {len(everything[0])} tokens; repetition {repetition(answers):.1%} "
+            f"within a leaf, {repetition(everything):.1%} within the prompt"
+        )
+        methods: dict[str, Method] = {}
+        if job != "sampled" and not options.only_batched:  # its random numbers would give another text
+            stock = AutoModelForCausalLM.from_pretrained(find_folder(options.model), dtype=torch.float32)
+            generate(stock, rounds[-1][0])
+            methods["generate"] = partial(theirs, stock)
+            methods["generate, drafts"] = partial(theirs, stock, prompt_lookup_num_tokens=10)
+        for name, slots in [("alone", 1), ("batched", Decoder.slots)][options.only_batched :]:
+            methods[name] = partial(ours, model, slots=slots, drafts=False)
+            methods[f"{name}, drafts"] = partial(ours, model, slots=slots, drafts=True)
+        compare(methods, rounds, answers)
+
+
+if __name__ == "__main__":
+    main()
