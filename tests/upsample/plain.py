@@ -1,8 +1,19 @@
-"""Plain decoding by transformers, which shares nothing with our decoder."""
+"""Stock transformers: its models and its decoding, which share nothing with ours."""
 
 import torch
+from transformers import AutoConfig, AutoModelForCausalLM
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def tiny_network(family, **options):
+    """The weights are large, so that each token depends on the whole text before it."""
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
+    sizes |= {"num_key_value_heads": 2, "head_dim": 8, "max_position_embeddings": 1024, "vocab_size": 64}
+    sizes |= {"initializer_range": 0.3, "bos_token_id": None, "eos_token_id": None, "pad_token_id": None}
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        return AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **sizes | options)).eval()
 
 
 def generate(network, request, **options):

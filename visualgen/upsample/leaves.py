@@ -19,6 +19,8 @@ log = logging.getLogger(__name__)
 RETRIES, RETRY_TEMPERATURE = 2, 0.7  # for a leaf in which the model wrote a listed word
 SENTENCE_END = re.compile(r"(?<![\d.])(?<!\bMr)(?<!\bMrs)(?<!\b[DS][rt])(?<!\.\w)[.!?][\"\u201d]?(?=\s|$)")
 
+Examples = tuple[tuple[str, str], ...]  # questions and answers that the model reads first
+
 
 @dataclass(frozen=True)
 class Leaf:
@@ -26,7 +28,7 @@ class Leaf:
     cap: int  # tokens, beyond those of the original
     lead: str = ""  # the answer's first words, which keep a small model on the subject
     sentences: int | None = 1  # None: to the end of the line
-    examples: tuple[tuple[str, str], ...] = ()  # questions and answers that come first
+    examples: Examples = ()
     original: str = ""  # what it revises. That stays if no whole answer comes
     keep: frozenset[str] = frozenset()  # an answer without at least half of these words has strayed
 
@@ -99,13 +101,16 @@ class Writer:
             if not (leaves := blocked):
                 return
         log.warning(
-            "the guardrail refused all that the model wrote for %d leaves, which are left as they were", len(leaves)
+            "leaves left empty or unrevised, as the guardrail refused all that the model wrote: %d", len(leaves)
         )
         yield from ((leaf, leaf.original) for leaf in leaves)
 
     def _request(self, leaf: Leaf, temperature: float, seed: Sequence[int]) -> Request:
         model = self.model
-        prompt, source = model.chat(leaf.examples, leaf.question, leaf.lead), model.encode(leaf.original)
+        prompt, source = (
+            model.chat(leaf.examples, leaf.question, leaf.lead),
+            model.encode(" ".join(leaf.original.split())),
+        )
         cap = leaf.cap + len(source)
         if len(prompt) + cap > model.context:
             raise RequestError(

@@ -16,6 +16,7 @@ from visualgen.hints import quote
 from visualgen.upsample.cache import ATTENTION
 from visualgen.upsample.decoder import Decoder
 from visualgen.upsample.drafts import NgramDrafter
+from visualgen.upsample.leaves import Examples
 from visualgen.upsample.linear import pack_linears
 from visualgen.upsample.request import Request
 
@@ -36,6 +37,7 @@ class LanguageModel:
         except Exception as error:  # transformers, safetensors and tokenizers share no base class
             reason = " ".join(str(error).split())[:300]
             raise CheckpointError(f"cannot run {model} as a causal language model: {reason}") from error
+        self._frames: dict[Examples, list[list[int]]] = {}
         ends = self.network.generation_config.eos_token_id
         self.ends = {*(ends if isinstance(ends, list) else [ends]), self.tokenizer.eos_token_id} - {None}
         # Within its window, a sliding layer is an ordinary one.
@@ -55,8 +57,15 @@ class LanguageModel:
         before, after = self.decode(prompt[-4:]), self.decode([*prompt[-4:], *written])
         return after[len(os.path.commonprefix([before, after])) :]  # noqa: RUF071
 
-    def chat(self, examples: Sequence[tuple[str, str]], question: str, lead: str) -> list[int]:
+    def chat(self, examples: Examples, question: str, lead: str) -> list[int]:
         """The example exchanges, then the question, then the first words of its answer."""
+        if examples not in self._frames:
+            self._frames[examples] = self._frame(examples)
+        before, after = self._frames[examples]
+        return before + self.encode(question) + after + self.encode(lead)
+
+    def _frame(self, examples: Examples) -> list[list[int]]:
+        """The tokens before and after a question."""
         texts = [*(text for exchange in examples for text in exchange), HOLE]
         turns = [{"role": ("user", "assistant")[n % 2], "content": text} for n, text in enumerate(texts)]
         frame = self.tokenizer.apply_chat_template(
@@ -66,8 +75,7 @@ class LanguageModel:
             add_generation_prompt=True,
             enable_thinking=False,
         )
-        before, after = (self.tokenizer.encode(part, add_special_tokens=False) for part in frame.split(HOLE))
-        return before + self.encode(question) + after + self.encode(lead)
+        return [self.tokenizer.encode(part, add_special_tokens=False) for part in frame.split(HOLE)]
 
     def drafter(self) -> NgramDrafter:
         return NgramDrafter(map(self.encode, EXAMPLES.read_text(encoding="utf-8").splitlines()))

@@ -1,0 +1,129 @@
+"""Whatever the model writes, the result is a Cosmos3 prompt with the user's words, and passes the guardrail."""
+
+import json
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import visualgen as vg
+from tests.helpers import ROOT
+from visualgen.upsample.layout import CAPTIONS, expand
+from visualgen.upsample.leaves import Leaf, Writer, map_values
+from visualgen.upsample.model import EXAMPLES
+from visualgen.upsample.revise import revise
+from visualgen.upsample.subjects import Subject, read_subjects
+
+PROMPTS = {path.stem: json.loads(path.read_text()) for path in (ROOT / "assets/prompts").glob("*.json")}
+
+
+def scripted(model, answer, **options):
+    """A writer whose model says answer(the prompt's text, the request), within the request's own limits."""
+
+    def write(request):
+        tokens = [*model.encode(answer(model.decode(request.prompt), request)), *model.ends][: request.max_tokens]
+        return next((tokens[:n] for n in range(1, len(tokens)) if request.finished(tokens[:n])), tokens)
+
+    return Writer(model, lambda requests: list(map(write, requests)), **options)
+
+
+def outline(document):
+    """Each key, in order, with the type of its value."""
+    found = []
+    map_values(document, lambda value, keys: found.append((keys, type(value))))
+    skipped = ("subject_details", "text_and_signage_elements", "audio_description")
+    return list(document), [entry for entry in dict.fromkeys(found) if entry[0][0] not in skipped]
+
+
+@pytest.mark.parametrize(("layout", "name"), [("image", "blue_robot"), ("video", "rockfall")])
+def test_the_layout_is_that_of_our_examples(tiny, layout, name):
+    assert outline(expand(scripted(tiny, lambda *_: " fine."), "a car", layout)) == outline(PROMPTS[name])
+
+
+@pytest.mark.parametrize(("layout", "name"), [("image", "robot_draping"), ("video", "car_driving")])
+def test_the_layout_is_nvidias(tiny, upstream, layout, name):
+    theirs = json.loads((upstream / "cosmos-assets" / f"{name}.json").read_text())
+    theirs.pop("audio_description", None)
+    assert outline(expand(scripted(tiny, lambda *_: " fine."), "a car", layout)) == outline(theirs)
+
+
+def test_subjects_signs_and_times(tiny):
+    listed = "1 baker (person, 2 arms, 2 legs), 1 tram (object, 0 arms, 0 legs), 2 cats (animal, 0 arms, 4 legs)"
+    writer = scripted(tiny, lambda prompt, _: listed[:33] if "List the subjects" in prompt else " fine. And more")
+    prompt = expand(writer, 'A baker under a sign that says "OPEN"', "video", 90)
+    (baker,) = prompt["subjects"]
+    assert (baker["clothing"], baker["number_of_arms"]) == ("The baker is wearing fine.", 2)
+    assert [sign["text"] for sign in prompt["text_and_signage_elements"]] == ["OPEN"]
+    assert [action["time"] for action in prompt["actions"]] == ["0:00-0:30", "0:30-1:00", "1:00-1:30"]
+    assert read_subjects(listed, "two cats and a Baker") == [
+        Subject("baker", 1, True, 2, 2),
+        Subject("cats", 2, False, 0, 4),
+    ]
+    assert read_subjects("no idea", "a car") == [Subject()]
+
+
+@settings(max_examples=5)
+@given(sentence=st.text(min_size=1, max_size=20), answer=st.text(max_size=8) | st.sampled_from(['"}]\\', "\n", ""]))
+def test_it_parses_and_keeps_the_words_whatever_is_written(tiny, sentence, answer):
+    sentence = f"a {{0}} {sentence} <end>"
+    prompt = expand(scripted(tiny, lambda *_: answer), sentence, "image")
+    assert json.loads(json.dumps(prompt, ensure_ascii=False).encode())[CAPTIONS["image"]].startswith(sentence)
+
+
+@pytest.mark.parametrize(
+    ("text", "stopped", "leaf"),
+    [
+        (" f/2.8 at Dr. Lee's. More", False, "It is f/2.8 at Dr. Lee's."),
+        (" **red**\nand more", False, "It is red"),
+        (" long and low, with a bright gle", False, "It is long and low"),
+        (" long and lo", False, "It is long and"),
+        (" long and low", True, "It is long and low"),
+        (" ...", True, ""),
+    ],
+)
+def test_where_a_leaf_ends(text, stopped, leaf):
+    assert Leaf("?", 9, "It is").tidy(text, stopped=stopped) == leaf
+
+
+def editor(tiny, edit):
+    def answer(prompt, request):
+        return edit(tiny.decode(request.source)) if request.source else "sunset"
+
+    return scripted(tiny, answer)
+
+
+def test_a_revision_changes_prose_alone(tiny):
+    writer = editor(tiny, lambda text: text.replace("sunset", "night").replace("0:0", "9:9").replace("1s", "9s"))
+    wanted = json.loads(json.dumps(PROMPTS["drive"]).replace("sunset", "night"))
+    assert revise(writer, "the same, at night", PROMPTS["drive"]) == wanted
+
+
+@pytest.mark.parametrize("edit", [str, lambda text: "", lambda text: "Hello!", lambda text: f"{text} " * 30])
+def test_a_leaf_that_is_lost_strays_or_loops_stays_as_it_was(tiny, edit, caplog):
+    source = {"mood": ["Quiet  and\ncalm"], "count": 2, "temporal_caption": "A car at sunset."}
+    revised = revise(editor(tiny, edit), "the same, at night", source)
+    assert revised == source | {"temporal_caption": "A car at sunset. Note: at night"}
+    assert "changed no leaf" in caplog.text
+
+
+def test_a_prompt_without_a_caption_keeps_the_words_too(tiny):
+    assert revise(editor(tiny, str), "same-day delivery", {"a": "b"}) == {
+        "a": "b",
+        "revision": "Note: same-day delivery",
+    }
+
+
+def test_a_listed_word_from_the_model_is_written_again_or_left_out(tiny, caplog):
+    def answer(prompt, request):
+        return "a calm sea" if "Once" in prompt and request.temperature else "a beheading"
+
+    assert not vg.Guardrail().check("a beheading")
+    writer = scripted(tiny, answer, guardrail=vg.Guardrail())
+    assert writer.fill({"a": Leaf("Once", 30), "b": Leaf("Always", 30)}) == {"a": "a calm sea", "b": ""}
+    assert "guardrail" in caplog.text
+
+
+def test_the_drafters_examples_are_our_example_prompts():
+    leaves = set()
+    map_values(PROMPTS, lambda value, keys: leaves.add(value))
+    assert set(EXAMPLES.read_text().splitlines()) <= leaves

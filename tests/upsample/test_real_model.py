@@ -1,0 +1,29 @@
+"""With a trained model, which is downloaded."""
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+import visualgen as vg
+from tests.upsample.plain import SMALL_MODEL, generate
+from visualgen.upsample.decoder import Decoder
+from visualgen.upsample.model import EXAMPLES, LanguageModel, find_folder
+from visualgen.upsample.request import Request
+
+pytestmark = pytest.mark.slow
+
+
+def test_greedy_equals_plain_greedy_on_20_prompts():
+    try:
+        folder = find_folder(SMALL_MODEL)
+    except vg.CheckpointError:
+        pytest.skip(f"{SMALL_MODEL} cannot be downloaded: is there a network?")
+    model, stock = LanguageModel(folder, "cpu"), AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    lines = EXAMPLES.read_text().splitlines()[:20]
+    prompts = [model.encode(f"{line}. In other words: {line.split()[0]}") for line in lines]
+    requests = [Request(prompt, 12, lambda written: written[-1] in model.ends) for prompt in prompts]
+    wanted = [generate(stock, request) for request in requests]
+    for slots in (1, 16):
+        steps = []
+        assert Decoder(model.network, model.drafter(), slots, on_step=steps.append)(requests) == wanted
+        assert any(len(nodes) > 2 for step in steps for nodes in step.accepted)
