@@ -1,6 +1,6 @@
 """Times one whole prompt under each way of decoding it, and checks that all of them write the same tokens.
 
-python -m benchmarks.upsample [fresh] [sampled] [revision] [--model M] [--from PROMPT.json] [--only_batched]
+python -m benchmarks.upsample [fresh] [sampled] [revision] [--model M] [--from PROMPT.json]
 """
 
 import argparse
@@ -25,11 +25,10 @@ from visualgen.upsample.request import Request
 from visualgen.upsample.revise import revise
 
 SENTENCE, CHANGE = "a red car on a road at sunset", "the same, at night"
-BATCHED_TURNS = 3  # they are short, so they take turns and the median counts
 
 Rounds = list[Sequence[Request]]
 Answers = list[list[int]]
-Method = Callable[[Rounds], tuple[Answers, int]]  # also counts the steps, over all requests
+Method = Callable[[Rounds], tuple[Answers, str]]  # with a note on the work that it took
 
 
 def record(model: LanguageModel, job: str, source: Path) -> tuple[Rounds, Answers]:
@@ -49,18 +48,20 @@ def record(model: LanguageModel, job: str, source: Path) -> tuple[Rounds, Answer
     return rounds, answers
 
 
-def ours(model: LanguageModel, rounds: Rounds, *, slots: int, drafts: bool) -> tuple[Answers, int]:
+def ours(model: LanguageModel, rounds: Rounds, *, slots: int, drafts: bool) -> tuple[Answers, str]:
     steps: list[Step] = []
     decoder = Decoder(model.network, model.drafter() if drafts else None, slots, on_step=steps.append)
     answers = [answer for requests in rounds for answer in decoder(requests)]
-    return answers, sum(len(step.batch.slots) for step in steps)
+    per_step = sum(map(len, answers)) / sum(len(step.batch.slots) for step in steps)
+    read = sum(len(step.batch.tokens) for step in steps)
+    return answers, f"{per_step:.2f} tokens a step, {read} tokens read in {len(steps)} passes"
 
 
-def theirs(stock: torch.nn.Module, rounds: Rounds, **options: int) -> tuple[Answers, int]:
+def theirs(stock: torch.nn.Module, rounds: Rounds, **options: int) -> tuple[Answers, str]:
     passes: list[None] = []
     with stock.register_forward_hook(lambda *arguments: passes.append(None)):
         answers = [generate(stock, request, **options) for requests in rounds for request in requests]
-    return answers, len(passes)
+    return answers, f"{sum(map(len, answers)) / len(passes):.2f} tokens a step"
 
 
 def repetition(texts: Answers) -> float:
@@ -69,16 +70,16 @@ def repetition(texts: Answers) -> float:
     return 1 - sum(len(set(own)) for own in runs) / sum(map(len, runs))
 
 
-def compare(methods: dict[str, Method], rounds: Rounds, wanted: Answers) -> None:
+def compare(methods: dict[str, Method], rounds: Rounds, wanted: Answers, turns: int) -> None:
     seconds: dict[str, list[float]] = {name: [] for name in methods}
     notes = {}
-    for name in [*methods, *[name for name in methods if "batched" in name] * (BATCHED_TURNS - 1)]:
+    for name in [*methods, *[name for name in methods if "batched" in name] * (turns - 1)]:
         start = time.perf_counter()
-        answers, steps = methods[name](rounds)
+        answers, note = methods[name](rounds)
         seconds[name].append(time.perf_counter() - start)
         print(f"  ({name}: {seconds[name][-1]:.2f} s)", file=sys.stderr)
         same = sum(answer == right for answer, right in zip(answers, wanted, strict=True))
-        notes[name] = f"{sum(map(len, answers)) / steps:.2f} tokens a step, {same} of {len(wanted)} leaves the same"
+        notes[name] = f"{note}, {same} of {len(wanted)} leaves the same"
     medians = {name: statistics.median(times) for name, times in seconds.items()}
     for name, median in medians.items():
         gain = medians[name.removesuffix(", drafts")] / median
@@ -92,6 +93,7 @@ def main() -> None:
     parser.add_argument("--model", default=SMALL_MODEL)
     parser.add_argument("--from", dest="source", type=Path, default=Path("assets/prompts/drive.json"))
     parser.add_argument("--only_batched", action="store_true")
+    parser.add_argument("--turns", type=int, default=3, help="of the batched runs, whose median counts")
     options = parser.parse_args()
     model = LanguageModel(options.model, "cpu")
     print(f"{options.model} on {device_name('cpu')}, {torch.get_num_threads()} threads")
@@ -111,7 +113,7 @@ def main() -> None:
         for name, slots in [("alone", 1), ("batched", Decoder.slots)][options.only_batched :]:
             methods[name] = partial(ours, model, slots=slots, drafts=False)
             methods[f"{name}, drafts"] = partial(ours, model, slots=slots, drafts=True)
-        compare(methods, rounds, answers)
+        compare(methods, rounds, answers, options.turns)
 
 
 if __name__ == "__main__":

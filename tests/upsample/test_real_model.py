@@ -20,8 +20,11 @@ def test_greedy_equals_plain_greedy_on_20_prompts():
         pytest.skip(f"{SMALL_MODEL} cannot be downloaded: is there a network?")
     model, stock = LanguageModel(folder, "cpu"), AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     lines = EXAMPLES.read_text().splitlines()[:20]
-    prompts = [model.encode(f"{line}. In other words: {line.split()[0]}") for line in lines]
-    requests = [Request(prompt, 12, lambda written: written[-1] in model.ends) for prompt in prompts]
+    prompts = [model.encode(f'Copy "{line}" exactly: "{line.split()[0]}') for line in lines]
+    requests = [
+        Request(prompt, 10, lambda written: written[-1] in model.ends, source=model.encode(line))
+        for prompt, line in zip(prompts, lines, strict=True)
+    ]
     wanted = [generate(stock, request) for request in requests]
     for slots in (1, 16):
         steps = []
