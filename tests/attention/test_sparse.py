@@ -108,7 +108,9 @@ def test_skip_softmax_drops_a_tile_only_if_all_its_rows_agree():
     votes = peaks[..., 1:] - peaks.cummax(3).values[..., :-1] < math.log(0.05)
     dropped = torch.cat([rows.all(2, keepdim=True).expand_as(rows) for rows in votes.split(128, 2)], 2)
     assert dropped.any() and (votes & ~dropped).any()
-    wanted, _ = exact(q, k, v, attn_mask=torch.nn.functional.pad(~dropped, (1, 0), value=True)[..., torch.arange(628) // 128])
+    wanted, _ = exact(
+        q, k, v, attn_mask=torch.nn.functional.pad(~dropped, (1, 0), value=True)[..., torch.arange(628) // 128]
+    )
     got = attend(q, k, v, config("skip_softmax", threshold_scale_factor=0.05 * 628), context={"text_length": 128})
     assert l1(got, wanted) < 1e-5 < l1(got, exact(q, k, v)[0])
 
@@ -151,7 +153,8 @@ def test_a_block_that_is_left_out_is_not_read():
 
 def test_the_cutoff_counts_timesteps_as_upstream_does():
     scheduler = UniPCMultistepScheduler(prediction_type="flow_prediction", use_flow_sigmas=True, flow_shift=3.0)
-    scheduler.set_timesteps(40)
+    # Wan's own schedule, which upstream's counts are for. diffusers 0.43 starts at 1, and so lands on 0.9 exactly.
+    scheduler.set_timesteps(40, sigmas=torch.linspace(0.999, 0, 41)[:-1].numpy())
     q, k, v = draw(200, 200, 8, heads=1, kv_heads=1)
     dense, counts = dense_attention(q, k, v), []
     for cutoff in (1.0, 0.97, 0.94, 0.93, 0.9, 0.86):
@@ -159,6 +162,7 @@ def test_the_cutoff_counts_timesteps_as_upstream_does():
         outs = [attend(q, k, v, sparse, context={"timestep": t / 1000}) for t in scheduler.timesteps[:16].tolist()]
         counts.append(sum(torch.equal(out, dense) for out in outs))
     assert counts == [0, 4, 7, 8, 10, 14]
+    assert torch.equal(attend(q, k, v, sparse, context={"timestep": cutoff}), dense)
     assert torch.equal(attend(q, k, v, config("sol_attn", tau=9, dense_layers=[2]), context={"layer": 2}), dense)
 
 
@@ -177,7 +181,9 @@ def test_masks_are_honoured_or_refused_and_nan_shows():
         assert attend(q, k, v, config(algorithm, quantized, **NOTHING[algorithm]), context=CONTEXT).isnan().any()
 
 
-@pytest.mark.parametrize("formula", ["open('x')", "a.real", "[a]", "exp(1, 2)", "c", "9**9**9", "1/0", "a *", "1" * 600])
+@pytest.mark.parametrize(
+    "formula", ["open('x')", "a.real", "[a]", "exp(1, 2)", "c", "9**9**9", "1/0", "a *", "1" * 600]
+)
 def test_a_formula_is_arithmetic_or_refused(formula):
     assert evaluate("a * exp(b * s) - 2**-1", {"a": 1000, "b": 5, "s": 0.5}) == 1000 * math.exp(2.5) - 0.5
     with pytest.raises((ValueError, ArithmeticError, SyntaxError)):

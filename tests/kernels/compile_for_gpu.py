@@ -68,7 +68,7 @@ def variants(sm):
 def sparse_variants(sm):
     """SOL's, which has all that VSA's has, and skip_softmax's."""
     for how in (native(SAMPLES[0], sm), WIDE):
-        for name, rows in (("sol", cut(300, 64)), ("skip", cut(300, 64))):
+        for name, rows in (("sol", cut(300, 64)), ("skip", cut(300, 64 if how is WIDE else 128))):
             computed, tail = torch.ones(1, 8, len(rows), 6, dtype=torch.bool), torch.zeros(1, 8, len(rows), 13)
             options = (tail,) if name == "sol" else (None, 0.1)
             yield how, 128, False, name, Blocks(rows, cut(333, 64), computed, *options)

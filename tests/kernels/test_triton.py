@@ -115,7 +115,9 @@ def test_ragged_blocks_match_the_reference(kernel, how, tail):
     chosen = torch.rand(2, 2, 3, 5, generator=generator) < 0.6
     chosen[0, 0, 1] = False
     bias = torch.randn(2, 2, 3, 69, generator=generator).where(torch.arange(69) % 4 > 0, -math.inf) if tail else None
-    assert_matches(kernel, how, *draw(111, 172, batch=2, heads=2, kv_heads=1), blocks=Blocks(rows, columns, chosen, bias))
+    assert_matches(
+        kernel, how, *draw(111, 172, batch=2, heads=2, kv_heads=1), blocks=Blocks(rows, columns, chosen, bias)
+    )
 
 
 @pytest.mark.parametrize("how", [*SAMPLES, WIDE], ids=str)
@@ -123,7 +125,8 @@ def test_skip_softmax_drops_the_tiles_that_the_reference_drops(kernel, how):
     q, k, v = draw(150, 300, heads=2, kv_heads=1)
     q, k[:, :, 64:192] = q / 2 + 1, k[:, :, 64:192] - 1.5
     ours, theirs = (
-        Blocks([128, 22], cut(300, 64), torch.ones(1, 2, 2, 5, dtype=torch.bool), None, 0.01, exempt=2) for _ in range(2)
+        Blocks([128, 22], cut(300, 64), torch.ones(1, 2, 2, 5, dtype=torch.bool), None, 0.01, exempt=2)
+        for _ in range(2)
     )
     mask = torch.arange(300) % 5 > 0
     got = kernel(q, k, v, how, blocks=ours, attn_mask=mask)

@@ -43,20 +43,29 @@ def pixels(output):
 
 
 def with_int8(algorithm, **keys):
-    return yaml.safe_load(INT8.read_text())["attention_config"] | {"sparse_attention_config": {"algorithm": algorithm, **keys}}
+    return yaml.safe_load(INT8.read_text())["attention_config"] | {
+        "sparse_attention_config": {"algorithm": algorithm, **keys}
+    }
 
 
 @pytest.mark.parametrize(("name", "task"), CASES)
 def test_dense_equals_the_stock_pipeline(family, name, task):
-    options, extras = {"prompt": "a red car", "width": 64, "height": 48, "num_inference_steps": 4, "output_type": "np"}, {}
+    options, extras = (
+        {"prompt": "a red car", "width": 64, "height": 48, "num_inference_steps": 4, "output_type": "np"},
+        {},
+    )
     kind = diffusers.WanImageToVideoPipeline if task == "image-to-video" else diffusers.DiffusionPipeline
     if "Wan" in name:
         extras = {"guidance_scale_2": 2.0} if "A14B" in name else {}
         options |= {"num_frames": 5, **extras} | ({"image": FRAME} if task == "image-to-video" else {})
     options |= {"Qwen-Image": {"negative_prompt": " "}, "FLUX.1-schnell": {"max_sequence_length": 256}}.get(name, {})
-    wanted = kind.from_pretrained(family(name))(**options, generator=torch.Generator().manual_seed(1), return_dict=False)[0]
+    wanted = kind.from_pretrained(family(name))(
+        **options, generator=torch.Generator().manual_seed(1), return_dict=False
+    )[0]
     with vg.VisualGen(family(name), QUICK) as engine:
-        got, other = (engine.generate(prompt, params_for(task, extra_params=extras)) for prompt in ("a red car", "zzz" * 30))
+        got, other = (
+            engine.generate(prompt, params_for(task, extra_params=extras)) for prompt in ("a red car", "zzz" * 30)
+        )
     assert pixels(got).shape == wanted.shape and levels_apart(pixels(got), np.round(255 * wanted)) <= 1
     assert not torch.equal(pixels(got), pixels(other)) and got.receipt["request"]["task"] == task
 
@@ -90,7 +99,11 @@ def test_through_the_server(family, name, task):
     fields = {"size": "128x96", "seed": 0, "num_inference_steps": 6}
     with vg.serve(family(name), config=config) as server:
         client = vg.Client(server.url)
-        make = client.image if task == "text-to-image" else lambda *a, **k: client.video(*a, image=FRAME, num_frames=5, **k)
+        make = (
+            client.image
+            if task == "text-to-image"
+            else lambda *a, **k: client.video(*a, image=FRAME, num_frames=5, **k)
+        )
         receipt = make("a red car", **fields).receipt
         with pytest.raises(vg.GuardrailError):
             make("a decapitated corpse", **fields)
@@ -100,7 +113,9 @@ def test_through_the_server(family, name, task):
 
 
 def test_vsa_uses_the_checkpoints_gates(family, tmp_path):
-    config = QUICK | {"attention_config": {"backend": "TRTLLM", "sparse_attention_config": {"algorithm": "vsa", "vsa_sparsity": 0}}}
+    config = QUICK | {
+        "attention_config": {"backend": "TRTLLM", "sparse_attention_config": {"algorithm": "vsa", "vsa_sparsity": 0}}
+    }
     shut = shutil.copytree(family("Wan2.1-VSA"), tmp_path / "shut")
     tensors = load_file(family("Wan2.1-VSA") / (weights := "transformer/diffusion_pytorch_model.safetensors"))
     save_file({key: value * ("to_gate" not in key) for key, value in tensors.items()}, shut / weights)
@@ -145,14 +160,22 @@ def test_nothing_is_ignored_or_lost_in_silence(family, tmp_path):
         with pytest.raises(vg.GenerationError, match="step 1 of 4"):
             engine.generate("a car", params)
     tensors = load_file(family("FLUX.1-schnell") / "text_encoder_2/model.safetensors")
-    save_file({key: value for key, value in tensors.items() if "final" not in key}, folder / "text_encoder_2/model.safetensors")
+    save_file(
+        {key: value for key, value in tensors.items() if "final" not in key},
+        folder / "text_encoder_2/model.safetensors",
+    )
     with pytest.raises(vg.CheckpointError, match="text_encoder_2 lacks 1 tensors"):
         vg.VisualGen(folder, QUICK)
 
 
 @pytest.mark.slow
 def test_every_single_device_file_of_upstreams_serves(upstream, family, published):
-    models = {"cosmos3": published["base"], "flux1": "FLUX.1-dev", "qwen": "Qwen-Image-deep", "wan2.2": "Wan2.2-T2V-A14B"}
+    models = {
+        "cosmos3": published["base"],
+        "flux1": "FLUX.1-dev",
+        "qwen": "Qwen-Image-deep",
+        "wan2.2": "Wan2.2-T2V-A14B",
+    }
     models |= {"wan21": "Wan2.1-T2V-1.3B", "fasth3": "Wan2.1-VSA"}
     served = []
     for path in sorted((upstream / "trtllm-configs").glob("*.y*ml")):

@@ -1,3 +1,5 @@
+from functools import partial
+
 import cache_dit
 import diffusers
 import numpy as np
@@ -20,9 +22,14 @@ def run(cache, model="pocket", params=STILL):
 
 def test_teacache_follows_its_definition():
     cache, computed = TeaCache([1, 0, -0.02], 0.1, {0, 5}), []
+
+    def compute(step, latents):
+        computed.append(step)
+        return 3 * latents[:, :2]
+
     for step, size in enumerate([1, 1.1, 1.21, 1.21 * 1.4, 1.21 * 1.4, 1.21 * 1.4]):
         latents = torch.full((1, 3), float(step))  # the last channel is an image's
-        out = cache.call(step, latents, lambda: torch.tensor([size]), lambda: computed.append(step) or 3 * latents[:, :2])  # noqa: B023
+        out = cache.call(step, latents, partial(torch.tensor, [size]), partial(compute, step, latents))
         assert out.tolist() == [[step + 2.0 * computed[-1]] * 2]
     assert computed == [0, 3, 5]  # |d² - 0.02| adds 0.01, 0.01 and 0.14; and then 0.02
 
@@ -62,7 +69,9 @@ def test_no_result_depends_on_what_ran_before(cache):
         engine.generate("a robot", vg.VisualGenParams(num_frames=5, num_inference_steps=7, guidance_scale=1))
         with pytest.raises(KeyboardInterrupt):
             engine.generate("a truck", STILL, on_step=interrupt)
-        assert torch.equal(engine.generate("a red car", STILL).image, first.image) and first.receipt["skipped"]["blocks"]
+        assert (
+            torch.equal(engine.generate("a red car", STILL).image, first.image) and first.receipt["skipped"]["blocks"]
+        )
 
 
 @pytest.mark.parametrize(
@@ -86,7 +95,12 @@ def test_coefficients_are_the_users_or_published_or_asked_for(family):
 
 @pytest.mark.parametrize("taylor", [False, True])
 def test_cache_dit_equals_the_packages_own_wrapper(family, taylor):
-    keys = {"Fn_compute_blocks": 1, "max_warmup_steps": 3, "max_continuous_cached_steps": 2, "residual_diff_threshold": 0.5}
+    keys = {
+        "Fn_compute_blocks": 1,
+        "max_warmup_steps": 3,
+        "max_continuous_cached_steps": 2,
+        "residual_diff_threshold": 0.5,
+    }
     shared = {"width": 32, "height": 32, "num_frames": 5, "num_inference_steps": 12, "max_sequence_length": 16}
     folder = family("Wan2.1-T2V-1.3B")
     got = run(DIT | keys | {"enable_taylorseer": taylor}, folder, vg.VisualGenParams(seed=0, **shared))

@@ -54,7 +54,10 @@ def test_recent_prompts_are_read_once():
 
 
 def test_layers_are_marked():
-    with vg.VisualGen("pocket-4step", QUICK | {"enable_layerwise_nvtx_marker": True}) as engine, torch.profiler.profile() as profile:
+    with (
+        vg.VisualGen("pocket-4step", QUICK | {"enable_layerwise_nvtx_marker": True}) as engine,
+        torch.profiler.profile() as profile,
+    ):
         engine.generate("a car", STILL)
     assert [event.count for event in profile.key_averages() if event.key.startswith("transformer.")] == [4] * 5
 
@@ -78,7 +81,10 @@ def test_a_graph_is_given_every_tensor_that_changes(family, model):
     with vg.VisualGen(model if model == "pocket" else family(model), QUICK) as engine:
         wanted = [engine.generate(prompt, params).image for prompt in ("a red car", "a blue robot")]
         graphs = engine._runner.pipeline.graphs = Replayed()
-        assert all(torch.equal(engine.generate(p, params).image, x) for p, x in zip(("a red car", "a blue robot"), wanted, strict=True))
+        assert all(
+            torch.equal(engine.generate(p, params).image, x)
+            for p, x in zip(("a red car", "a blue robot"), wanted, strict=True)
+        )
         assert len(graphs.captured) == 2
         engine._runner.pipeline.graphs = Graphs()  # there is no GPU to capture on
         failed = engine.generate("a red car", params)
@@ -95,7 +101,10 @@ def test_blocks_compile_whole_and_once(family, model):
         config["attention_config"]["sparse_attention_config"] = {"algorithm": "sol_attn", "dense_layers": [1]}
     params = vg.VisualGenParams(width=96, height=64, num_frames=5, num_inference_steps=4, seed=5)
     folder, compiling = model if model == "pocket-4step" else family(model), {"enable": True, "enable_fullgraph": True}
-    with vg.VisualGen(folder, config | {"torch_compile_config": compiling}) as compiled, vg.VisualGen(folder, config) as eager:
+    with (
+        vg.VisualGen(folder, config | {"torch_compile_config": compiling}) as compiled,
+        vg.VisualGen(folder, config) as eager,
+    ):
         assert torch._dynamo.utils.counters["stats"]["unique_graphs"]
         for prompt in ("a car", "a red car drives right at night"):
             with torch.compiler.set_stance("fail_on_recompile"):

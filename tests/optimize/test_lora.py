@@ -8,8 +8,8 @@ from safetensors.torch import save_file
 
 import visualgen as vg
 from tests.helpers import IMAGE, QUICK, ROOT
-from visualgen.pocket.fog import in_fog
 from visualgen.models.vae import psnr
+from visualgen.pocket.fog import in_fog
 
 LAYER = "layers.1.self_attn.add_q_proj"
 UP, DOWN = torch.randn(256, 2, generator=torch.Generator().manual_seed(0)), torch.ones(2, 128)
@@ -41,13 +41,24 @@ def test_a_fused_adapter_equals_pefts(tmp_path, rslora):
         (f"diffusion_model.{LAYER}.lora_down.weight", ".lora_up.weight", {".alpha": 3.0}, {}, 1.5),
         (f"transformer.{LAYER}.lora_A.default.weight", ".lora_B.default.weight", {}, {"scale": -2}, -2),
         (f"lora_unet_{LAYER.replace('.', '_')}.lora_down.weight", ".lora_up.weight", {}, {}, 1),
-        ("net.b.1.self_attn.add_q_proj.lora.down.weight", ".lora.up.weight", {}, {"strip_prefixes": ["net"], "key_map": {"b": "layers"}}, 1),
+        (
+            "net.b.1.self_attn.add_q_proj.lora.down.weight",
+            ".lora.up.weight",
+            {},
+            {"strip_prefixes": ["net"], "key_map": {"b": "layers"}},
+            1,
+        ),
     ],
 )
 def test_the_usual_spellings(student, tmp_path, down, up, extra, keys, factor):
     stem = down.rpartition(".lora")[0]
-    save_file({down: DOWN, stem + up: UP} | {stem + key: torch.tensor(value) for key, value in extra.items()}, tmp_path / "a.safetensors")
-    torch.testing.assert_close(weight_of(load(tmp_path / "a.safetensors", **keys)), weight_of(student) + factor * UP @ DOWN)
+    save_file(
+        {down: DOWN, stem + up: UP} | {stem + key: torch.tensor(value) for key, value in extra.items()},
+        tmp_path / "a.safetensors",
+    )
+    torch.testing.assert_close(
+        weight_of(load(tmp_path / "a.safetensors", **keys)), weight_of(student) + factor * UP @ DOWN
+    )
 
 
 @pytest.mark.parametrize(

@@ -134,13 +134,19 @@ def as_modelopt(folder, algo, **keys):
             steps = scales.float()[..., None] * overall
             codes = (blocks / steps).flatten(1).numpy().astype(ml_dtypes.float4_e2m1fn)
             nibbles = torch.from_numpy(codes.view(np.uint8))
-            stored = {"weight": nibbles[:, ::2] + 16 * nibbles[:, 1::2], "weight_scale": scales, "weight_scale_2": overall}
+            stored = {
+                "weight": nibbles[:, ::2] + 16 * nibbles[:, 1::2],
+                "weight_scale": scales,
+                "weight_scale_2": overall,
+            }
             meant[name] = (torch.from_numpy(codes.astype(np.float32)).view_as(blocks) * steps).flatten(1)
         stored["input_scale"] = torch.tensor(300 / (448 if algo == "FP8" else 2688))
         tensors |= {f"{name}.{part}": value.contiguous() for part, value in stored.items()}
     (folder / WEIGHTS).unlink()
     save_file(tensors, folder / WEIGHTS)
-    edit_json(folder / "transformer/config.json", quantization_config={"quant_method": "modelopt", "quant_algo": algo, **keys})
+    edit_json(
+        folder / "transformer/config.json", quantization_config={"quant_method": "modelopt", "quant_algo": algo, **keys}
+    )
     return meant
 
 
@@ -198,7 +204,9 @@ def test_the_vae_takes_nvfp4(student):
 
 @pytest.mark.slow
 def test_int8_attention_and_linears_keep_the_judges_verdicts_on_200_paired_seeds(student):
-    with vg.VisualGen("pocket-4step", yaml.safe_load(INT8.read_text()) | {"quant_config": {"quant_algo": "INT8"}}) as fast:
+    with vg.VisualGen(
+        "pocket-4step", yaml.safe_load(INT8.read_text()) | {"quant_config": {"quant_algo": "INT8"}}
+    ) as fast:
         changed, levels = evaluate.compare(fast.generate, student.generate, evaluate.unseen_scenes(200))
     print(f"verdicts changed: {changed:.1%}; PSNR median {median(levels):.1f} dB, worst {min(levels):.1f}")
     assert changed <= 0.03 and median(levels) >= 30

@@ -23,7 +23,9 @@ def run(model, config, fields):
         return runner.follow()
     image = fields.pop("image", None)
     params = vg.VisualGenParams(**fields, image_reference=image and vg.MediaRef(image, "path"))
-    frames, receipt = runner.run(service.admit(PROMPT, params), lambda step: service.checkpoint.is_cosmos3 and step.preview())
+    frames, receipt = runner.run(
+        service.admit(PROMPT, params), lambda step: service.checkpoint.is_cosmos3 and step.preview()
+    )
     runner.close()
     model = getattr(runner.pipeline, "transformer", None)
     return frames.numpy(), receipt, model and sum(weight.nbytes for weight in model.generator.state_dict().values())

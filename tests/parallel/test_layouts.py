@@ -1,4 +1,4 @@
-"""Every scheme against one rank, with counts that divide unevenly: 3 x 3 x 5 = 45 tokens, and a picture 9 latents wide."""
+"""Every scheme against one rank, with counts that divide unevenly: 45 tokens, and a picture 9 latents wide."""
 
 import json
 import pickle
@@ -53,7 +53,11 @@ SOL = {"backend": "TRTLLM", "sparse_attention_config": {"algorithm": "sol_attn"}
 MIXES = {
     "int8 on a ring": ({"ring_size": 2}, {"attention_config": ATTENTION}, True),
     "int8 on a grid": ({"attn2d_size": [2, 2]}, {"attention_config": ATTENTION}, True),
-    "int8 weights": ({"tp_size": 2}, {"quant_config": {"quant_algo": "INT8"}, "cpu_offload_config": {"enable": True}}, True),
+    "int8 weights": (
+        {"tp_size": 2},
+        {"quant_config": {"quant_algo": "INT8"}, "cpu_offload_config": {"enable": True}},
+        True,
+    ),
     "sol": ({"ulysses_size": 2}, {"attention_config": SOL}, False),
     "cache_dit": ({"cfg_size": 2, "ulysses_size": 2}, {"cache_config": DIT}, False),
     "teacache": ({"cfg_size": 2}, {"cache_config": {"cache_backend": "teacache", "coefficients": [0.07]}}, False),
@@ -73,14 +77,20 @@ def alone(model, config, fields):
     fields = dict(fields)
     image = fields.pop("image", None)
     with vg.VisualGen(model, QUICK | config | {"parallel_config": {}}) as engine:
-        out = engine.generate(PROMPT, vg.VisualGenParams(**fields, image_reference=image and vg.MediaRef(image, "path")))
+        out = engine.generate(
+            PROMPT, vg.VisualGenParams(**fields, image_reference=image and vg.MediaRef(image, "path"))
+        )
     return out.image if out.video is None else out.video[0], out.receipt
 
 
 def make_cases(model, family, folder):
     cases = {str(layout): (model, {"parallel_config": layout}, FIELDS) for layout in LAYOUTS + STRIPS}
     cases["unguided"] = (model, {"parallel_config": {"cfg_size": 2}}, FIELDS | {"guidance_scale": 1})
-    cases["interval"] = (model, {"parallel_config": {"cfg_size": 2}}, {"width": 64, "height": 64, "seed": 0, "num_inference_steps": 8, "extra_params": {"output_type": "image"}})
+    cases["interval"] = (
+        model,
+        {"parallel_config": {"cfg_size": 2}},
+        {"width": 64, "height": 64, "seed": 0, "num_inference_steps": 8, "extra_params": {"output_type": "image"}},
+    )
     pocket = {"seed": 0, "num_inference_steps": 10, "num_frames": 9}
     for name, (layout, config, _) in MIXES.items():
         cases[name] = ("pocket", config | {"parallel_config": layout}, pocket)
@@ -88,11 +98,28 @@ def make_cases(model, family, folder):
     halves = {f"layers.0.{name}.lora_B.weight": torch.randn(rows, 2) / 20 for name, (rows, _) in layers.items()}
     halves |= {f"layers.0.{name}.lora_A.weight": torch.randn(2, columns) / 20 for name, (_, columns) in layers.items()}
     save_file(halves, folder / "lora.safetensors")
-    cases["lora"] = ("pocket", {"parallel_config": {"tp_size": 2}, "runtime_lora_config": {"path": str(folder)}}, pocket)
+    cases["lora"] = (
+        "pocket",
+        {"parallel_config": {"tp_size": 2}, "runtime_lora_config": {"path": str(folder)}},
+        pocket,
+    )
     as_modelopt(packed := copy_model("pocket", folder), "NVFP4")
-    cases["packed"] = (str(packed), {"parallel_config": {"tp_size": 2}, "quant_config": {"quant_algo": "NVFP4", "ignore": ["layers.[1-4]", "layers.0.mlp*", "*.add_*", "*.to_[aqko]*"], "dynamic": False}}, pocket)
+    cases["packed"] = (
+        str(packed),
+        {
+            "parallel_config": {"tp_size": 2},
+            "quant_config": {
+                "quant_algo": "NVFP4",
+                "ignore": ["layers.[1-4]", "layers.0.mlp*", "*.add_*", "*.to_[aqko]*"],
+                "dynamic": False,
+            },
+        },
+        pocket,
+    )
     for name in FAMILIES:
-        fields = {"width": 48, "height": 48, "seed": 0, "num_inference_steps": 3} | ({"num_frames": 1} if "Wan" in name else {})
+        fields = {"width": 48, "height": 48, "seed": 0, "num_inference_steps": 3} | (
+            {"num_frames": 1} if "Wan" in name else {}
+        )
         cases[name] = (str(family(name)), {"parallel_config": {"ulysses_size": 2}}, fields)
     return cases
 
@@ -103,7 +130,14 @@ def test_each_layout_matches_one_rank_and_sends_what_the_planner_says(model, fam
     cases = make_cases(model, family, tmp_path)
     cases = {name: case for name, case in cases.items() if ParallelConfig(**case[1]["parallel_config"]).ranks == ranks}
     (tmp_path / "cases.json").write_text(json.dumps(cases))
-    launch = ["-m", "torch.distributed.run", f"--nproc-per-node={ranks}", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    launch = [
+        "-m",
+        "torch.distributed.run",
+        f"--nproc-per-node={ranks}",
+        "--rdzv-backend=c10d",
+        "--rdzv-endpoint=127.0.0.1:0",
+        "--local-addr=127.0.0.1",
+    ]
     command = [sys.executable, *launch, "-m", "tests.parallel.layouts", tmp_path / "cases.json", tmp_path / "out"]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, done.stderr[-6000:]
@@ -117,7 +151,9 @@ def test_each_layout_matches_one_rank_and_sends_what_the_planner_says(model, fam
         assert receipt["skipped"] == wanted_receipt["skipped"] and receipt["runtime"]["ranks"] == ranks, name
     for layout in (layout for layout in LAYOUTS if str(layout) in results):
         planned = step_traffic(open_checkpoint(model), ParallelConfig(**layout), Shape(**SHAPE), True, 4)
-        assert results[str(layout)][1]["runtime"]["bytes_sent"] == {name: 3 * size for name, size in planned.items()}, layout
+        assert results[str(layout)][1]["runtime"]["bytes_sent"] == {name: 3 * size for name, size in planned.items()}, (
+            layout
+        )
     if ranks == 2:
         assert results[str({"tp_size": 2})][2] / results[str({"cfg_size": 2})][2] < 0.51
         assert "half of the ranks were idle" in str(results["unguided"][1]["warnings"])
@@ -140,7 +176,12 @@ def test_a_layout_that_cannot_work_is_refused_before_any_rank_starts(family, nam
 def test_the_planner_lists_what_is_valid():
     shape = Shape(width=96, height=64, num_frames=17)
     found = [layout.keys for layout in plan_layouts(open_checkpoint("pocket-4step"), 4, shape)]
-    wanted = [{"ring_size": 4}, {"attn2d_size": [2, 2]}, {"ulysses_size": 2, "ring_size": 2}, {"tp_size": 2, "ring_size": 2}]
+    wanted = [
+        {"ring_size": 4},
+        {"attn2d_size": [2, 2]},
+        {"ulysses_size": 2, "ring_size": 2},
+        {"tp_size": 2, "ring_size": 2},
+    ]
     assert len(found) == 4 and all(layout in found for layout in wanted)
     assert plan_layouts(open_checkpoint("pocket"), 2, shape)[0].keys == {"cfg_size": 2}
     assert not plan_layouts(open_checkpoint("pocket-4step"), 4, Shape(width=8, height=8, num_frames=1))

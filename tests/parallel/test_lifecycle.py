@@ -60,7 +60,7 @@ def test_a_killed_rank_is_noticed_its_jobs_complete_and_stopping_leaves_none(tea
         wait_until(lambda: not client.health(), 30)
         print(f"health was 503 after {time.monotonic() - killed:.1f} s")
         wanted = teacher.generate("a red car", vg.VisualGenParams(seed=0, num_frames=5)).video[0]
-        assert levels_apart(jobs[0].result(200).frames, wanted) <= 1 and len(jobs[1].result(200).frames) == 5
+        assert levels_apart(jobs[0].result(timeout=200).frames, wanted) <= 1 and len(jobs[1].result(timeout=200).frames) == 5
         second = ranks_under(os.getpid())
         assert client.health() and len(second) == 2 and not any(rank.is_running() for rank in first)
     wait_until(lambda: not any(rank.is_running() and rank.status() != "zombie" for rank in second), 10)

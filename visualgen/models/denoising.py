@@ -1,5 +1,6 @@
 """One request's way through the denoisers: its caches, its sparse attention, and the account of what they skipped."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from functools import partial
@@ -35,7 +36,7 @@ class Denoising:
             whole,
         )
         self.tally, self.caches = Tally(watch=pipeline.watch), dict[tuple[str, str], Cache]()
-        self.blocks_run: dict[tuple[str, int], int] = {}  # by branch and step
+        self.blocks_run = Counter[tuple[str, int]]()  # by branch and step
         self.step = 0
         # Of the call that is under way.
         self.denoiser, self.branch, self.cache, self.exact = "transformer", "prompt", Cache(), False

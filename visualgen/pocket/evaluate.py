@@ -75,10 +75,10 @@ def make_still(generate: Generate, scene: Scene, seed: int, **sampling: Any) -> 
     return generate(f"a {scene.colour} {scene.subject} on a road {WHEN[scene.time]}", params).image[0]
 
 
-def make_clip(generate: Generate, scene: Scene, seed: int, *, from_image: bool = True, **sampling: Any) -> Tensor:
+def clip_request(scene: Scene, seed: int, *, from_image: bool = True, **sampling: Any) -> tuple[str, VisualGenParams]:
     first = MediaRef(encode_image(true_frames(scene, 1)[0], "png"), "bytes") if from_image else None
     prompt = ACTION[scene.motion].format(f"{scene.colour} {scene.subject}") + f" {WHEN[scene.time]}" * (not from_image)
-    return generate(prompt, VisualGenParams(seed=SEED + seed, image_reference=first, **sampling)).video[0]
+    return prompt, VisualGenParams(seed=SEED + seed, image_reference=first, **sampling)
 
 
 def score_stills(generate: Generate, scenes: list[Scene], **sampling: Any) -> dict[str, float]:
@@ -93,7 +93,7 @@ def score_stills(generate: Generate, scenes: list[Scene], **sampling: Any) -> di
 
 
 def score_clips(generate: Generate, scenes: list[Scene], **options: Any) -> dict[str, float]:
-    verdicts = [judge(make_clip(generate, scene, seed, **options)) for seed, scene in enumerate(scenes)]
+    verdicts = [judge(generate(*clip_request(scene, seed, **options)).video[0]) for seed, scene in enumerate(scenes)]
     motion = mean(verdict.motion == scene.motion for scene, verdict in zip(scenes, verdicts, strict=True))
     return shares(scenes, verdicts) | {"motion_right": motion}
 

@@ -18,4 +18,6 @@ def split_tokens(model: Any, mesh: Mesh, device: str) -> None:
     config.setup(mesh.rank, ranks, torch.empty(0, device=device).device, mesh=layout)
     for processor in model.attn_processors.values():
         processor._parallel_config = config
-    apply_context_parallel(model, split, model._cp_plan)
+    apply_context_parallel(model, split, {name: each for name, each in model._cp_plan.items() if name != "proj_out"})
+    # The plan's own last gather fails on gloo when the shares differ in size.
+    model.proj_out.register_forward_hook(lambda _, __, out: mesh.ulysses.gather(out, 1, mesh.from_all(out.shape[1])))
