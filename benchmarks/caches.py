@@ -12,7 +12,7 @@ import torch
 
 import visualgen as vg
 from visualgen.kernels.measure import device_name, speed_up
-from visualgen.models.vae import psnr
+from visualgen.media.compare import psnr
 from visualgen.pocket.evaluate import clip_request, unseen_scenes
 
 STEPS, CLIPS = 35, 8

@@ -17,6 +17,7 @@ import visualgen as vg
 from visualgen.config.quantization import BYTES_PER_WEIGHT
 from visualgen.models.cosmos3.pipeline import Cosmos3Pipeline
 from visualgen.models.vae import Autoencoder
+from visualgen.notebook.activations import pipeline_of
 from visualgen.pocket.random_model import save_random_model
 
 MODEL = {"hidden_size": 4096, "intermediate_size": 12288, "num_hidden_layers": 6}  # a sixth of Nano
@@ -38,7 +39,7 @@ def save(folder: Path) -> None:
 def load(folder: Path, algo: str) -> None:
     idle = start_watching()
     config = {"quant_config": {"quant_algo": algo}, "compilation_config": {"skip_warmup": True}}
-    pipeline = vg.VisualGen(folder, config, device="cpu")._running().pipeline
+    pipeline = pipeline_of(vg.VisualGen(folder, config, device="cpu"))
     assert isinstance(pipeline, Cosmos3Pipeline)
     peak, held = resident("VmHWM") - idle, sum(each.nbytes for each in pipeline.transformer.state_dict().values())
     nominal = BYTES_PER_WEIGHT[algo] * count_weights()

@@ -21,7 +21,7 @@ from visualgen.config import AttentionConfig
 from visualgen.config.attention import HOPPER_RECIPE
 from visualgen.kernels import measure as m
 from visualgen.kernels.dense import dense_attention
-from visualgen.models.vae import psnr
+from visualgen.media.compare import psnr
 from visualgen.notebook.blocks import use_small_blocks
 from visualgen.pocket.evaluate import clip_request, looks, unseen_scenes
 from visualgen.pocket.judge import judge

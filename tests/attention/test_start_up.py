@@ -15,7 +15,7 @@ from visualgen.checkpoint.family import Heads
 from visualgen.kernels import int8
 from visualgen.kernels.arithmetic import SAMPLES, Arithmetic
 from visualgen.kernels.dense import dense_attention
-from visualgen.models.vae import psnr
+from visualgen.media.compare import psnr
 from visualgen.pocket import evaluate
 from visualgen.tune.candidates import every_recipe
 

@@ -3,17 +3,21 @@ import re
 import shutil
 
 import pytest
+import torch
+from diffusers import Cosmos3OmniTransformer
 from PIL import Image
 from typer.testing import CliRunner
 
 import visualgen as vg
 from tests.helpers import FIRST_FRAME, INT8, ROOT, copy_model, run_cli, write_lists
-from visualgen.checkpoint.memory import count_weights
+from visualgen.checkpoint.families.cosmos3 import DEFAULTS
+from visualgen.checkpoint.memory import tower_bytes
 from visualgen.cli import app
-from visualgen.models.cosmos3.weights import empty_transformer
+from visualgen.models.cosmos3.transformer import Cosmos3Transformer
 from visualgen.request.prompts import read_prompt
 
 ROCKFALL = ROOT / "assets/prompts/rockfall.json"
+SUPER = ROOT / "assets/super-outline"
 
 
 @pytest.fixture(autouse=True)
@@ -97,8 +101,25 @@ def test_a_prompt_that_would_be_cut_is_a_finding_and_a_missing_tokenizer_is_not_
 
 @pytest.mark.parametrize("config", [{}, {"hidden_size": 5120, "num_attention_heads": 64, "hidden_act": "relu2"}])
 def test_the_weights_counted_from_json_are_those_that_load(config):
-    real = sum(weight.numel() for weight in empty_transformer(config).parameters())
-    assert sum(count_weights(config).values()) == pytest.approx(real, rel=1e-3)
+    with torch.device("meta"):
+        real = sum(weight.numel() for weight in Cosmos3Transformer(Cosmos3OmniTransformer(**config)).parameters())
+    counted = sum(tower_bytes(DEFAULTS | config, tower, 2, None, 1) for tower in ("reasoner", "generator"))
+    assert counted == pytest.approx(2 * real, rel=3e-3)  # a few small layers are float32
+
+
+@pytest.mark.parametrize("gpus", [1, 4, 8])
+def test_super_fits_an_h100_only_with_a_ready_config(tmp_path, gpus):
+    (tmp_path / "plain.yaml").write_text("{}")
+    files = "plain.yaml", ROOT / f"configs/cosmos3-super-{gpus}gpu.yaml"
+    code, (_, plain, ready) = check(*files, "--model", SUPER, "--gpu", "H100")
+    assert code == 1 and "more than one H100" in str(plain) and "fits one H100" in str(ready)
+    assert check(files[1], "--model", SUPER, "--gpu", "H100")[0] == 0
+
+
+def test_it_lists_layouts_as_estimates():
+    code, (_, layouts) = check("--model", SUPER, "--ranks", 8, "--gpu", "H100")
+    assert code == 0 and "{tp_size: 2, ulysses_size: 4}" in str(layouts) and "none was measured" in str(layouts)
+    assert "cfg_size" not in str(layouts) and check("--ranks", 8)[0] == 2
 
 
 @pytest.mark.parametrize(

@@ -4,8 +4,10 @@ import socket
 
 import pytest
 from PIL import Image
+from typer.testing import CliRunner
 
 from tests.helpers import FIRST_FRAME, INT8, ROOT, run_cli
+from visualgen.cli import app
 from visualgen.media.video import decode_video
 
 
@@ -70,3 +72,13 @@ def test_bench_reports_its_machine_and_accuracy():
         ).stdout
     )
     assert report["machine"]["threads"] == 1 and report["attention"][0]["cosine"] >= 0.9995
+
+
+@pytest.mark.parametrize("model", ["pocket-4step", pytest.param("pocket", marks=pytest.mark.slow)])
+def test_the_ladder_starts_from_stocks_own_pixels(model):
+    flags = ["--only", "ladder", "--model", model, "--num_frames", "5", "--size", "48x32", "--repeats", "1", "--json"]
+    stock, dense, *others = json.loads(CliRunner().invoke(app, ["bench", *flags], catch_exceptions=False).stdout)[
+        "ladder"
+    ]
+    assert stock["speed_up"] == 1 and dense["largest_difference"] <= 1
+    assert len(others) == 2 and all(rung["psnr"] > 20 and rung["seconds"]["denoise"] for rung in others)

@@ -11,8 +11,8 @@ from PIL import Image
 import visualgen as vg
 from tests.helpers import FIRST_FRAME, IMAGE, INT8, copy_model, edit_json, file_bytes
 from visualgen.kernels import library
+from visualgen.media.compare import psnr
 from visualgen.media.video import decode_video
-from visualgen.models.vae import psnr
 
 FRAME = vg.MediaRef(FIRST_FRAME, "path")
 STILL, CLIP = vg.VisualGenParams(seed=0, extra_params=IMAGE), vg.VisualGenParams(seed=0, image_reference=FRAME)

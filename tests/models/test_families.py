@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 
 import visualgen as vg
 from tests.helpers import FIRST_FRAME, INT8, QUICK, file_bytes, levels_apart
-from visualgen.models.vae import psnr
+from visualgen.media.compare import psnr
 
 FRAME = Image.open(FIRST_FRAME).convert("RGB").resize((64, 48))
 CASES = [

@@ -6,7 +6,7 @@ import yaml
 
 import visualgen as vg
 from tests.helpers import FIRST_FRAME, IMAGE, INT8, QUICK, levels_apart
-from visualgen.models.vae import psnr
+from visualgen.media.compare import psnr
 from visualgen.optimize.graphs import Graphs, tensors_in
 
 CLIP = vg.VisualGenParams(seed=0, num_frames=5, image_reference=vg.MediaRef(FIRST_FRAME, "path"))

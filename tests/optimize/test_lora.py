@@ -8,7 +8,7 @@ from safetensors.torch import save_file
 
 import visualgen as vg
 from tests.helpers import IMAGE, QUICK, ROOT
-from visualgen.models.vae import psnr
+from visualgen.media.compare import psnr
 from visualgen.pocket.fog import in_fog
 
 LAYER = "layers.1.self_attn.add_q_proj"

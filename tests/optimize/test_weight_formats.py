@@ -16,7 +16,7 @@ from tests.kernels.oracle import l1
 from visualgen.config.quantization import BYTES_PER_WEIGHT, StepPolicy, matches
 from visualgen.kernels import library
 from visualgen.kernels.formats import to_mxfp8, to_nvfp4
-from visualgen.models.vae import psnr
+from visualgen.media.compare import psnr
 from visualgen.optimize import tensor_cores
 from visualgen.optimize.linear import QuantizedLinear, find_fault
 from visualgen.optimize.weight_formats import FORMATS, pack_weight, unpack

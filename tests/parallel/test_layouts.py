@@ -1,28 +1,24 @@
 """Every scheme against one rank, with counts that divide unevenly: 45 tokens, and a picture 9 latents wide."""
 
-import json
-import pickle
-import subprocess
-import sys
-
 import pytest
 import torch
 import yaml
 from safetensors.torch import save_file
 
 import visualgen as vg
-from tests.helpers import FIRST_FRAME, INT8, QUICK, ROOT, copy_model, levels_apart
+from tests.helpers import FIRST_FRAME, INT8, QUICK, copy_model, levels_apart
 from tests.optimize.test_weight_formats import as_modelopt
-from tests.parallel.layouts import PROMPT
 from visualgen.check.layouts import plan_layouts, step_traffic
 from visualgen.checkpoint.profile import Shape
 from visualgen.checkpoint.reader import open_checkpoint
 from visualgen.config import ParallelConfig
-from visualgen.models.vae import psnr
+from visualgen.media.compare import psnr
+from visualgen.notebook.ranks import run_on_ranks
 from visualgen.pocket.random_model import save_random_model
 
+PROMPT = "a red car drives right"
 SHAPE = {"width": 144, "height": 80, "num_frames": 9}
-FIELDS = SHAPE | {"seed": 0, "num_inference_steps": 3, "image": str(FIRST_FRAME)}
+FIELDS = SHAPE | {"seed": 0, "num_inference_steps": 3, "image_reference": vg.MediaRef(FIRST_FRAME, "path")}
 ATTENTION = yaml.safe_load(INT8.read_text())["attention_config"]
 LAYOUTS = [
     {"cfg_size": 2},
@@ -74,12 +70,8 @@ def model(tmp_path_factory):
 
 
 def alone(model, config, fields):
-    fields = dict(fields)
-    image = fields.pop("image", None)
     with vg.VisualGen(model, QUICK | config | {"parallel_config": {}}) as engine:
-        out = engine.generate(
-            PROMPT, vg.VisualGenParams(**fields, image_reference=image and vg.MediaRef(image, "path"))
-        )
+        out = engine.generate(PROMPT, vg.VisualGenParams(**fields))
     return out.image if out.video is None else out.video[0], out.receipt
 
 
@@ -129,19 +121,8 @@ def make_cases(model, family, folder):
 def test_each_layout_matches_one_rank_and_sends_what_the_planner_says(model, family, tmp_path, ranks):
     cases = make_cases(model, family, tmp_path)
     cases = {name: case for name, case in cases.items() if ParallelConfig(**case[1]["parallel_config"]).ranks == ranks}
-    (tmp_path / "cases.json").write_text(json.dumps(cases))
-    launch = [
-        "-m",
-        "torch.distributed.run",
-        f"--nproc-per-node={ranks}",
-        "--rdzv-backend=c10d",
-        "--rdzv-endpoint=127.0.0.1:0",
-        "--local-addr=127.0.0.1",
-    ]
-    command = [sys.executable, *launch, "-m", "tests.parallel.layouts", tmp_path / "cases.json", tmp_path / "out"]
-    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=600)
-    assert done.returncode == 0, done.stderr[-6000:]
-    results, plain = pickle.loads((tmp_path / "out").read_bytes()), alone(model, {}, FIELDS)
+    requests = {name: (*case[:2], PROMPT, vg.VisualGenParams(**case[2])) for name, case in cases.items()}
+    results, plain = run_on_ranks(ranks, requests), alone(model, {}, FIELDS)
     for name, (frames, receipt, _) in results.items():
         wanted, wanted_receipt = plain if name.startswith("{") else alone(*cases[name])
         if name in MIXES and MIXES[name][2]:

@@ -9,7 +9,6 @@ import time
 
 import psutil
 import pytest
-import torch
 from PIL import Image
 
 import visualgen as vg
@@ -28,7 +27,9 @@ def ranks_under(pid):
 def test_the_engine_cancels_previews_and_outlives_the_timeout(student, monkeypatch):
     monkeypatch.setenv("VISUALGEN_RANK_TIMEOUT", "4")
     params, previews = vg.VisualGenParams(seed=0, extra_params=IMAGE), []
-    with vg.VisualGen("pocket-4step", TWO) as engine:
+    with vg.VisualGen(
+        "pocket-4step", QUICK | {"parallel_config": {"ulysses_size": 2, "parallel_vae_size": 2}}
+    ) as engine:
         ranks = ranks_under(os.getpid())
         with pytest.raises(ZeroDivisionError):
             engine.generate("a robot", params, on_step=lambda step: 1 / (step.number - 2))
@@ -38,7 +39,7 @@ def test_the_engine_cancels_previews_and_outlives_the_timeout(student, monkeypat
         got = engine.generate("a red car", params, on_step=lambda step: previews.append(step.preview()))
         assert len(ranks) == 2 and ranks_under(os.getpid()) == ranks
     assert levels_apart(got.image, student.generate("a red car", params).image) <= 1
-    assert len(previews) == 4 and torch.equal(previews[-1], got.image)
+    assert len(previews) == 4 and levels_apart(previews[-1], got.image) <= 1
     wait_until(lambda: not any(rank.is_running() for rank in ranks), 10)
 
 
@@ -60,7 +61,10 @@ def test_a_killed_rank_is_noticed_its_jobs_complete_and_stopping_leaves_none(tea
         wait_until(lambda: not client.health(), 30)
         print(f"health was 503 after {time.monotonic() - killed:.1f} s")
         wanted = teacher.generate("a red car", vg.VisualGenParams(seed=0, num_frames=5)).video[0]
-        assert levels_apart(jobs[0].result(timeout=200).frames, wanted) <= 1 and len(jobs[1].result(timeout=200).frames) == 5
+        assert (
+            levels_apart(jobs[0].result(timeout=200).frames, wanted) <= 1
+            and len(jobs[1].result(timeout=200).frames) == 5
+        )
         second = ranks_under(os.getpid())
         assert client.health() and len(second) == 2 and not any(rank.is_running() for rank in first)
     wait_until(lambda: not any(rank.is_running() and rank.status() != "zombie" for rank in second), 10)

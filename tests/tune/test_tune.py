@@ -1,17 +1,22 @@
 import json
+import math
 
 import pytest
 import torch
 from typer.testing import CliRunner
 
 import visualgen as vg
-from tests.helpers import IMAGE
+from tests.helpers import IMAGE, QUICK, copy_model, edit_json
 from tests.kernels.oracle import draw, exact, l1
+from visualgen.checkpoint.calibration import calibrate
+from visualgen.checkpoint.reader import open_checkpoint
 from visualgen.cli import app
+from visualgen.config import SkipSoftmaxAttentionConfig
 from visualgen.config.gpus import find_gpu
 from visualgen.kernels import int8, library
-from visualgen.models.vae import psnr
+from visualgen.media.compare import psnr
 from visualgen.tune.candidates import find_candidates
+from visualgen.tune.fitting import Setting, fit_formula
 from visualgen.tune.probe import Probe
 from visualgen.tune.report import Result, Trials, choose
 from visualgen.tune.trials import is_here
@@ -126,3 +131,29 @@ def test_the_probe_answers_densely_and_skips_the_negative_pass():
         assert all(l1(probe(q, k, v), exact(q, k, v)[0]) < 1e-5 for _ in range(4))
         probe.end_step(step)
     torch.testing.assert_close(torch.tensor(probe.errors["high"]), torch.full((3, 2), 0.1))
+
+
+def test_fitted_teacache_reproduces_what_was_measured(tune, teacher):
+    _, report = tune(
+        "--fit", "teacache", "--min_psnr", "5", "--num_inference_steps", "20", "--seeds", "1", model="pocket"
+    )
+    setting = max(report["settings"], key=lambda each: each["skipped"])
+    params = vg.VisualGenParams(seed=0, num_inference_steps=20, extra_params=IMAGE)
+    got = vg.VisualGen("pocket", QUICK | {"cache_config": setting["keys"]}).generate(PROMPT, params)
+    assert setting["skipped"] == got.receipt["skipped"]["blocks"] / got.receipt["skipped"]["of_blocks"] > 0.4
+    assert psnr(got.image, teacher.generate(PROMPT, params).image) == pytest.approx(setting["psnr"][0])
+
+
+def test_skip_softmax_is_swept_and_says_when_it_has_no_formula(tune):
+    result, report = tune("--fit", "skip_softmax", "--seeds", "1")
+    assert "Too little was skipped" in result.stdout and report["winner"] is None
+    assert vg.VisualGenArgs.from_yaml("out.yaml").attention_config.sparse_attention_config is None
+    assert tune("--fit", "teacache", "--gpu", "H100")[0].exit_code == 2
+
+
+def test_a_fitted_formula_is_one_that_a_checkpoint_can_hold(tmp_path):
+    folder = copy_model("pocket", tmp_path)
+    settings = [Setting(40 * math.exp(3 * share), {}, share, [], 1) for share in (0.1, 0.4, 0.6)]
+    edit_json(folder / "transformer/config.json", sparse_attention_config=fit_formula(settings))
+    config, _ = calibrate(SkipSoftmaxAttentionConfig(target_sparsity=0.4), open_checkpoint(folder), "transformer")
+    assert config.threshold_scale_factor == pytest.approx(settings[1].threshold)

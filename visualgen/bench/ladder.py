@@ -17,8 +17,8 @@ from visualgen.engine.runner import Runner
 from visualgen.errors import CheckpointError
 from visualgen.guardrail.policy import make_policy
 from visualgen.kernels.measure import speed_up
+from visualgen.media.compare import psnr
 from visualgen.models.cosmos3.pipeline import Cosmos3Pipeline
-from visualgen.models.vae import psnr
 from visualgen.pocket.random_model import save_random_model
 from visualgen.request.params import VisualGenParams
 from visualgen.request.plan import Plan
@@ -26,8 +26,8 @@ from visualgen.request.resolve import resolve
 from visualgen.request.service import open_service
 
 # The default model, with 7 x 30 x 39 = 8,190 video tokens, and 1,500 of text with the four that frame it.
-MODEL = {"hidden_size": 1024, "intermediate_size": 3072, "num_hidden_layers": 2}
-HEADS = {"num_attention_heads": 8, "num_key_value_heads": 2, "head_dim": 128}
+MODEL: dict[str, Any] = {"hidden_size": 1024, "intermediate_size": 3072, "num_hidden_layers": 2}
+HEADS: dict[str, Any] = {"num_attention_heads": 8, "num_key_value_heads": 2, "head_dim": 128}
 SHAPE, PROMPT = {"width": 1248, "height": 960, "num_frames": 25}, "red car " * 748
 
 ATTENTION = {"backend": "TRTLLM", "quant_attention_config": HOPPER_RECIPE._asdict() | {"smooth_k": True}}

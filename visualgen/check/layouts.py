@@ -73,7 +73,8 @@ def valid_layouts(checkpoint: Checkpoint, ranks: int, shape: Shape) -> Iterator[
         grids = [
             {"attn2d_size": [rows, rest // rows]} for rows in divisors if tp == 1 < rows < rest and rest % rows == 0
         ]
-        for split in () if over else ({"ring_size": rest}, *grids):
+        splits: list[dict[str, Any]] = [] if over else [{"ring_size": rest}, *grids]
+        for split in splits:
             sizes = {"cfg_size": cfg, "tp_size": tp, "ulysses_size": ulysses, **split}
             config = ParallelConfig.model_validate(keys := {key: size for key, size in sizes.items() if size != 1})
             if not (*layout_problems(config, checkpoint), *split_problems(shape, checkpoint, config)):

@@ -24,7 +24,8 @@ class Section:
         return "findings" if self.findings else "could not tell" if self.unknown else "clean"
 
     def lines(self) -> list[str]:
-        details = [f"{name.replace('_', ' ')}: {value}" for name, value in self.facts.items()]
+        space = "_" if self.kind == "layouts" else " "  # a layout's name is YAML, to be copied
+        details = [f"{name.replace('_', space)}: {value}" for name, value in self.facts.items()]
         details += [f"note: {note}" for note in self.notes]
         details += [f"finding: {finding['message']}" for finding in self.findings]
         details += [f"could not tell: {reason}" for reason in self.unknown]

@@ -1,6 +1,6 @@
 """What a checkpoint's JSON files declare, checked before any weights load."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from pydantic import ValidationError
@@ -93,5 +93,5 @@ def open_checkpoint(model: PathLike, revision: str | None = None) -> Checkpoint:
         scheduler=read_json(folder / "scheduler/scheduler_config.json"),
     )
     traits = family.describe(files)
-    profile = read_profile(folder, traits.profile)
-    return Checkpoint(**vars(traits) | {"profile": profile}, location=location, family=family, files=files)
+    traits = replace(traits, profile=read_profile(folder, traits.profile))
+    return Checkpoint(**vars(traits), location=location, family=family, files=files)

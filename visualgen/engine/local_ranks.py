@@ -27,17 +27,18 @@ from visualgen.request.service import Service
 ORDERS, SOCKET, ERROR = "orders.pickle", "socket", "error.pickle"  # in a folder that only this user can read
 
 
-def torchrun(ranks: int, folder: Path) -> "subprocess.Popen[bytes]":
+def torchrun(ranks: int, folder: Path, module: str, stderr: int | None = None) -> "subprocess.Popen[bytes]":
     """The ranks watch its stdin, and end when that closes: even if this process is killed."""
     meeting = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1", f"--log-dir={folder}"]
     defaults = {
         "OMP_NUM_THREADS": str(max(torch.get_num_threads() // ranks, 1)),
         "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
     }
-    command = ["-m", "torch.distributed.run", f"--nproc-per-node={ranks}", *meeting, "-m", "visualgen.engine.rank"]
+    command = ["-m", "torch.distributed.run", f"--nproc-per-node={ranks}", *meeting, "-m", module]
     return subprocess.Popen(
         [sys.executable, *command, str(folder)],
         stdin=subprocess.PIPE,
+        stderr=stderr,
         env=defaults | os.environ,
         start_new_session=True,
     )
@@ -53,7 +54,7 @@ class LocalRanks(Maker):
         folder, level = Path(self.scratch.name), logging.getLogger("visualgen").getEffectiveLevel()
         (folder / ORDERS).write_bytes(pickle.dumps((self.service, self.warm_up, level)))
         with socket.create_server(str(folder / SOCKET), family=socket.AF_UNIX) as listener:
-            self.process = torchrun(self.service.args.parallel_config.ranks, folder)
+            self.process = torchrun(self.service.args.parallel_config.ranks, folder, "visualgen.engine.rank")
             try:
                 listener.settimeout(0.1)
                 while self.pipe is None and self.process.poll() is None:
@@ -116,8 +117,9 @@ class LocalRanks(Maker):
 
     def close(self) -> None:
         self.ready = False
-        for end in filter(None, (self.process.stdin, self.pipe)):
-            end.close()
+        for end in (self.process.stdin, self.pipe):
+            if end:
+                end.close()
         try:
             self.process.wait(10)
         except subprocess.TimeoutExpired:

@@ -66,8 +66,3 @@ class Autoencoder:
                 frames[done : done + len(chunk)] = chunk
                 done += len(chunk)
         return frames
-
-
-def psnr(a: Tensor, b: Tensor) -> float:
-    """Of uint8 pixels, in dB."""
-    return float(10 * torch.log10(255**2 / (a.float() - b.float()).square().mean()))

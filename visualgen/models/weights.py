@@ -25,7 +25,7 @@ class Cut(NamedTuple):
     start: int
     stop: int
 
-    def index(self, shrink: int = 1) -> tuple[slice, ...]:
+    def slices(self, shrink: int = 1) -> tuple[slice, ...]:
         """`shrink` is the number of inputs to each column that is stored."""
         if self.axis == 0:
             return (slice(self.start, self.stop),)
@@ -49,10 +49,10 @@ class Loader:
         name, cut = f"{layer}.{leaf}".lstrip("."), self.cuts.get(layer)
         if cut and leaf == "bias" and cut.axis == 1:  # the ranks' outputs are summed, so only one may add it
             return self.entries[name].read() * (cut.start == 0)
-        tensor = self.entries[name].read(*cut.index() if cut else ())
+        tensor = self.entries[name].read(*cut.slices() if cut else ())
         if leaf == "weight" and (delta := self.deltas.get(layer)):
-            up = delta.up[cut.index()] if cut and cut.axis == 0 else delta.up
-            down = delta.down[cut.index()] if cut and cut.axis == 1 else delta.down
+            up = delta.up[cut.slices()] if cut and cut.axis == 0 else delta.up
+            down = delta.down[cut.slices()] if cut and cut.axis == 1 else delta.down
             return torch.addmm(*(each.to(self.device, torch.float32) for each in (tensor, up, down)))
         return tensor
 
@@ -66,7 +66,9 @@ class Loader:
         def read(leaf: str) -> Tensor:
             entry, cut = self.entries[f"{layer}.{leaf}"], self.cuts.get(layer)
             return (
-                entry.read(*cut.index(columns // entry.shape[1]) if cut else ()).to(self.device, copy=True).contiguous()
+                entry.read(*cut.slices(columns // entry.shape[1]) if cut else ())
+                .to(self.device, copy=True)
+                .contiguous()
             )
 
         if self.entries[f"{layer}.weight"].dtype == "U8":

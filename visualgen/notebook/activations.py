@@ -2,17 +2,27 @@
 
 from typing import TYPE_CHECKING, Any
 
+from visualgen.errors import ConfigError
 from visualgen.request.params import VisualGenParams
 
 if TYPE_CHECKING:
     from torch import Tensor
 
     from visualgen.engine import VisualGen
+    from visualgen.models.pipeline import Pipeline
+
+
+def pipeline_of(engine: "VisualGen") -> "Pipeline":
+    from visualgen.engine.runner import Runner
+
+    if not isinstance(runner := engine._running(), Runner):
+        raise ConfigError("a model on several ranks is in other processes, and cannot be watched from this one")
+    return runner.pipeline
 
 
 def record_attention(engine: "VisualGen", prompt: str, params: VisualGenParams) -> list[tuple["Tensor", ...]]:
     """(q, k, v) of each layer in each step, as float32 on the CPU. Only the first KV head and its queries are kept."""
-    pipeline, calls = engine._running().pipeline, []
+    pipeline, calls = pipeline_of(engine), []
     attention = pipeline.attention
 
     def record(q: "Tensor", k: "Tensor", v: "Tensor", **options: Any) -> "Tensor":

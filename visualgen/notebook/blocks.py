@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from visualgen.notebook.activations import pipeline_of
 from visualgen.request.params import VisualGenParams
 
 if TYPE_CHECKING:
@@ -15,7 +16,7 @@ def use_small_blocks(engine: "VisualGen") -> None:
     """Blocks of 32 tokens. A pocket clip has 480, which the real 64 or 128 would cut into very few."""
     from visualgen.attention.sparse.layout import Sizes
 
-    pipeline, sizes = engine._running().pipeline, Sizes(cube=(2, 4, 4), block=32, tile=(32, 32))
+    pipeline, sizes = pipeline_of(engine), Sizes(cube=(2, 4, 4), block=32, tile=(32, 32))
     pipeline.sparsity = {name: each and replace(each, sizes=sizes) for name, each in pipeline.sparsity.items()}
 
 
@@ -25,7 +26,7 @@ def record_kept(
     """The output, and the tokens that the one at (frame, row, column) attended to exactly: (call, head, T, H, W)."""
     from visualgen.attention.sparse.vsa import find_cubes
 
-    pipeline, calls = engine._running().pipeline, []
+    pipeline, calls = pipeline_of(engine), []
 
     def note(context: Any, result: Any) -> None:
         order, sparsity = np.arange(np.prod(context.grid)), pipeline.sparsity["transformer"]

@@ -1,5 +1,7 @@
 """NVFP4 for a VAE's 3-D convolutions. Torch has no such kernel, so they are stored small and computed wide."""
 
+from typing import Any
+
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -10,6 +12,8 @@ from visualgen.optimize.weight_formats import FORMATS, Packed, pack_weight, unpa
 
 class PackedConvolution(nn.Module):
     """Blocks of 16 lie along the input channels, in the weights and in the activations."""
+
+    geometry: tuple[Any, ...]
 
     def __init__(self, conv: nn.Conv3d) -> None:
         super().__init__()

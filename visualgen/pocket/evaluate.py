@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from visualgen.checkpoint.locate import checkpoint_path
+from visualgen.media.compare import psnr
 from visualgen.media.images import encode_image
-from visualgen.models.vae import Autoencoder, psnr
+from visualgen.models.vae import Autoencoder
 from visualgen.pocket.judge import Verdict, judge
 from visualgen.pocket.render import render, to_frames
 from visualgen.pocket.words import VOCABULARY

@@ -48,14 +48,15 @@ def specs_for(checkpoint: Checkpoint) -> dict[str, ExtraParam]:
     return specs
 
 
-def find_problems(extras: Mapping[str, Any], checkpoint: Checkpoint) -> Iterator[str]:
-    specs = specs_for(checkpoint)
+def find_problems(extras: Mapping[str, Any], checkpoint: Checkpoint | None = None) -> Iterator[str]:
+    """Without a checkpoint, only those that every model would have."""
+    specs = specs_for(checkpoint) if checkpoint else SPECS
     if unknown := [key for key in extras if key not in SPECS and key not in FEATURE_OF]:
         yield f"Unknown extra_params {quote(unknown)}. Supported: {sorted(specs)}{suggest(unknown[0], specs)}"
     for key, value in extras.items():
         if value is None or key in unknown:
             continue
-        if key in SPECS and key not in specs:
+        if checkpoint and key in SPECS and key not in specs:
             if value is not False:
                 yield f"extra_params.{key}: {checkpoint.family.name} does not take it"
             continue

@@ -14,7 +14,7 @@ from visualgen.config import SkipSoftmaxAttentionConfig, TeaCacheConfig
 from visualgen.engine.runner import Runner
 from visualgen.errors import ConfigError
 from visualgen.kernels.measure import speed_up
-from visualgen.models.vae import psnr
+from visualgen.media.compare import psnr
 from visualgen.optimize.cache import Cache
 from visualgen.optimize.teacache import TeaCache, relative_change
 from visualgen.request.cache_notes import forced_steps
@@ -90,7 +90,8 @@ class Sweep:
 def fit_polynomial(points: list[tuple[float, float]], denoiser: str) -> list[float]:
     if len(distinct := {round(x, 5) for x, _ in points}) < 2:
         raise ConfigError(f"{denoiser} takes too few steps to fit TeaCache to: raise --num_inference_steps")
-    return [float(f"{each:.6g}") for each in np.polyfit(*zip(*points, strict=True), min(DEGREE, len(distinct) - 1))]
+    x, y = np.transpose(points)
+    return [float(f"{each:.6g}") for each in np.polyfit(x, y, min(DEGREE, len(distinct) - 1))]
 
 
 def fit_teacache(runner: Runner, plans: Sequence[Plan]) -> Fit:
@@ -112,6 +113,16 @@ def fit_teacache(runner: Runner, plans: Sequence[Plan]) -> Fit:
     return fit
 
 
+def fit_formula(settings: Sequence[Setting]) -> dict[str, Any] | None:
+    """From the share that is skipped to the factor, as a checkpoint's config.json holds it."""
+    points = {each.skipped: math.log(each.threshold) for each in settings if each.skipped}
+    if len(points) < 2:
+        return None
+    b, log_a = np.polyfit(list(points), list(points.values()), 1)
+    formula = {"formula": "a * exp(b * target_sparsity)", "coefficients": {"a": math.exp(log_a), "b": b}}
+    return {"config_groups": {"group_0": {"algorithm": "skip_softmax", "threshold_scale_factor": formula}}}
+
+
 def fit_skip_softmax(runner: Runner, plans: Sequence[Plan]) -> Fit:
     pipeline, plan, attention = runner.pipeline, plans[0], runner.pipeline.setup.args.attention_config
     sweep, fit = Sweep(runner, plans), Fit("attention_config")
@@ -121,14 +132,9 @@ def fit_skip_softmax(runner: Runner, plans: Sequence[Plan]) -> Fit:
         pipeline.sparsity = dict.fromkeys(pipeline.sparsity, pipeline.setup.kernel.sparsity(sparse))
         section = attention.model_copy(update={"sparse_attention_config": sparse}).model_dump(exclude_none=True)
         fit.settings.append(sweep.measure(factor, section))
-    points = {each.skipped: math.log(each.threshold) for each in fit.settings if each.skipped}
-    if len(points) < 2:
+    if formula := fit_formula(fit.settings):
+        keys = f'"sparse_attention_config": {json.dumps(formula)}'
+        fit.notes.append(f"To use target_sparsity, add to transformer/config.json:\n{keys}")
+    else:
         fit.notes.append("Too little was skipped to fit a formula: this model's attention is not sparse at this size.")
-        return fit
-    b, log_a = np.polyfit(list(points), list(points.values()), 1)
-    formula = {"formula": "a * exp(b * target_sparsity)", "coefficients": {"a": math.exp(log_a), "b": b}}
-    groups = {"config_groups": {"group_0": {"algorithm": "skip_softmax", "threshold_scale_factor": formula}}}
-    fit.notes.append(
-        f'To use target_sparsity, add to transformer/config.json:\n"sparse_attention_config": {json.dumps(groups)}'
-    )
     return fit

@@ -12,8 +12,8 @@ from visualgen.errors import ConfigError, GenerationError
 from visualgen.kernels.dense import dense_attention
 from visualgen.kernels.gpu.targets import sm_of
 from visualgen.kernels.measure import device_name, speed_up
+from visualgen.media.compare import psnr
 from visualgen.models.step import OnStep
-from visualgen.models.vae import psnr
 from visualgen.request.plan import Plan
 from visualgen.tune.candidates import Candidate
 from visualgen.tune.probe import Probe

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from visualgen.checkpoint.memory import KEPT_PROMPTS
 from visualgen.config.quantization import choose_scheme
+from visualgen.media.compare import psnr
 from visualgen.models.cosmos3 import text
 from visualgen.models.cosmos3.blocks import KeyValue
 from visualgen.models.cosmos3.denoiser import Denoiser
@@ -15,7 +16,7 @@ from visualgen.models.cosmos3.sampling import FixedSchedule, Predict, UniPCSched
 from visualgen.models.cosmos3.weights import load_transformer
 from visualgen.models.pipeline import NO_GATES, Pipeline, Setup
 from visualgen.models.step import OnStep, Step
-from visualgen.models.vae import Autoencoder, psnr
+from visualgen.models.vae import Autoencoder
 from visualgen.parallel.strips import Strips
 from visualgen.parallel.tensor import Replicated
 from visualgen.request.plan import Plan

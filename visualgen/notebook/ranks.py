@@ -1,0 +1,64 @@
+"""Several layouts, one after another on the same CPU ranks: starting them takes far longer than a pocket request."""
+
+import os
+import pickle
+import subprocess
+import sys
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from visualgen.errors import GenerationError
+from visualgen.guardrail.policy import make_policy
+from visualgen.request.params import VisualGenParams
+from visualgen.request.receipt import Receipt
+from visualgen.request.service import open_service
+
+Case = tuple[Any, dict[str, Any], str, VisualGenParams]  # a model, its config, a prompt and the parameters
+
+
+class Ran(NamedTuple):
+    frames: np.ndarray
+    receipt: Receipt
+    weights: int  # bytes of Cosmos3's generator on rank 0
+
+
+def run_on_ranks(ranks: int, cases: Mapping[str, Case]) -> dict[str, Ran]:
+    from visualgen.engine.local_ranks import torchrun
+
+    with tempfile.TemporaryDirectory(prefix="visualgen-") as name:
+        (file := Path(name, "cases.pickle")).write_bytes(pickle.dumps(dict(cases)))
+        with torchrun(ranks, Path(name), __name__, stderr=subprocess.PIPE) as process:
+            said = process.communicate()[1].decode(errors="replace")
+        if process.returncode:
+            raise GenerationError(f"a rank failed:\n{said[-6000:]}")
+        return {name: Ran(*each) for name, each in pickle.loads(file.read_bytes()).items()}
+
+
+def run_case(model: Any, config: dict[str, Any], prompt: str, params: VisualGenParams) -> tuple[Any, ...] | None:
+    from visualgen.engine.runner import Runner
+    from visualgen.parallel.mesh import lay_out
+
+    service = open_service(model, config, "cpu", make_policy("on", None, False))
+    runner = Runner(service, warm_up=False, mesh=lay_out(service.args.parallel_config))
+    if runner.mesh.rank:
+        runner.follow()
+        return None
+    frames, receipt = runner.run(service.admit(prompt, params))
+    runner.close()
+    held = runner.pipeline.transformer.generator.state_dict() if hasattr(runner.pipeline, "transformer") else {}
+    return frames.numpy(), receipt, sum(each.nbytes for each in held.values())
+
+
+if __name__ == "__main__":
+    import torch.distributed as dist
+
+    dist.init_process_group("gloo")
+    path = Path(sys.argv[1], "cases.pickle")
+    results = {name: run_case(*case) for name, case in pickle.loads(path.read_bytes()).items()}
+    if os.environ["RANK"] == "0":
+        path.write_bytes(pickle.dumps(results))
+    dist.destroy_process_group()
