@@ -146,7 +146,7 @@ def test_no_tensor_is_quadratic_in_length(config):
             vg.ConfigError,
             "the nearest is",
         ),
-        ({"backend": "TRTLLM", "sparse_attention_config": {"algorithm": "vsa"}}, draw(), vg.ConfigError, "not built"),
+        ({"backend": "TRTLLM", "sparse_attention_config": {"algorithm": "vsa"}}, draw(), ValueError, "with a grid"),
         (INT8, draw(dim=512), vg.ConfigError, "up to 256, not 512"),
         ({}, draw(heads=3), ValueError, "multiple of the KV heads"),
         (CONFIGS[-1], [x.requires_grad_() for x in draw()], ValueError, "no backward"),

@@ -7,6 +7,7 @@ import pytest
 import visualgen as vg
 from tests.helpers import IMAGE, copy_model, edit_json
 from visualgen.checkpoint.reader import open_checkpoint
+from visualgen.request.resolve import resolve
 
 SCHEDULER = "scheduler/scheduler_config.json"
 
@@ -14,14 +15,15 @@ SCHEDULER = "scheduler/scheduler_config.json"
 def test_the_student_is_declared_as_nvidias():
     checkpoint = open_checkpoint("pocket-4step")
     assert checkpoint.sigmas == (1.0, 0.9375, 0.8333333333333334, 0.625)
-    assert checkpoint.use_system_prompt and checkpoint.files.scheduler["fixed_step_requires_explicit_sigmas"]
+    assert resolve("", vg.VisualGenParams(), checkpoint).use_system_prompt
+    assert checkpoint.files.scheduler["fixed_step_requires_explicit_sigmas"]
     assert not open_checkpoint("pocket").distilled
 
 
 def test_the_system_prompt_is_off_unless_declared(tmp_path):
     folder = copy_model("pocket-4step", tmp_path)
     edit_json(folder / "model_index.json", default_use_system_prompt=...)
-    assert not open_checkpoint(folder).use_system_prompt
+    assert not resolve("", vg.VisualGenParams(), open_checkpoint(folder)).use_system_prompt
 
 
 @pytest.mark.parametrize(
@@ -38,7 +40,7 @@ def test_the_system_prompt_is_off_unless_declared(tmp_path):
         (SCHEDULER, {"shift": 3.0}, "shift would move"),
         (SCHEDULER, {"use_karras_sigmas": True}, "use_karras_sigmas would move"),
         ("transformer/config.json", {"hidden_act": "relu2"}, "distilled Cosmos3-Edge"),
-        ("model_index.json", {"_class_name": "WanPipeline", "transformer": ...}, "only Cosmos3"),
+        ("model_index.json", {"_class_name": "LTXPipeline", "transformer": ...}, "only these are built"),
         ("visualgen.json", {"format": 2}, "format"),
     ],
 )

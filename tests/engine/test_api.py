@@ -128,9 +128,10 @@ def test_weights_that_cannot_fit_are_refused_before_they_are_read(tmp_path):
         vg.VisualGen(folder)
 
 
-def test_running_out_of_memory_is_named(student):
+def test_running_out_of_memory_is_named(student, monkeypatch):
+    monkeypatch.setattr(student._runner.pipeline, "attention", lambda *_: torch.empty(2**60, dtype=torch.uint8))
     with pytest.raises(vg.GenerationError, match="out of memory"):
-        student.generate("a car", STILL, on_step=lambda step: torch.empty(2**60, dtype=torch.uint8))
+        student.generate("a car", STILL)
 
 
 def test_int8_really_runs_and_stays_close(student):

@@ -21,17 +21,11 @@ def run(cache, model="pocket", params=STILL):
 
 
 def test_teacache_follows_its_definition():
-    cache, computed = TeaCache([1, 0, -0.02], 0.1, {0, 5}), []
-
-    def compute(step, latents):
-        computed.append(step)
-        return 3 * latents[:, :2]
-
+    cache, outs = TeaCache([1, 0, -0.02], 0.1, {0, 5}), []
     for step, size in enumerate([1, 1.1, 1.21, 1.21 * 1.4, 1.21 * 1.4, 1.21 * 1.4]):
-        latents = torch.full((1, 3), float(step))  # the last channel is an image's
-        out = cache.call(step, latents, partial(torch.tensor, [size]), partial(compute, step, latents))
-        assert out.tolist() == [[step + 2.0 * computed[-1]] * 2]
-    assert computed == [0, 3, 5]  # |d² - 0.02| adds 0.01, 0.01 and 0.14; and then 0.02
+        outs.append(cache.call(step, partial(torch.tensor, [size]), partial(torch.tensor, 1.0 + step**2)).item())
+    # |d² - 0.02| adds 0.01, 0.01 and 0.14; and then 0.02. So steps 0, 3 and 5 are computed.
+    assert outs == pytest.approx([1, 1, 1, 10, 13, 26])
 
 
 @pytest.mark.parametrize("cache", [TEA | {"teacache_thresh": 1e-9}, DIT | {"residual_diff_threshold": 0}])

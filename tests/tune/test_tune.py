@@ -144,9 +144,9 @@ def test_fitted_teacache_reproduces_what_was_measured(tune, teacher):
     assert psnr(got.image, teacher.generate(PROMPT, params).image) == pytest.approx(setting["psnr"][0])
 
 
-def test_skip_softmax_is_swept_and_says_when_it_has_no_formula(tune):
-    result, report = tune("--fit", "skip_softmax", "--seeds", "1")
-    assert "Too little was skipped" in result.stdout and report["winner"] is None
+def test_skip_softmax_is_swept_and_dense_can_win(tune):
+    result, report = tune("--fit", "skip_softmax", "--seeds", "1", "--min_psnr", "99")
+    assert "To use target_sparsity" in result.stdout and fit_formula([]) is None and report["winner"] is None
     assert vg.VisualGenArgs.from_yaml("out.yaml").attention_config.sparse_attention_config is None
     assert tune("--fit", "teacache", "--gpu", "H100")[0].exit_code == 2
 

@@ -2,13 +2,14 @@
 
 from collections.abc import Iterator
 from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from diffusers import AutoencoderKLWan
 from diffusers.models.autoencoders.autoencoder_kl_wan import unpatchify
-from torch import Tensor
+from torch import Tensor, nn
 
 from visualgen.errors import CheckpointError, GenerationError
 from visualgen.parallel.strips import Strips
@@ -34,6 +35,12 @@ def to_bytes(pixels: Tensor) -> Tensor:
     return pixels.float().clamp(-1, 1).add_(1).mul_(127.5).round_().to(torch.uint8).permute(1, 2, 3, 0)
 
 
+def convolve_fast(conv: nn.Conv3d, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """For one short chunk of frames, torch picks a CPU convolution that is several times slower than oneDNN's."""
+    x = x.contiguous(memory_format=torch.channels_last_3d)  # the norms over channels gain from it too
+    return torch.mkldnn_convolution(x, weight, bias, conv.padding, conv.stride, conv.dilation, conv.groups)  # type: ignore[arg-type]
+
+
 class Autoencoder:
     """It leaves the weights on the CPU, for its owner to place."""
 
@@ -41,6 +48,9 @@ class Autoencoder:
         self.vae, self.dtype = load_whole(AutoencoderKLWan, folder, dtype), dtype
         self.mean = torch.tensor(self.vae.config.latents_mean, device=device).view(-1, 1, 1, 1)
         self.std = torch.tensor(self.vae.config.latents_std, device=device).view(-1, 1, 1, 1)
+        if (device, dtype) == ("cpu", torch.float32) and torch.backends.mkldnn.is_available():
+            for conv in (each for each in self.vae.modules() if isinstance(each, nn.Conv3d)):
+                vars(conv)["_conv_forward"] = partial(convolve_fast, conv)
 
     def encode(self, frames: Tensor) -> Tensor:
         """(T, H, W, 3) to (1, C, t, h, w). The VAE is causal, so a first frame can be encoded alone."""

@@ -17,7 +17,7 @@ def run_layers(layers: Sequence[Layer], state: State) -> State:
 class Cache:
     """It reuses nothing. TeaCache overrides `call`, and Cache-DiT `through`."""
 
-    def call(self, step: int, latents: Tensor, embed: Callable[[], Tensor], compute: Callable[[], Tensor]) -> Tensor:
+    def call(self, step: int, embed: Callable[[], Tensor], compute: Callable[[], Tensor]) -> Tensor:
         """The denoiser's output. `embed` gives the step's time embedding."""
         return compute()
 

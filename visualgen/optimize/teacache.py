@@ -1,5 +1,6 @@
 """TeaCache (arXiv 2411.19108): while the time embedding changes little, so does the output, and a call is skipped."""
 
+from collections import deque
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -13,18 +14,27 @@ def relative_change(now: Tensor, before: Tensor) -> float:
 
 
 class TeaCache(Cache):
+    """It skips the steps that the paper does, but continues the line through the last two outputs.
+
+    Repeating the last one makes a second-order sampler first-order, and then loses to simply taking fewer steps.
+    """
+
     def __init__(self, coefficients: Sequence[float], threshold: float, forced: set[int]) -> None:
         self.coefficients, self.threshold, self.forced = coefficients, threshold, forced
         self.drift = 0.0  # the output's estimated change since it was last computed
         self.embedding: Tensor | None = None
-        self.residual: Tensor | None = None
+        self.computed: deque[tuple[int, Tensor]] = deque(maxlen=2)
 
-    def call(self, step: int, latents: Tensor, embed: Callable[[], Tensor], compute: Callable[[], Tensor]) -> Tensor:
+    def extrapolate(self, step: int) -> Tensor:
+        (first, before), (last, latest) = self.computed[0], self.computed[-1]
+        return latest + (latest - before) * ((step - last) / max(last - first, 1))
+
+    def call(self, step: int, embed: Callable[[], Tensor], compute: Callable[[], Tensor]) -> Tensor:
         before, self.embedding = self.embedding, embed()
-        if before is not None and self.residual is not None and step not in self.forced:
+        if before is not None and step not in self.forced:
             self.drift += abs(np.polyval(self.coefficients, relative_change(self.embedding, before)))
             if self.drift < self.threshold:
-                return latents[:, : self.residual.shape[1]] + self.residual
-        out = compute()
-        self.drift, self.residual = 0.0, out - latents[:, : out.shape[1]]  # Wan appends its image's channels
+                return self.extrapolate(step)
+        self.drift = 0.0
+        self.computed.append((step, out := compute()))
         return out

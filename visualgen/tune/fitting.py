@@ -57,14 +57,14 @@ class Fit:
 
 
 class Recorder(Cache):
-    """It computes every step, and notes how the residual that TeaCache would reuse moves with the embedding."""
+    """It computes every step, and notes how the output moves with the embedding."""
 
     def __init__(self, points: list[tuple[float, float]]) -> None:
         self.points, self.last = points, list[Tensor]()
 
-    def call(self, step: int, latents: Tensor, embed: Callable[[], Tensor], compute: Callable[[], Tensor]) -> Tensor:
+    def call(self, step: int, embed: Callable[[], Tensor], compute: Callable[[], Tensor]) -> Tensor:
         out = compute()
-        now = [embed(), out - latents[:, : out.shape[1]]]
+        now = [embed(), out]
         if self.last:
             self.points.append((relative_change(now[0], self.last[0]), relative_change(now[1], self.last[1])))
         self.last = now

@@ -55,4 +55,4 @@ class Denoiser:
             return model.to_velocity(self.whole(model.project(x)), latents.shape, self.clean_frames)
 
         cache = denoising.enter("transformer", branch, denoising.steps)
-        return cache.call(denoising.step, latents, lambda: time, compute)
+        return cache.call(denoising.step, lambda: time, compute)

@@ -68,7 +68,7 @@ class Request:
         branch, self.calls_in_step = "negative" if self.calls_in_step else "prompt", self.calls_in_step + 1
         cache, run = self.denoising.enter(name, branch, self.count_steps(name)), partial(forward, **arguments)
         embed = partial(self.embed_time, model, run)
-        return (cache.call(self.denoising.step, arguments["hidden_states"], embed, lambda: run()[0]),)
+        return (cache.call(self.denoising.step, embed, lambda: run()[0]),)
 
     def run_block(
         self, stack: Stack, timestep: float, index: int, others: Any, media: Tensor, text: Tensor | None
