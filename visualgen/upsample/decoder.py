@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from os.path import commonprefix
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
@@ -85,7 +85,8 @@ class Decoder:
 
     def _read_shared_prefix(self, requests: Sequence[Request], buffers: SlotBuffers, pool: Pool) -> int:
         # Each request keeps a token of its own, whose logits start its answer.
-        prefix: Any = commonprefix([list(request.prompt[:-1]) for request in requests])  # type: ignore[arg-type]
+        columns = zip(*(request.prompt[:-1] for request in requests), strict=False)
+        prefix = [column[0] for column in takewhile(lambda column: len(set(column)) == 1, columns)]
         if len(requests) < 2 or not prefix:
             return 0
         pool.forward(self.model, buffers.pack({0: prefix}, []), np.array([0]))

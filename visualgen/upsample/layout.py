@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
-from visualgen.checkpoint.profile import COSMOS3
+from visualgen.checkpoint.families.cosmos3 import NANO_AND_SUPER
 from visualgen.upsample.leaves import Leaf, Writer
 from visualgen.upsample.subjects import Subject, ask_for_subjects, read_subjects
 
 CAPTIONS = {"image": "comprehensive_t2i_caption", "video": "temporal_caption"}
-SECONDS = int(COSMOS3.video.shape.num_frames / COSMOS3.video.frame_rate)
+SECONDS = int(NANO_AND_SUPER.video.shape.num_frames / NANO_AND_SUPER.video.frame_rate)
 SHORT, LONG, CAPTION = 24, 48, 96  # caps, in tokens
 QUOTED = re.compile(r'["\u201c]([^"\u201c\u201d]{1,80})["\u201d]')
 
@@ -149,7 +149,7 @@ def image_layout(scene: Scene, sentence: str, subjects: list[Subject]) -> dict[s
         "text_and_signage_elements": scene.signs(sentence),
         "quadrant_scan": scene.ask(QUADRANTS),
         CAPTIONS["image"]: scene.caption,
-        "resolution": {"W": COSMOS3.image.shape.width, "H": COSMOS3.image.shape.height},
+        "resolution": {"W": NANO_AND_SUPER.image.shape.width, "H": NANO_AND_SUPER.image.shape.height},
         "aspect_ratio": "1,1",
     }
 
@@ -170,10 +170,10 @@ def video_layout(scene: Scene, sentence: str, subjects: list[Subject], seconds: 
         "segments": segments,
         "transitions": [],
         CAPTIONS["video"]: scene.caption,
-        "resolution": {"W": COSMOS3.video.shape.width, "H": COSMOS3.video.shape.height},
+        "resolution": {"W": NANO_AND_SUPER.video.shape.width, "H": NANO_AND_SUPER.video.shape.height},
         "aspect_ratio": "16,9",
         "duration": f"{seconds}s",
-        "fps": int(COSMOS3.video.frame_rate),
+        "fps": int(NANO_AND_SUPER.video.frame_rate),
     }
 
 
