@@ -103,7 +103,21 @@ def test_a_leaf_that_is_lost_strays_or_loops_stays_as_it_was(tiny, edit, caplog)
     source = {"mood": ["Quiet  and\ncalm"], "count": 2, "temporal_caption": "A car at sunset."}
     revised = revise(editor(tiny, edit), "the same, at night", source)
     assert revised == source | {"temporal_caption": "A car at sunset. Note: at night"}
-    assert "changed no leaf" in caplog.text
+    assert "did not revise the caption" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("change", "caption"),
+    [
+        ("the same, night instead of sunset.", "A red car, dark red inside, parked at night"),
+        ("dark red, instead of Red", "A dark red car, dark red inside, parked at sunset"),
+        ("red instead of dark red", "A red car, red inside, parked at sunset"),
+        ("a\\1 instead of park", "A red car, dark red inside, parked at sunset Note: a\\1"),
+    ],
+)
+def test_words_that_the_user_names_go_even_if_the_model_keeps_them(tiny, change, caption):
+    source = {"temporal_caption": "A red car, dark red inside, parked at sunset", "time": "sunset"}
+    assert revise(editor(tiny, str), change, source) == {"temporal_caption": caption, "time": "sunset"}
 
 
 def test_a_prompt_without_a_caption_keeps_the_words_too(tiny):

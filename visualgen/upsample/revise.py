@@ -12,6 +12,7 @@ log = logging.getLogger(__name__)
 NOT_PROSE = {"time", "time_range", "duration", "aspect_ratio", "resolution", "fps"}
 GROWTH = 16  # tokens that a leaf may gain
 THE_SAME = re.compile(r"(?i)^(the )?same( scene)?(,? but\b|[,:]| (?=(at|in|on|with|by|under) ))\s*(?=\w)")
+INSTEAD = re.compile(r"(?is)(.*?\w),? instead of (\w.*?)\.?")
 
 WHICH = "Scene: {}\nChange: {}\nWhich words does the change replace?"
 BARN = "A nurse feeds a brown goat in a barn at noon."
@@ -37,8 +38,16 @@ EDIT_EXAMPLES = (
 )
 
 
+def whole_words(*phrases: str) -> re.Pattern[str]:
+    return re.compile(rf"(?<!\w)(?:{'|'.join(map(re.escape, phrases))})(?!\w)", re.IGNORECASE)
+
+
 def mentions(text: str, words: str) -> bool:
-    return bool(words and re.search(rf"(?<!\w){re.escape(words)}(?!\w)", text))
+    return bool(words and whole_words(words).search(text))
+
+
+def is_prose(value: Any, keys: tuple[str, ...]) -> bool:
+    return isinstance(value, str) and bool(value.strip()) and NOT_PROSE.isdisjoint(keys)
 
 
 def find_replaced(writer: Writer, change: str, caption: str) -> str:
@@ -48,21 +57,44 @@ def find_replaced(writer: Writer, change: str, caption: str) -> str:
     return old if mentions(caption, old) and not mentions(change, old) else ""
 
 
-def revise(writer: Writer, change: str, source: dict[str, Any]) -> dict[str, Any]:
-    change = THE_SAME.sub("", change)  # Cosmos3 never sees the source, so "the same" would mean nothing to it
+def read_change(text: str) -> tuple[str, str]:
+    """What is new, and what it replaces if the user says so. Cosmos3 never sees the source, so it gets only the new."""
+    change = THE_SAME.sub("", text)
+    return (named[1], named[2]) if (named := INSTEAD.fullmatch(change)) else (change, "")
+
+
+def replace_in_prose(document: dict[str, Any], old: str, new: str) -> dict[str, Any]:
+    # The longer goes first, so that with "dark red" for "red", a "dark red" that already stands is left alone.
+    either = whole_words(*sorted([old, new], key=len, reverse=True))
+
+    def replace(value: Any, keys: tuple[str, ...]) -> Any:
+        if not is_prose(value, keys):
+            return value
+        return either.sub(lambda found: found[0] if found[0].lower() == new.lower() else new, value)
+
+    return map_values(document, replace)
+
+
+def revise(writer: Writer, text: str, source: dict[str, Any]) -> dict[str, Any]:
+    change, named = read_change(text)
     key = next((key for key in CAPTIONS.values() if isinstance(source.get(key), str)), "revision")
-    old = find_replaced(writer, change, str(source.get(key, "")))
+    old = named or find_replaced(writer, change, str(source.get(key, "")))
     edit = SWAP.format(old, change) if old else ADD.format(change)
 
     def ask(value: Any, keys: tuple[str, ...]) -> Any:
-        if not isinstance(value, str) or not value.strip() or NOT_PROSE.intersection(keys):
+        if not is_prose(value, keys):
             return value
         question, keep = edit + " ".join(value.split()), words_in(value) - words_in(old)
         return Leaf(question, GROWTH, sentences=None, examples=EDIT_EXAMPLES, original=value, keep=keep)
 
     revised = writer.fill(map_values(source, ask))
-    if revised == source:
-        log.warning("the model changed no leaf, so only your own words were added: try a larger model")
+    if named:
+        revised = replace_in_prose(revised, named, change)  # wherever the model missed it
     if not mentions(caption := str(revised.get(key, "")), change):
+        if revised == source or caption == source.get(key):
+            log.warning(
+                "the model did not revise the caption, so your words were added to it and may contradict it: "
+                'name what they replace ("night instead of sunset"), or use a larger model'
+            )
         revised[key] = f"{caption} Note: {change}".strip()
     return revised
