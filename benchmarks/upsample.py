@@ -104,6 +104,10 @@ def main() -> None:
             f"{job}: {len(answers)} leaves, {len(everything[0])} tokens; repetition {repetition(answers):.1%} "
             f"within a leaf, {repetition(everything):.1%} within the prompt"
         )
+        if job == "revision":  # a model that only copies is easy to draft for, too
+            pairs = zip(rounds[-1], answers[-len(rounds[-1]) :], strict=True)
+            changed = sum(model.decode(request.source) != model.decode(answer).strip() for request, answer in pairs)
+            print(f"  the model changed {changed} of {len(rounds[-1])} leaves")
         methods: dict[str, Method] = {}
         if job != "sampled" and not options.only_batched:  # its random numbers would give another text
             stock = AutoModelForCausalLM.from_pretrained(find_folder(options.model), dtype=torch.float32)
