@@ -1,6 +1,7 @@
 """`visualgen upsample`."""
 
 import json
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -10,9 +11,11 @@ from rich.progress import MofNCompleteColumn
 from visualgen.cli.generate import check_writable, progress_bar, prompt_from
 from visualgen.cli.options import Blocklist
 
+TEXT_HELP = 'What to show or, with --from, what to change: "at night", or "night instead of sunset". Or a .txt file.'
+
 
 def upsample(
-    text: Annotated[str, typer.Argument(help="What to show or, with --from, what to change. Or a .txt file.")],
+    text: Annotated[str, typer.Argument(help=TEXT_HELP)],
     output: Annotated[Path, typer.Option("--output", "-o", help="The prompt: a .json file.")],
     source: Annotated[Path | None, typer.Option("--from", help="Revise this JSON prompt.")] = None,
     model: Annotated[
@@ -36,11 +39,14 @@ def upsample(
         raise typer.BadParameter("the output would replace the prompt that it revises: choose another file")
     check_writable(output)
     upsampler = Upsampler(DEFAULT_MODEL if model is None else model, device=device, blocklist=blocklist)
-    with progress_bar(MofNCompleteColumn()) as bar:
-        task = bar.add_task("Loading", total=None)
+    bar = progress_bar(MofNCompleteColumn())
+    task = bar.add_task("Writing leaves")
+    with ExitStack() as stack:
 
         def show(done: int, total: int) -> None:
-            bar.update(task, description="Writing leaves", completed=done, total=total)
+            if not bar.live.is_started:  # any sooner, it would hide the bars of the download and the loading
+                stack.enter_context(bar)
+            bar.update(task, completed=done, total=total)
 
         prompt = upsampler.write(
             prompt_from(text),
