@@ -4,6 +4,7 @@ from visualgen.media.compare import psnr
 from visualgen.media.sheet import sheet
 from visualgen.notebook.activations import record_attention
 from visualgen.notebook.blocks import dim_skipped, record_kept, use_small_blocks
+from visualgen.notebook.drafts import draw_accepted, draw_tree, record_drafts
 from visualgen.notebook.highlight import prompt_checker
 from visualgen.notebook.pictures import filmstrip, save_gif
 from visualgen.notebook.planning import estimate, plan
@@ -15,6 +16,8 @@ __all__ = [
     "Playground",
     "Target",
     "dim_skipped",
+    "draw_accepted",
+    "draw_tree",
     "estimate",
     "filmstrip",
     "find_repository",
@@ -22,6 +25,7 @@ __all__ = [
     "prompt_checker",
     "psnr",
     "record_attention",
+    "record_drafts",
     "record_kept",
     "run_on_ranks",
     "save_gif",

@@ -49,7 +49,7 @@ def draw_tree(tree: DraftTree) -> None:
     """The tree, with its accepted path in green, beside the mask under which the model reads it."""
     import matplotlib.pyplot as plt
 
-    _, (left, right) = plt.subplots(1, 2, figsize=(11, 3.8), width_ratios=[2, 1], layout="constrained")
+    _, (left, right) = plt.subplots(1, 2, figsize=(11, 3.8), width_ratios=[2, 1])
     labels = [word.strip().replace("$", r"\$") or "(end)" for word in tree.words]
     places = {0: (0, 0)}
     for row, path in enumerate(tree.paths):
@@ -71,7 +71,7 @@ def draw_accepted(runs: Mapping[str, Sequence[int]]) -> None:
     """For each run, how often a leaf gained 1, 2, 3... tokens in a step."""
     import matplotlib.pyplot as plt
 
-    _, axes = plt.subplots(1, len(runs), figsize=(11, 2.6), sharex=True, squeeze=False, layout="constrained")
+    _, axes = plt.subplots(1, len(runs), figsize=(11, 2.6), sharex=True, squeeze=False)
     for axis, (name, counts) in zip(axes[0], runs.items(), strict=True):
         axis.bar(*np.unique(counts, return_counts=True))
         axis.set(title=f"{name}: {np.mean(counts):.1f} a step", xlabel="tokens accepted in a step", ylabel="steps")
