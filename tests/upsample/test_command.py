@@ -11,6 +11,7 @@ import visualgen as vg
 from tests.helpers import ROOT, write_lists
 from tests.upsample.plain import tiny_network
 from visualgen.cli import app
+from visualgen.notebook import record_drafts
 
 DRIVE = ROOT / "assets/prompts/drive.json"
 SHORT = {"temporal_caption": "A café by day"}
@@ -79,6 +80,18 @@ def test_seeds_give_variants(tiny_folder):
 def test_bad_input_is_refused_before_the_model_loads(text, options, cause):
     with pytest.raises(vg.RequestError, match=cause):
         vg.Upsampler("absent").write(text, **options)
+
+
+def test_the_notebooks_record_holds_the_trees_that_were_checked(tiny_folder):
+    upsampler = vg.Upsampler(tiny_folder)
+    with record_drafts(upsampler) as passes:
+        upsampler.write("night instead of day", source={"a": "on the road, on the hill", "b": "A car by day"})
+    trees = [tree for trees in passes for tree in trees]
+    assert any(tree.paths for tree in trees) and upsampler._steps is None
+    for tree in trees:
+        assert len(tree.words) == len(tree.mask) == len(tree.packed_mask)
+        for path in [*tree.paths, tree.accepted]:
+            assert tree.mask[path[-1]].nonzero()[0].tolist() == path
 
 
 def test_the_whole_result_meets_the_users_word_lists(tiny_folder, tmp_path):

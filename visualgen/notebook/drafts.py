@@ -50,7 +50,7 @@ def draw_tree(tree: DraftTree) -> None:
     import matplotlib.pyplot as plt
 
     _, (left, right) = plt.subplots(1, 2, figsize=(11, 3.8), width_ratios=[2, 1])
-    labels = [word.strip().replace("$", r"\$") or "(end)" for word in tree.words]
+    labels = [word.strip().replace("$", r"\$") or ("(space)" if word else "(end)") for word in tree.words]
     places = {0: (0, 0)}
     for row, path in enumerate(tree.paths):
         for depth, node in enumerate(path):
