@@ -70,13 +70,15 @@ def repetition(texts: Answers) -> float:
     return 1 - sum(len(set(own)) for own in runs) / sum(map(len, runs))
 
 
-def compare(methods: dict[str, Method], rounds: Rounds, wanted: Answers, turns: int) -> None:
+def compare(
+    methods: dict[str, Method], rounds: Rounds, wanted: Answers, turns: int, clock: Callable[[], float]
+) -> None:
     seconds: dict[str, list[float]] = {name: [] for name in methods}
     notes = {}
     for name in [*methods, *[name for name in methods if "batched" in name] * (turns - 1)]:
-        start = time.perf_counter()
+        start = clock()
         answers, note = methods[name](rounds)
-        seconds[name].append(time.perf_counter() - start)
+        seconds[name].append(clock() - start)
         print(f"  ({name}: {seconds[name][-1]:.2f} s)", file=sys.stderr)
         same = sum(answer == right for answer, right in zip(answers, wanted, strict=True))
         notes[name] = f"{note}, {same} of {len(wanted)} leaves the same"
@@ -94,6 +96,7 @@ def main() -> None:
     parser.add_argument("--from", dest="source", type=Path, default=Path("assets/prompts/drive.json"))
     parser.add_argument("--only_batched", action="store_true")
     parser.add_argument("--turns", type=int, default=3, help="of the batched runs, whose median counts")
+    parser.add_argument("--cpu_time", action="store_true", help="for one thread on a machine that has other work")
     options = parser.parse_args()
     model = LanguageModel(options.model, "cpu")
     print(f"{options.model} on {device_name('cpu')}, {torch.get_num_threads()} threads")
@@ -117,7 +120,7 @@ def main() -> None:
         for name, slots in [("alone", 1), ("batched", Decoder.slots)][options.only_batched :]:
             methods[name] = partial(ours, model, slots=slots, drafts=False)
             methods[f"{name}, drafts"] = partial(ours, model, slots=slots, drafts=True)
-        compare(methods, rounds, answers, options.turns)
+        compare(methods, rounds, answers, options.turns, time.process_time if options.cpu_time else time.perf_counter)
 
 
 if __name__ == "__main__":
