@@ -9,7 +9,7 @@ NOTEBOOKS := $(wildcard cookbooks/*.ipynb)
 # The models are small, so tests gain more from processes than from threads.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses auto --maxprocesses 4 --dist worksteal
 
-.PHONY: demo lab test test-slow lint notebooks gallery install $(NOTEBOOKS)
+.PHONY: demo lab test test-slow lint notebooks site gallery install $(NOTEBOOKS)
 
 demo: $(INSTALLED)
 	$(EXECUTE) cookbooks/0[123]_*.ipynb
@@ -23,8 +23,8 @@ test: $(INSTALLED)
 	$(PYTEST)
 
 test-slow: $(INSTALLED)
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[gpu,test-slow]"
-	@.ci/install-tools || echo "Tests will be skipped unless chromium, aarch64-linux-gnu-g++ and qemu-aarch64 are installed."
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[gpu,site,test-slow]"
+	@.ci/install-tools || echo "Tests will be skipped unless actionlint, chromium, aarch64-linux-gnu-g++ and qemu-aarch64 are installed."
 	$(PYTEST) -m slow
 
 lint: $(INSTALLED)
@@ -37,6 +37,16 @@ notebooks: $(NOTEBOOKS)
 
 $(NOTEBOOKS): $(INSTALLED)
 	$(EXECUTE) $@
+
+# Executes only the notebooks that are newer than their copies in outputs/notebooks.
+site: $(NOTEBOOKS:cookbooks/%=outputs/notebooks/%) $(INSTALLED)
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[site]"
+	rm -rf outputs/site outputs/doctrees
+	$(BIN)/sphinx-build --quiet --fail-on-warning --conf-dir site --doctree-dir outputs/doctrees . outputs/site
+	@echo "Open outputs/site/index.html."
+
+outputs/notebooks/%.ipynb: cookbooks/%.ipynb | $(INSTALLED)
+	$(EXECUTE) $<
 
 # The pictures in the README and the docs. The screenshot needs what `make test-slow` installs.
 gallery: demo

@@ -1,37 +1,80 @@
-"""The package as users install it: from a wheel built from the sdist, outside the checkout."""
+"""The package as users install it, with pip and outside the checkout. Only its libraries are not installed anew."""
 
 import json
 import os
 import shutil
 import subprocess
 import sys
+import sysconfig
+import venv
 
 import pytest
+from PIL import Image
 
 from tests.helpers import INT8, ROOT
+from visualgen.media.video import decode_video
 
 pytestmark = pytest.mark.slow
+NO_COMPILER = {"CC": "absent-cc", "CXX": "absent-c++"}
 
 
-@pytest.mark.parametrize("compiler", [True, False], ids=["with a compiler", "without"])
-def test_an_installed_wheel_generates(tmp_path, compiler):
-    source = shutil.copytree(
-        ROOT, tmp_path / "source", ignore=shutil.ignore_patterns(".*", "*.so", "*.egg-info", "build", "outputs")
-    )
-    environment = os.environ | ({} if compiler else {"CC": "absent-cc", "CXX": "absent-c++"})
-    subprocess.run(
-        [sys.executable, "-m", "build", "--outdir", tmp_path, source], env=environment, check=True, capture_output=True
-    )
-    shutil.unpack_archive(next(tmp_path.glob("*.whl")), tmp_path / "site", "zip")
-    # -S keeps the editable install's import hook out, so the libraries are put on the path by hand.
-    path = [str(tmp_path / "site"), *(entry for entry in sys.path if entry.endswith("site-packages"))]
-    command = ["generate", "a red car", "-o", "car.mp4", "--receipt", "r.json", "--visual_gen_args", INT8]
-    subprocess.run(
-        [sys.executable, "-S", "-m", "visualgen", *command],
-        cwd=tmp_path,
-        env=os.environ | {"PYTHONPATH": os.pathsep.join(path)},
-        check=True,
-    )
-    receipt = json.loads((tmp_path / "r.json").read_text())
-    assert receipt["kernels"]["attention"].startswith("int8-cpu" if compiler else "sdpa")
-    assert any("was not built" in warning for warning in receipt["warnings"]) != compiler
+def run(*command, cwd, variables=None):
+    environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"} | (variables or {})
+    result = subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True, timeout=600)
+    assert result.returncode == 0, result.stdout[-3000:] + result.stderr[-3000:]
+    return result.stdout
+
+
+@pytest.fixture
+def source(tmp_path):
+    """What a commit of the working tree would hold."""
+    listed = run("git", "ls-files", "-z", "--cached", "--others", "--exclude-standard", cwd=ROOT).split("\0")
+    for name in (name for name in listed if (ROOT / name).is_file()):
+        (tmp_path / "source" / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(ROOT / name, tmp_path / "source" / name)
+    return tmp_path / "source"
+
+
+def wheel_from_sdist(source, variables):
+    run(sys.executable, "-m", "build", "--outdir", source.parent, cwd=source, variables=variables)
+    return next(source.parent.glob("*.whl"))
+
+
+def git_url(source, variables):
+    git = ["git", "-c", "user.name=test", "-c", "user.email=test@example.com", "-c", "commit.gpgsign=false"]
+    for command in (["init"], ["add", "."], ["commit", "--message", "All"]):
+        run(*git, *command, cwd=source)
+    return f"git+{source.as_uri()}"
+
+
+def install(requirement, folder, variables):
+    venv.create(folder, symlinks=True)
+    pip = [sys.executable, "-m", "pip", "--python", folder / "bin/python"]
+    run(*pip, "install", "--no-deps", "--no-cache-dir", requirement, cwd=folder, variables=variables)
+    # This lends it our libraries, but does not run their folder's .pth files, one of which leads to the checkout.
+    (next(folder.glob("lib/*/site-packages")) / "libraries.pth").write_text(sysconfig.get_path("purelib"))
+    return folder / "bin"
+
+
+@pytest.mark.parametrize(
+    ("package", "variables", "kernel", "files"),
+    [
+        (wheel_from_sdist, {}, "int8-cpu", ["car.png", "car.mp4"]),
+        (git_url, {}, "int8-cpu", ["car.png", "car.mp4"]),
+        (git_url, NO_COMPILER, "sdpa", ["car.mp4"]),
+    ],
+    ids=["a wheel from the sdist", "a git URL", "no compiler"],
+)
+def test_an_installed_copy_generates(source, tmp_path, package, variables, kernel, files):
+    programs = install(package(source, variables), tmp_path / "venv", variables)
+    shutil.rmtree(source)
+    found = run(programs / "python", "-c", "import visualgen; print(visualgen.__file__)", cwd=tmp_path)
+    assert found.startswith(str(tmp_path / "venv"))
+    for name in files:
+        flags = ["--seed", "0", "--receipt", "receipt.json", "--visual_gen_args", INT8]
+        run(programs / "visualgen", "generate", "a red car drives right", "-o", name, *flags, cwd=tmp_path)
+        receipt = json.loads((tmp_path / "receipt.json").read_text())
+        assert receipt["kernels"]["attention"].startswith(kernel) and not receipt["flags"]
+        assert any("was not built" in warning for warning in receipt["warnings"]) == (kernel == "sdpa")
+    assert decode_video((tmp_path / "car.mp4").read_bytes()).shape == (17, 64, 96, 3)
+    assert "car.png" not in files or Image.open(tmp_path / "car.png").size == (96, 64)

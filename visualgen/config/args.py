@@ -24,23 +24,33 @@ from visualgen.hints import quote
 
 class VisualGenArgs(Section):
     model: str = ""
-    """A folder or a Hub id. The model that is named on the command line or in the call wins."""
+    """A folder or a Hub id. Idle: the model that is named on the command line or in the call is used."""
     revision: str | None = None
-    """The Hub branch, tag or commit."""
+    """The Hub branch, tag or commit. Idle for a folder."""
     attention_config: AttentionConfig = Field(default_factory=AttentionConfig)
+    """The kernel of the denoiser's attention: dense, quantized or sparse."""
     cache_config: Annotated[TeaCacheConfig | CacheDiTConfig, Field(discriminator="cache_backend")] | None = None
+    """Reuse work between steps. It is for long schedules: four steps leave little to skip."""
     quant_config: Quantization = Field(default_factory=dict)
+    """The number format of the denoiser's linear layers. Empty follows the checkpoint."""
     vae_config: VAEConfig = Field(default_factory=VAEConfig)
+    """The number format of the VAE."""
     runtime_lora_config: RuntimeLoRAConfig | None = None
+    """A LoRA adapter, added to the weights as they load."""
     parallel_config: ParallelConfig = Field(default_factory=ParallelConfig)
+    """Split one request over several processes, called ranks. On CUDA each takes a GPU."""
     cpu_offload_config: CpuOffloadConfig = Field(default_factory=CpuOffloadConfig)
+    """Let the model's components take turns on the device."""
     torch_compile_config: TorchCompileConfig = Field(default_factory=TorchCompileConfig)
+    """Whether torch.compile is used, and how strictly."""
     cuda_graph_config: CudaGraphConfig = Field(default_factory=CudaGraphConfig)
+    """CUDA graphs, which save the cost of launching kernels."""
     compilation_config: CompilationConfig = Field(default_factory=CompilationConfig)
+    """The shapes that are made once at start-up, so that the first request is not the slow one."""
     pipeline_config: dict[str, Any] = Field(default_factory=dict)
-    """Settings of one model family; `VisualGen.pipeline_config(model)` lists them."""
+    """Settings of one model family. No family that is built has any, so every key is refused."""
     enable_layerwise_nvtx_marker: Bool = False
-    """Mark each layer for NVIDIA's profiler."""
+    """Mark each layer for torch's profiler, and on a GPU for NVIDIA's."""
 
     @classmethod
     def from_yaml(cls, path: PathLike, **overrides: Any) -> Self:

@@ -43,7 +43,7 @@ class QuantAttentionConfig(Section):
     qk_dtype: Literal["bf16", "int8", "fp8", "mxfp8", "nvfp4"] = "bf16"
     """The number format of Q and K."""
     v_dtype: Literal["fp8", "mxfp8", "nvfp4"] = "fp8"
-    """The number format of V."""
+    """The number format of V. The CPU's INT8 kernel has its own, and its own block sizes."""
     q_block_size: Count = 0
     """Queries that share a scale, in the Sage recipes; otherwise 0."""
     k_block_size: Count = 0
@@ -56,6 +56,7 @@ class QuantAttentionConfig(Section):
 
 class SkipSoftmaxAttentionConfig(Section):
     algorithm: Literal["skip_softmax"] = "skip_softmax"
+    """Drop a tile of keys when all its scores are far below the best so far."""
     threshold_scale_factor: Number | None = None
     """Divided by the key count, the weight below which a tile is dropped. It beats target_sparsity."""
     target_sparsity: Share | None = None
@@ -66,12 +67,14 @@ class SkipSoftmaxAttentionConfig(Section):
 
 class VideoSparseAttentionConfig(Section):
     algorithm: Literal["vsa"] = "vsa"
+    """Attend to the best cubes of the token grid. It is meant for a checkpoint that was trained with it."""
     vsa_sparsity: Share = 0.9
     """The share of 4x4x4 cubes that the fine stage drops."""
 
 
 class SolAttentionConfig(Section):
     algorithm: Literal["sol_attn"] = "sol_attn"
+    """Compute the heavy blocks of keys exactly, and let each other block's mean stand in for it."""
     tau: Number = 1.0
     """A block is computed exactly if it scores this many standard deviations above the mean."""
     thresh_type: Literal["diag", "exact"] = "diag"
@@ -89,7 +92,9 @@ class AttentionConfig(Section):
     backend: Literal["VANILLA", "TRTLLM", "CUDNN", "FLASHINFER", "CUTEDSL", "FA4"] = "VANILLA"
     """Selects the table of recipes. Dense attention is torch's SDPA under every name."""
     quant_attention_config: QuantAttentionConfig | None = None
+    """Round Q, K and V by one of the backend's recipes."""
     sparse_attention_config: Annotated[Sparse, Field(discriminator="algorithm")] | None = None
+    """Leave out blocks of attention that weigh little. It needs the backend TRTLLM or CUTEDSL."""
 
     @model_validator(mode="after")
     def _check_recipe(self) -> Self:

@@ -66,11 +66,11 @@ class ParallelConfig(Section):
 
 class CpuOffloadConfig(Section):
     enable: Bool = False
-    """Keep only the running stage's weights on the GPU."""
+    """Keep only the running stage's weights on the GPU. On a CPU, the others wait in temporary files."""
     stages: list[str | list[str]] | None = None
-    """The components that move, alone or in groups; null takes the model's default."""
+    """The components that move, alone or in groups; null takes the text towers and the denoisers."""
     pin_memory: Bool = True
-    """Hold them in page-locked memory, which copies faster."""
+    """Hold them in page-locked memory, which copies faster. Idle on a CPU."""
 
     @model_validator(mode="after")
     def _check_stages(self) -> Self:
@@ -86,12 +86,12 @@ class TorchCompileConfig(Section):
     enable_fullgraph: Bool = False
     """Fail on a graph break."""
     enable_autotune: Bool = True
-    """TensorRT-LLM's own kernel tuner."""
+    """Idle: it is for TensorRT-LLM's own kernels."""
 
 
 class CudaGraphConfig(Section):
     enable: Bool = False
-    """Capture and replay each transformer call."""
+    """Capture and replay each transformer call. Idle on a CPU."""
 
 
 class CompilationConfig(Section):

@@ -43,20 +43,29 @@ class QuantConfig(Section):
     """The typed form, which TensorRT-LLM shares with its language models."""
 
     quant_algo: QuantAlgo | None = None
-    """The number format of weights and activations."""
+    """The number format of weights and activations. W8A16 leaves the activations as they are."""
     exclude_modules: list[str] | None = None
     """Patterns of the modules to leave as they are."""
     group_size: Int | None = 128
-    """Weights that share a scale, in the grouped formats."""
+    """Weights that share a scale. Each format has its own size, so this can only confirm it."""
     has_zero_point: Bool = False
+    """An offset for each group, for language models. Any value but the default is refused."""
     pre_quant_scale: Bool = False
+    """AWQ's scale on the activations, for language models. Any value but the default is refused."""
     smoothquant_val: Number = 0.5
+    """SmoothQuant's strength, for language models. Any value but the default is refused."""
     clamp_val: list[Number] | None = None
+    """Bounds on the activations, for language models. Any value but the default is refused."""
     use_meta_recipe: Bool = False
+    """Meta's FP8 recipe, for language models. Any value but the default is refused."""
     kv_cache_quant_algo: QuantAlgo | None = None
+    """The KV cache's format, for language models. Any value but the default is refused."""
     mamba_ssm_cache_dtype: str | None = None
+    """The dtype of Mamba's state, for language models. Any value but the default is refused."""
     mamba_ssm_stochastic_rounding: Bool = False
+    """Random rounding of that state, for language models. Any value but the default is refused."""
     mamba_ssm_philox_rounds: Size = 10
+    """Rounds of its random generator, for language models. Any value but the default is refused."""
 
 
 # As upstream, a mapping is kept as it is (ModelOpt's form), and only a QuantConfig object is typed.
@@ -65,7 +74,7 @@ Quantization = Annotated[dict[str, Any] | QuantConfig, Field(union_mode="left_to
 
 class VAEConfig(Section):
     quant_conv_config: Quantization | None = None
-    """The number format of the VAE's convolutions; null follows the checkpoint."""
+    """As quant_config, for the convolutions of Wan's VAE, which Cosmos3 uses too. Only NVFP4, and emulated."""
 
 
 class RuntimeLoRAConfig(Section):
@@ -78,7 +87,7 @@ class RuntimeLoRAConfig(Section):
     strict: Bool = True
     """Fail if any tensor fits no module."""
     fuse_qkv: Bool = True
-    """Write separate Q, K and V adapters into a fused projection."""
+    """Idle: no projection is fused here, so Q, K and V each take their own adapter."""
     strip_prefixes: list[str] = []
     """More prefixes to drop from the adapter's names."""
     key_map: dict[str, str] = {}
