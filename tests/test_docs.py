@@ -81,7 +81,7 @@ def problems(page):
     yield from link_problems(page)
     yield from name_problems("\n".join(page.spans + [text for text, _ in page.blocks]))
     yield from shell.script_problems("".join(text for text, kind in page.blocks if kind in ("bash", "sh", "shell")))
-    for span in page.spans if page.path.name != "troubleshooting.md" else (s for s in page.spans if "..." not in s):
+    for span in page.spans:
         yield from span_problems(span)
     for text, language in page.blocks:
         if language in ("yaml", "yml"):
