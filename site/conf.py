@@ -15,6 +15,7 @@ exclude_patterns = [".*", "build", "outputs"]
 myst_heading_anchors = 4
 nb_execution_mode = "off"
 nb_merge_streams = True
+nb_render_markdown_format = "myst"  # the default has no tables
 smartquotes = False  # they would turn --flag into a dash
 highlight_language = "text"
 

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import sysconfig
 import venv
+from pathlib import Path
 
 import pytest
 from PIL import Image
@@ -56,6 +57,10 @@ def install(requirement, folder, variables):
     return folder / "bin"
 
 
+def files_in(package):
+    return {path.relative_to(package) for path in package.rglob("*.*") if "csrc" not in path.parts}
+
+
 @pytest.mark.parametrize(
     ("package", "variables", "kernel", "files"),
     [
@@ -66,10 +71,11 @@ def install(requirement, folder, variables):
     ids=["a wheel from the sdist", "a git URL", "no compiler"],
 )
 def test_an_installed_copy_generates(source, tmp_path, package, variables, kernel, files):
+    wanted = files_in(source / "visualgen")
     programs = install(package(source, variables), tmp_path / "venv", variables)
     shutil.rmtree(source)
-    found = run(programs / "python", "-c", "import visualgen; print(visualgen.__file__)", cwd=tmp_path)
-    assert found.startswith(str(tmp_path / "venv"))
+    found = run(programs / "python", "-c", "import visualgen; print(visualgen.__path__[0])", cwd=tmp_path).strip()
+    assert found.startswith(str(tmp_path / "venv")) and wanted - files_in(Path(found)) == set()
     for name in files:
         flags = ["--seed", "0", "--receipt", "receipt.json", "--visual_gen_args", INT8]
         run(programs / "visualgen", "generate", "a red car drives right", "-o", name, *flags, cwd=tmp_path)
