@@ -45,7 +45,8 @@ site: $(NOTEBOOKS:cookbooks/%=outputs/notebooks/%) $(INSTALLED)
 	$(BIN)/sphinx-build --quiet --fail-on-warning --conf-dir site --doctree-dir outputs/doctrees . outputs/site
 	@echo "Open outputs/site/index.html."
 
-outputs/notebooks/%.ipynb: cookbooks/%.ipynb | $(INSTALLED)
+# By its full path, since the short one is a phony target and so never up to date.
+outputs/notebooks/%.ipynb: $(CURDIR)/cookbooks/%.ipynb | $(INSTALLED)
 	$(EXECUTE) $<
 
 # The pictures in the README and the docs. The screenshot needs what `make test-slow` installs.

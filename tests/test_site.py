@@ -46,14 +46,14 @@ def test_every_page_is_built_with_its_outputs_and_is_one_click_away(tmp_path):
             assert link.scheme or ((site / name).parent / unquote(link.path)).exists(), (name, link.path)
 
 
-@pytest.mark.parametrize("link", ["[a](docs/absent.md)", "[a](docs/a.md#absent)", "![a](absent.png)"])
-def test_a_broken_link_fails_the_build(tmp_path, link):
+def test_a_broken_link_fails_the_build(tmp_path):
+    broken = "[a page](docs/absent.md), [a heading](docs/a.md#absent), ![a picture](absent.png)"
     for name in ("docs/a.md", "cookbooks/README.md", "cookbooks/b.md"):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_text("# A page\n")
-    (tmp_path / "README.md").write_text(f"# Front\n\n[a](docs/a.md#a-page), [a folder](docs) and {link}\n")
+    (tmp_path / "README.md").write_text(f"# Front\n\n[a](docs/a.md#a-page), [a folder](docs) and {broken}\n")
     result = build(tmp_path, tmp_path / "outputs/site", "--define", "include_patterns=**")
-    assert result.returncode and result.stderr.count("WARNING") == 1 and "absent" in result.stderr, result.stderr
+    assert result.returncode and ["absent" in line for line in result.stderr.splitlines()] == [True] * 3, result.stderr
     assert "github.com/owner/visualgen/tree/HEAD/docs" in (tmp_path / "outputs/site/README.html").read_text()
 
 
