@@ -11,7 +11,7 @@ Polynomial = Annotated[list[Number], Field(min_length=1)]
 
 class TeaCacheConfig(Section):
     cache_backend: Literal["teacache"] = "teacache"
-    """Skip whole steps, and repeat the last one's residual."""
+    """Skip whole steps, and extrapolate their output from the last two that were computed."""
     teacache_thresh: Annotated[Number, Field(gt=0)] = 0.2
     """Steps are skipped until their estimated change adds up to this."""
     use_ret_steps: Bool = False
