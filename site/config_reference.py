@@ -21,7 +21,7 @@ Every key of a `--visual_gen_args` file. [Config](config.md) has the rules betwe
 
 **Every run was on a CPU. No key has run on a GPU, on published weights or against a live `trtllm-serve`.** The Triton
 kernels that attention takes on a GPU have been compiled and interpreted only, and FP8 and FP4 arithmetic has been
-emulated. The last column of each table links to the test that runs the key:
+emulated. The last column of each table says where, and links to the test:
 
 | Run on | Means |
 |---|---|
@@ -29,7 +29,7 @@ emulated. The last column of each table links to the test that runs the key:
 | Random weights | It made pictures with a small checkpoint of random weights, in a published layout |
 | Tensors | It ran in attention alone, on made-up tensors |
 | A stand-in | It ran against an imitation of the Hub or of a CUDA graph |
-| Not run | It is read and checked, but no test makes a picture with any value but its default |
+| Not run | It is read and checked, but no picture has been made with any value but its default |
 """
 
 NOT_RUN = "Not run"
@@ -66,11 +66,16 @@ RUNS = {
 RUNS |= dict.fromkeys(
     [
         "cache_config.cache_dit.Fn_compute_blocks",
-        "cache_config.cache_dit.enable_separate_cfg",
         "cache_config.cache_dit.taylorseer_order",
         "cache_config.cache_dit.force_refresh_step_policy",
         "quant_config.config_groups",
         "quant_config.group_size",
+    ],
+    "Pocket, with no test",
+)
+RUNS |= dict.fromkeys(
+    [
+        "cache_config.cache_dit.enable_separate_cfg",
         *(f"quant_config.{key}" for key in QuantConfig.model_fields if key not in READ),
         "runtime_lora_config.fuse_qkv",
         "cpu_offload_config.pin_memory",
