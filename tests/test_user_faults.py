@@ -1,4 +1,4 @@
-"""Faults that users have reported in other diffusion servers, with their inputs. The rest are tested by their topics."""
+"""Faults that users report in other diffusion servers, with their inputs. Others are tested under their topics."""
 
 import re
 import shutil
