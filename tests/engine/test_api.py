@@ -134,6 +134,12 @@ def test_running_out_of_memory_is_named(student, monkeypatch):
         student.generate("a car", STILL)
 
 
+def test_running_out_of_memory_in_a_preview_is_named(student, monkeypatch):
+    monkeypatch.setattr(student._runner.pipeline.vae, "decode", lambda *_: torch.empty(2**60, dtype=torch.uint8))
+    with pytest.raises(vg.GenerationError, match="out of memory"):
+        student.generate("a car", STILL, on_step=lambda step: step.preview())
+
+
 def test_int8_really_runs_and_stays_close(student):
     with vg.VisualGen("pocket-4step", INT8) as engine:
         fast, dense = (each.generate("the car moves right", CLIP) for each in (engine, student))

@@ -35,6 +35,13 @@ class Stopped(VisualGenError):
     """The caller's `on_step` raised, so every rank stops after this step. On rank 0, that error is the cause."""
 
 
+def name_shortage(error: BaseException) -> BaseException:
+    """torch reports a lack of memory in three ways."""
+    if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate" in str(error):
+        return OutOfMemoryError(f"out of memory: try a smaller size or fewer frames ({error})")
+    return error
+
+
 def choose_device(wanted: str | None) -> str:
     if wanted == "cuda" and not torch.cuda.is_available():
         raise ConfigError(f"the device is cuda, but torch {torch.__version__} finds no GPU")
@@ -137,9 +144,7 @@ class Runner(Maker):
         except Exception as error:
             if self.mesh.control:
                 raise WorkerLostError(f"rank {self.mesh.rank} failed, or lost another: {error}") from error
-            if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate" in str(error):
-                raise OutOfMemoryError(f"out of memory: try a smaller size or fewer frames ({error})") from None
-            raise
+            raise name_shortage(error) from error.__cause__
 
     def follow(self) -> None:
         """Until rank 0 closes."""
@@ -183,7 +188,7 @@ class Runner(Maker):
         try:
             frames = self.generate(plan, receipt, on_step)
         except Stopped as stopped:
-            raise stopped.__cause__ or stopped from None
+            raise name_shortage(stopped.__cause__ or stopped) from None  # a preview takes memory too
         watch.lap("generation")
         receipt["runtime"]["bytes_sent"] = dict(self.mesh.sent) if self.checkpoint.is_cosmos3 else None
         if networks:
