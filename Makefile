@@ -1,15 +1,16 @@
 # Every target first builds .venv if it is missing or out of date.
 PYTHON ?= python3
-BIN := $(CURDIR)/.venv/bin
-export PATH := $(BIN):$(PATH)
+BIN := .venv/bin
+export PATH := $(CURDIR)/$(BIN):$(PATH)
 
 INSTALLED := .venv/installed
 EXECUTE := $(BIN)/jupyter nbconvert --execute --to notebook --output-dir outputs/notebooks
 NOTEBOOKS := $(wildcard cookbooks/*.ipynb)
+RUNS := $(NOTEBOOKS:cookbooks/%.ipynb=run-%)
 # The models are small, so tests gain more from processes than from threads.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses auto --maxprocesses 4 --dist worksteal
 
-.PHONY: demo lab test test-slow lint notebooks site gallery install $(NOTEBOOKS)
+.PHONY: demo lab test test-slow lint notebooks site gallery install $(RUNS)
 
 demo: $(INSTALLED)
 	$(EXECUTE) cookbooks/0[123]_*.ipynb
@@ -33,10 +34,10 @@ lint: $(INSTALLED)
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
-notebooks: $(NOTEBOOKS)
+notebooks: $(RUNS)
 
-$(NOTEBOOKS): $(INSTALLED)
-	$(EXECUTE) $@
+$(RUNS): run-%: cookbooks/%.ipynb $(INSTALLED)
+	$(EXECUTE) $<
 
 # Executes only the notebooks that are newer than their copies in outputs/notebooks.
 site: $(NOTEBOOKS:cookbooks/%=outputs/notebooks/%) $(INSTALLED)
@@ -45,8 +46,7 @@ site: $(NOTEBOOKS:cookbooks/%=outputs/notebooks/%) $(INSTALLED)
 	$(BIN)/sphinx-build --quiet --fail-on-warning --conf-dir site --doctree-dir outputs/doctrees . outputs/site
 	@echo "Open outputs/site/index.html."
 
-# By its full path, since the short one is a phony target and so never up to date.
-outputs/notebooks/%.ipynb: $(CURDIR)/cookbooks/%.ipynb | $(INSTALLED)
+outputs/notebooks/%.ipynb: cookbooks/%.ipynb | $(INSTALLED)
 	$(EXECUTE) $<
 
 # The pictures in the README and the docs. The screenshot needs what `make test-slow` installs.

@@ -20,7 +20,7 @@ SOURCES = sorted((ROOT / "visualgen").rglob("*.py"))
 OUR_PATH = (
     r"(?<![\w/.-])(?:\.\./)*(?:\.ci|\.github|assets|benchmarks|configs|cookbooks|docs|site|tests|visualgen)/[\w./*-]*"
 )
-OTHERS_FLAGS = {"max_restarts", "nproc_per_node", "nnodes", "node_rank", "rdzv_endpoint"}  # torchrun's
+OTHERS_FLAGS = {"nproc_per_node", "nnodes", "node_rank", "rdzv_endpoint"}  # torchrun's
 
 
 @cache

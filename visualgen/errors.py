@@ -37,5 +37,9 @@ class WorkerLostError(GenerationError):
     """A process that holds the model died, or met an error after which every later call would fail too."""
 
 
+class RanksOutOfMemoryError(OutOfMemoryError, WorkerLostError):
+    """One of several ranks ran out in mid-step, so all must start again."""
+
+
 class ServerError(VisualGenError, RuntimeError):
     """A server could not be started or reached."""

@@ -2,6 +2,7 @@
 
 import importlib.util
 import math
+from dataclasses import replace
 from statistics import median
 
 import pytest
@@ -64,6 +65,18 @@ def test_a_faulty_kernel_stops_start_up_with_the_figures(monkeypatch, fault):
     monkeypatch.setattr(int8, "int8_attention", lambda *tensors, smooth_k: FAULTS[fault](*tensors))
     with pytest.raises(vg.ConfigError, match=r"self-test .4 heads and 2 KV.* cosine .* L1 .* limit is 8%"):
         vg.VisualGen("pocket-4step", INT8)
+
+
+@pytest.mark.parametrize("algorithm", ["vsa", "sol_attn", "skip_softmax"])
+def test_the_self_test_covers_each_sparse_variant(algorithm):
+    assert self_test(select.on_cpu(SAMPLES[0], 64), Heads(64, 2, 1), "cpu", torch.float32, algorithm).relative_l1 < 0.04
+
+
+def test_a_kernel_that_drops_sols_bias_is_caught():
+    kernel = select.Kernel("faulty", dense_attention, SAMPLES[0])
+    kernel = replace(kernel, in_blocks=lambda *x, blocks: dense_attention(*x, blocks=replace(blocks, tail_bias=None)))
+    with pytest.raises(vg.ConfigError, match="self-test"):
+        self_test(kernel, Heads(64, 2, 1), "cpu", torch.float32, "sol_attn")
 
 
 @pytest.mark.parametrize(("config", "emulate", "name"), [(NVFP4, False, "nvfp4-fp8"), (INT8, True, "int8-fp8")])

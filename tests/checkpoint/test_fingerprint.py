@@ -1,9 +1,13 @@
+import shutil
+
 import numpy as np
 from safetensors.numpy import save_file
 
-from tests.helpers import copy_model
+from tests.helpers import ROOT, copy_model
 from visualgen.checkpoint.fingerprint import fingerprint
 from visualgen.checkpoint.locate import locate
+from visualgen.guardrail.policy import make_policy
+from visualgen.request.service import open_service
 
 
 def test_a_copy_is_the_same_model_and_one_changed_tensor_is_another(tmp_path):
@@ -14,3 +18,13 @@ def test_a_copy_is_the_same_model_and_one_changed_tensor_is_another(tmp_path):
         save_file(tensors | changed, folder / "transformer/shard.safetensors")
         seen.add(fingerprint(locate(folder)))
     assert len(seen) == 3
+
+
+def test_a_lora_and_its_scale_make_another_model_wherever_it_lies(tmp_path):
+    def with_lora(**keys):
+        config = {"runtime_lora_config": keys} if keys else None
+        return open_service("pocket", config, None, make_policy("off", None, False)).fingerprint()
+
+    fog, copy = str(ROOT / "assets/lora"), str(shutil.copy(ROOT / "assets/lora/fog.safetensors", tmp_path))
+    assert with_lora(path=fog) == with_lora(path=copy, scale=1)
+    assert len({with_lora(), with_lora(path=fog), with_lora(path=fog, scale=0.5)}) == 3

@@ -135,7 +135,9 @@ def test_running_out_of_memory_is_named(student, monkeypatch):
 
 
 def test_running_out_of_memory_in_a_preview_is_named(student, monkeypatch):
-    monkeypatch.setattr(student._runner.pipeline.vae, "decode", lambda *_: torch.empty(2**60, dtype=torch.uint8))
+    monkeypatch.setattr(
+        student._runner.pipeline.autoencoder, "decode", lambda *_: torch.empty(2**60, dtype=torch.uint8)
+    )
     with pytest.raises(vg.GenerationError, match="out of memory"):
         student.generate("a car", STILL, on_step=lambda step: step.preview())
 

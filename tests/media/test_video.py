@@ -4,7 +4,8 @@ import av
 import numpy as np
 import pytest
 
-from visualgen.media.video import decode_video, encode_mp4
+from visualgen.client.results import Clip
+from visualgen.media.video import decode_video, encode_avi, encode_mp4
 
 BARS = np.array([(200, 30, 30), (30, 200, 30), (30, 30, 200), (240, 240, 240), (10, 10, 10), (128, 128, 128)], np.uint8)
 FRAME = np.broadcast_to(BARS.repeat(16, 0), (64, 96, 3))
@@ -37,3 +38,9 @@ def test_the_same_frames_give_the_same_file():
         rng.random((100, rng.integers(1, 150)))  # leaves other bytes in the memory that the encoder gets next
         files.add(encode_mp4(frames, 12))
     assert len(files) == 1
+
+
+def test_a_converted_clip_keeps_the_files_own_rate(tmp_path):
+    clip = Clip(encode_avi(np.zeros((5, 16, 16, 3), np.uint8), 12), "avi", {"request": {}})
+    with av.open(str(clip.save(tmp_path / "a.mp4"))) as container:
+        assert container.streams.video[0].average_rate == 12

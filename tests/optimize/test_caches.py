@@ -87,6 +87,15 @@ def test_coefficients_are_the_users_or_published_or_asked_for(family):
     assert two.receipt["skipped"]["steps"]["prompt"] == [2, 3]  # the low-noise expert takes over at step 4
 
 
+@pytest.mark.parametrize(("retained", "width"), [(False, 64), (True, 6 * 64)])
+def test_wans_ret_steps_watch_the_time_projection(family, monkeypatch, retained, width):
+    seen = set()
+    monkeypatch.setattr("visualgen.optimize.teacache.relative_change", lambda now, _: seen.add(now.shape[-1]) or 0)
+    clip = vg.VisualGenParams(width=32, height=32, num_frames=1, num_inference_steps=7, max_sequence_length=8)
+    run(TEA | {"use_ret_steps": retained}, family("Wan2.1-T2V-1.3B"), clip)
+    assert seen == {width}
+
+
 @pytest.mark.parametrize("taylor", [False, True])
 def test_cache_dit_equals_the_packages_own_wrapper(family, taylor):
     keys = {

@@ -39,6 +39,15 @@ def test_offload_keeps_one_stage_resident_and_changes_nothing(weights):
     assert seen == [[], ["reasoner"], ["vae"], *[["generator"]] * 4]
 
 
+def test_a_single_stage_leaves_when_it_is_done():
+    with vg.VisualGen(
+        "pocket-4step", QUICK | {"cpu_offload_config": {"enable": True, "stages": ["reasoner"]}}
+    ) as engine:
+        weight, seen = engine._runner.pipeline.transformer.reasoner[0].mlp.up_proj.weight, []
+        engine.generate("a car", STILL, on_step=lambda step: seen.append(in_a_file(weight)))
+    assert seen == [True] * 4
+
+
 def test_an_unknown_stage_is_refused():
     with pytest.raises(vg.ConfigError, match=r"no 'genrator'.*did you mean 'generator'"):
         vg.VisualGen("pocket", {"cpu_offload_config": {"enable": True, "stages": ["genrator"]}})
@@ -111,4 +120,8 @@ def test_blocks_compile_whole_and_once(family, model):
                 got = compiled.generate(prompt, params)
             pair = [each.image if each.video is None else each.video for each in (got, eager.generate(prompt, params))]
             assert psnr(*pair) > 35 if model == "pocket-4step" else levels_apart(*pair) <= 1
-    assert got.receipt["runtime"]["compiled"]
+        compiled.generate("a car", params.model_copy(update={"width": 64}))
+        again = compiled.generate(prompt, params)
+    assert got.receipt["runtime"]["compiled"] and torch.equal(
+        pair[0], again.image if again.video is None else again.video
+    )

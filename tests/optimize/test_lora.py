@@ -107,6 +107,16 @@ def test_wans_own_names_and_its_two_transformers(family, tmp_path):
     assert [sum(w.ndim == 2 and bool(w.mean() > 0.9) for w in blocks[n].parameters()) for n in (0, 3)] == [0, 4]
 
 
+def test_each_expert_takes_its_own_keys_in_kohyas_spelling(family, tmp_path):
+    tensors = {}
+    for component, size in (("transformer", 1.0), ("transformer_2", 5.0)):
+        stem = f"{component}.blocks_0_self_attn_q"
+        tensors |= {f"{stem}.lora_up.weight": torch.full((64, 1), size), f"{stem}.lora_down.weight": torch.ones(1, 64)}
+    save_file(tensors, tmp_path / "a.safetensors")
+    blocks = load(tmp_path, family("Wan2.2-T2V-A14B"), target_components=["transformer_2"])._runner.pipeline.blocks
+    assert [round(float(blocks[n].attn1.inner.to_q.weight.mean())) for n in (0, 3)] == [0, 5]
+
+
 def test_the_fog_adapter_makes_fog(student):
     params = vg.VisualGenParams(seed=0, extra_params=IMAGE)
     plain, foggy = (each.generate("a red car at night", params).image for each in (student, load(ROOT / "assets/lora")))

@@ -119,12 +119,29 @@ def test_ignore_takes_ancestors_wildcards_and_regexes():
             vg.VisualGen("pocket-4step", {"quant_config": {"quant_algo": "FP8", **keys}})
 
 
+def test_a_pattern_that_matches_nothing_is_named():
+    config = {"quant_algo": "W8A16", "ignore": ["down_proj", "layers.0"]}
+    with vg.VisualGen("pocket-4step", QUICK | {"quant_config": config}) as engine:
+        (warning,) = engine.generate("a car", STILL).receipt["warnings"]
+    assert "'down_proj' matches no layer" in warning
+
+
+@pytest.mark.parametrize(("keys", "message"), [({"num_bits": 4}, "has num_bits 8"), ({"symmetric": 0}, "not built")])
+def test_a_group_cannot_ask_for_another_format(keys, message):
+    group = {"weights": {"dynamic": True, "type": "float", **keys}, "input_activations": {"dynamic": True}}
+    with pytest.raises(vg.ConfigError, match=message):
+        vg.VisualGen("pocket-4step", {"quant_config": {"quant_algo": "FP8", "config_groups": {"a": group}}})
+
+
 def as_modelopt(folder, algo, **keys):
     """Written by other code than ours. Returns the weights that the stored codes stand for."""
     tensors, meant = {key: value.clone() for key, value in load_file(folder / WEIGHTS).items()}, {}
     for name in [key.removesuffix(".weight") for key, value in tensors.items() if "layers." in key and value.ndim == 2]:
         weight = tensors[f"{name}.weight"].float()
-        if algo == "FP8":
+        own = algo if algo != "MIXED_PRECISION" else "FP8" if "layers.4" in name else "NVFP4"
+        if own != algo:
+            keys.setdefault("quantized_layers", {})[f"runtime.{name}"] = {"quant_algo": own}
+        if own == "FP8":
             scale = weight.abs().max() / 448
             stored = {"weight": (codes := (weight / scale).to(torch.float8_e4m3fn)), "weight_scale": scale}
             meant[name] = codes.float() * scale
@@ -140,7 +157,7 @@ def as_modelopt(folder, algo, **keys):
                 "weight_scale_2": overall,
             }
             meant[name] = (torch.from_numpy(codes.astype(np.float32)).view_as(blocks) * steps).flatten(1)
-        stored["input_scale"] = torch.tensor(300 / (448 if algo == "FP8" else 2688))
+        stored["input_scale"] = torch.tensor(300 / (448 if own == "FP8" else 2688))
         tensors |= {f"{name}.{part}": value.contiguous() for part, value in stored.items()}
     (folder / WEIGHTS).unlink()
     save_file(tensors, folder / WEIGHTS)
@@ -150,7 +167,7 @@ def as_modelopt(folder, algo, **keys):
     return meant
 
 
-@pytest.mark.parametrize("algo", ["FP8", "NVFP4"])
+@pytest.mark.parametrize("algo", ["FP8", "NVFP4", "MIXED_PRECISION"])
 def test_a_modelopt_checkpoint_loads_as_it_is(student, tmp_path, algo):
     folder = copy_model("pocket-4step", tmp_path)
     meant = as_modelopt(folder, algo)
@@ -163,6 +180,7 @@ def test_a_modelopt_checkpoint_loads_as_it_is(student, tmp_path, algo):
     torch.testing.assert_close(layer(1e4 * x.sign()), layer(300 * x.sign()))  # the calibrated scale saturates
     for config, message in (
         ({"quant_config": {"quant_algo": "INT8"}}, f"already {algo}"),
+        ({"quant_config": {"quant_algo": "NO_QUANT"}}, f"already {algo}"),
         ({"runtime_lora_config": {"path": "a"}}, "is quantized"),
     ):
         with pytest.raises(vg.ConfigError, match=message):

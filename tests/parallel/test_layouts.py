@@ -159,10 +159,11 @@ def test_the_planner_lists_what_is_valid():
     found = [layout.keys for layout in plan_layouts(open_checkpoint("pocket-4step"), 4, shape)]
     wanted = [
         {"ring_size": 4},
-        {"attn2d_size": [2, 2]},
+        *({"attn2d_size": grid} for grid in ([1, 4], [2, 2], [4, 1])),
+        *({"ulysses_size": 2, "attn2d_size": grid} for grid in ([1, 2], [2, 1])),
         {"ulysses_size": 2, "ring_size": 2},
         {"tp_size": 2, "ring_size": 2},
     ]
-    assert len(found) == 4 and all(layout in found for layout in wanted)
+    assert len(found) == 8 and all(layout in found for layout in wanted)
     assert plan_layouts(open_checkpoint("pocket"), 2, shape)[0].keys == {"cfg_size": 2}
     assert not plan_layouts(open_checkpoint("pocket-4step"), 4, Shape(width=8, height=8, num_frames=1))

@@ -35,9 +35,18 @@ def test_the_engine_cancels_previews_and_outlives_the_timeout(student, monkeypat
             engine.generate("a robot", params, on_step=lambda step: 1 / (step.number - 2))
         with pytest.raises(vg.RequestError, match="too few to share among 2 ranks"):
             engine.generate("a car", params.model_copy(update={"width": 8, "height": 8}))
+        engine.generate("a car", params, on_step=(steps := []).append)
+        with pytest.raises(vg.RequestError, match="only while on_step has that step"):
+            steps[0].preview()
         time.sleep(6)
         got = engine.generate("a red car", params, on_step=lambda step: previews.append(step.preview()))
         assert len(ranks) == 2 and ranks_under(os.getpid()) == ranks
+        (frozen := next(rank for rank in ranks if rank.environ()["RANK"] == "1")).suspend()
+        try:
+            with pytest.raises(vg.GenerationError, match="a rank has gone"):
+                engine.generate("a car", params)
+        finally:
+            frozen.kill()
     assert levels_apart(got.image, student.generate("a red car", params).image) <= 1
     assert len(previews) == 4 and levels_apart(previews[-1], got.image) <= 1
     wait_until(lambda: not any(rank.is_running() for rank in ranks), 10)
@@ -48,6 +57,18 @@ def test_a_failure_while_loading_reaches_the_caller(tmp_path):
     (folder / "transformer/diffusion_pytorch_model.safetensors").write_bytes(b"")
     with pytest.raises(vg.CheckpointError, match="is the download complete"):
         vg.VisualGen(folder, TWO)
+
+
+def test_a_rank_that_runs_out_of_memory_fails_that_job_alone():
+    with vg.serve("pocket", config=TWO) as server:
+        client = vg.Client(server.url)
+        client.image("a car", num_inference_steps=2)
+        rank = next(rank for rank in ranks_under(os.getpid()) if rank.environ()["RANK"] == "1")
+        rank.rlimit(psutil.RLIMIT_DATA, (1, 1))
+        large, small = (client.submit("a car", num_inference_steps=2, num_frames=count) for count in (33, 1))
+        with pytest.raises(vg.GenerationError, match="out of memory"):
+            large.result(timeout=200)
+        assert len(small.result(timeout=200).frames) == 1 and server.logs.count("Ready (") == 2
 
 
 def test_a_killed_rank_is_noticed_its_jobs_complete_and_stopping_leaves_none(teacher):

@@ -1,5 +1,6 @@
 """One call for every backend and recipe."""
 
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -37,6 +38,8 @@ def attend(
         config = load_config({"attention_config": config}).attention_config
     check_inputs(q, k, v)
     kernel = select_kernel(config, q.device, max(q.shape[3], v.shape[3]), emulate)
+    if kernel.name == "sdpa" and kernel.fallback and not emulate:
+        warnings.warn(kernel.fallback, RuntimeWarning, stacklevel=2)
     options: dict[str, Any] = {"attn_mask": attn_mask, "is_causal": is_causal, "scale": scale, "return_lse": return_lse}
     if (sparse := config.sparse_attention_config) is None:
         return kernel.run(q, k, v, **options)

@@ -12,7 +12,7 @@ from torch.nn.attention import SDPBackend
 from visualgen.attention.sparse.layout import Sizes
 from visualgen.attention.sparse.method import Sparsity
 from visualgen.config import AttentionConfig
-from visualgen.config.attention import HOPPER_RECIPE, Sparse
+from visualgen.config.attention import HOPPER_RECIPE, SparseConfig
 from visualgen.errors import ConfigError
 from visualgen.kernels import int8, library
 from visualgen.kernels.arithmetic import WIDE, Arithmetic
@@ -36,7 +36,7 @@ class Kernel:
     fallback: str = ""  # how it falls short of what the config asked for
     in_blocks: Callable[..., Any] | None = None  # `run`, for sparse methods, if that takes no blocks itself
 
-    def sparsity(self, config: Sparse, dense_layers: frozenset[int] = frozenset()) -> Sparsity:
+    def sparsity(self, config: SparseConfig, dense_layers: frozenset[int] = frozenset()) -> Sparsity:
         # A GPU votes on one of its own tiles at a time, and emulation follows it.
         keys = self.how.key_tile if self.how and not self.name.startswith("int8-cpu") else 128
         queries = 64 if self.how == WIDE else 128

@@ -1,6 +1,7 @@
 """Before a kernel makes any clip, it must agree with dense attention on this device and in the model's layout."""
 
 import logging
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -18,16 +19,21 @@ log = logging.getLogger(__name__)
 QUERIES, KEYS = 333, 359
 
 
-def on_ragged_blocks(kernel: Kernel, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-    """Two pairs of blocks in every three, by the kernel and by the reference."""
+def on_ragged_blocks(kernel: Kernel, q: Tensor, k: Tensor, v: Tensor, algorithm: str) -> tuple[Tensor, Tensor]:
+    """Two pairs of blocks in every three, by the algorithm's variant of the kernel and by the reference."""
     rows, columns = cut(QUERIES, 50), cut(KEYS, 30)
     pattern = (torch.arange(len(rows))[:, None] + torch.arange(len(columns))) % 3 > 0
     blocks = Blocks(rows, columns, pattern.to(q.device).expand(*q.shape[:2], -1, -1).contiguous())
+    if algorithm == "sol_attn":
+        bias = torch.linspace(-2, 2, columns[-1], device=q.device).expand(*blocks.computed.shape[:3], -1)
+        blocks = replace(blocks, tail_bias=bias.contiguous())
+    if algorithm == "skip_softmax":
+        blocks = replace(blocks, skip_below=1e-6)
     got = (kernel.in_blocks or kernel.run)(q, k, v, blocks=blocks)
     return got, dense_attention(q.double(), k.double(), v.double(), blocks=blocks)
 
 
-def self_test(kernel: Kernel, heads: Heads, device: str, dtype: torch.dtype, sparse: bool = False) -> Error:
+def self_test(kernel: Kernel, heads: Heads, device: str, dtype: torch.dtype, sparse: str | None = None) -> Error:
     q, k, v = draw("gaussian", Shape(QUERIES, KEYS, *heads), device, dtype)
     k, v = k.contiguous(), v.contiguous()  # as the model leaves them, when it puts the prompt in front
     where = f"{heads.queries} heads and {heads.key_values} KV heads of size {heads.size}, {dtype} on {device}"
@@ -35,7 +41,7 @@ def self_test(kernel: Kernel, heads: Heads, device: str, dtype: torch.dtype, spa
         with torch.no_grad():
             error = find_error(kernel.run(q, k, v), exact_attention(q, k, v))
             if sparse and error.relative_l1 <= most_error(kernel.how):
-                error = find_error(*on_ragged_blocks(kernel, q, k, v))
+                error = find_error(*on_ragged_blocks(kernel, q, k, v, sparse))
     except Exception as cause:  # Triton's compiler has errors of its own
         raise ConfigError(f"the attention kernel {kernel.name} failed its self-test ({where}): {cause}") from cause
     if not error.relative_l1 <= most_error(kernel.how):

@@ -14,7 +14,6 @@ from visualgen.batch.manifest import MANIFEST, RETIRED, Manifest
 from visualgen.batch.overview import PAGE, SHEET, write_overview
 from visualgen.batch.rows import Row
 from visualgen.batch.servers import Model, OwnServer, Server, check_same_model
-from visualgen.checkpoint.fingerprint import fingerprint
 from visualgen.errors import RequestError, ServerError
 from visualgen.hints import printable
 from visualgen.request.receipt import Receipt
@@ -49,9 +48,7 @@ def own_server(service: Service, start: Callable[[], OwnServer]) -> Source:
         with contextlib.closing(start()) as server:
             yield [server]
 
-    return Source(
-        {"name": service.checkpoint.name, "fingerprint": fingerprint(service.checkpoint.location)}, check, running
-    )
+    return Source({"name": service.checkpoint.name, "fingerprint": service.fingerprint()}, check, running)
 
 
 def running_servers(servers: list[Server]) -> Source:

@@ -70,11 +70,10 @@ def valid_layouts(checkpoint: Checkpoint, ranks: int, shape: Shape) -> Iterator[
     divisors = [size for size in range(1, ranks + 1) if ranks % size == 0]
     for cfg, tp, ulysses in itertools.product((1, 2), divisors, divisors):
         rest, over = divmod(ranks, cfg * tp * ulysses)
-        grids = [
-            {"attn2d_size": [rows, rest // rows]} for rows in divisors if tp == 1 < rows < rest and rest % rows == 0
-        ]
-        splits: list[dict[str, Any]] = [] if over else [{"ring_size": rest}, *grids]
-        for split in splits:
+        splits: list[dict[str, Any]] = [{"ring_size": rest}]
+        splits += [{"attn2d_size": [n, rest // n]} for n in divisors if tp == 1 < rest and rest % n == 0]
+        splits += [{"tp_layout": "token_sharded"}] * (tp > 1 == ulysses == rest)
+        for split in () if over else splits:
             sizes = {"cfg_size": cfg, "tp_size": tp, "ulysses_size": ulysses, **split}
             config = ParallelConfig.model_validate(keys := {key: size for key, size in sizes.items() if size != 1})
             if not (*layout_problems(config, checkpoint), *split_problems(shape, checkpoint, config)):

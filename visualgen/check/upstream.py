@@ -1,6 +1,5 @@
 """What trtllm-serve 1.4.0rc1 would do with a config, on Cosmos3. These rules come from its source, not from runs."""
 
-import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -117,7 +116,7 @@ def judge_weights(args: VisualGenArgs, gpu: Gpu) -> Iterator[Verdict]:
 
 def judge_ranks(args: VisualGenArgs, kv_heads: int, distilled: bool) -> Iterator[Verdict]:
     parallel, backend = args.parallel_config, args.attention_config.backend
-    ulysses, attn2d = parallel.ulysses_size, math.prod(parallel.attn2d_size)
+    ulysses = parallel.ulysses_size
     needs_lse = backend not in ("FA4", "CUTEDSL") and "it needs a backend that returns the log-sum-exp, such as FA4"
     not_cutedsl = backend == "CUTEDSL" and "Cosmos3 cannot combine it with CUTEDSL"
     refusals = {
@@ -126,6 +125,8 @@ def judge_ranks(args: VisualGenArgs, kv_heads: int, distilled: bool) -> Iterator
         "ring_size": needs_lse,
         "attn2d_size": needs_lse or not_cutedsl,
         "tp_layout": parallel.tp_layout == "token_sharded" and "token_sharded is for Wan only",
+        "parallel_vae_size": parallel.ranks // parallel.cfg_size < parallel.parallel_vae_size < parallel.ranks
+        and "its ranks must lie in one CFG group, or be all of them",
     }
     for key in non_default(parallel):
         if reason := refusals.get(key):
@@ -134,7 +135,7 @@ def judge_ranks(args: VisualGenArgs, kv_heads: int, distilled: bool) -> Iterator
             yield Verdict("parallel_config.cfg_size", NEVER, "a distilled model has no negative pass to hand out")
         else:
             yield Verdict(f"parallel_config.{key}", EFFECTIVE)
-    if args.revision == "fp8" and parallel.cfg_size * parallel.tp_size * parallel.ring_size * ulysses * attn2d > 1:
+    if args.revision == "fp8" and parallel.ranks > 1:
         yield Verdict("revision", REFUSED, "the FP8 checkpoints run on one GPU only")
 
 

@@ -27,6 +27,10 @@ class Files:
     scheduler: Json
 
     @property
+    def encoders(self) -> list[str]:
+        return [name for name, kind in self.index.items() if "_encoder" in name and any(kind)]
+
+    @property
     def transformer(self) -> Json:
         return next(iter(self.denoisers.values()))
 
@@ -61,6 +65,7 @@ class Family:
     blocks: tuple[str, ...]  # its lists of blocks
     attention: str  # a block's self-attention
     time_embedding: tuple[str, ...]  # TeaCache watches the sum of their outputs
+    retained_time_embedding: tuple[str, ...] = ()  # with use_ret_steps, if its coefficients were fitted to others
     joint: bool = False  # the text takes part in self-attention, and each block returns it before the media
     # How diffusers' pipeline is called.
     guidance_argument: str = "guidance_scale"

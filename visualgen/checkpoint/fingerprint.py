@@ -5,7 +5,8 @@ import json
 from collections.abc import Iterator
 from pathlib import Path
 
-from visualgen.checkpoint.locate import SMALL_FILES, WEIGHTS, Location
+from visualgen.checkpoint.locate import SMALL_FILES, WEIGHTS, Location, adapter_files
+from visualgen.config import RuntimeLoRAConfig
 
 WHOLE = 32 << 20  # smaller files are read whole
 SAMPLE = 4096
@@ -25,6 +26,10 @@ def sample_weights(path: Path) -> Iterator[bytes]:
             yield file.read(SAMPLE)
 
 
+def sample(path: Path) -> bytes:
+    return b"".join(sample_weights(path)) if path.stat().st_size > WHOLE else path.read_bytes()
+
+
 def fingerprint(location: Location) -> str:
     """The same for a copy of the folder. For a Hub model it is the commit, which needs no weights at hand."""
     if location.commit:
@@ -33,6 +38,14 @@ def fingerprint(location: Location) -> str:
     for path in sorted({path for pattern in SMALL_FILES + WEIGHTS for path in folder.glob(pattern) if path.is_file()}):
         if not path.name.startswith("."):  # file managers leave these
             digest.update(path.relative_to(folder).as_posix().encode())
-            for piece in sample_weights(path) if path.stat().st_size > WHOLE else [path.read_bytes()]:
-                digest.update(piece)
+            digest.update(sample(path))
     return digest.hexdigest()[:32]
+
+
+def adapter_fingerprint(config: RuntimeLoRAConfig) -> str:
+    """Of a LoRA's files and how they are applied, wherever they lie."""
+    digest = hashlib.sha256(json.dumps([float(config.scale), config.target_components, config.key_map]).encode())
+    files = adapter_files(Path(config.path).expanduser())
+    for path in filter(Path.is_file, [*files, *(first.with_name("adapter_config.json") for first in files[:1])]):
+        digest.update(sample(path))
+    return digest.hexdigest()[:12]

@@ -39,13 +39,22 @@ def download(repo: str, revision: str | None, patterns: list[str]) -> Path:
         ) from error
 
 
+def is_hub_id(model: PathLike) -> bool:
+    """A folder of the same name wins."""
+    return isinstance(model, str) and bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", model)) and not Path(model).exists()
+
+
+def adapter_files(path: Path) -> list[Path]:
+    return sorted(path.glob("[!.]*.safetensors")) if path.is_dir() else [path] * path.exists()
+
+
 def locate(model: PathLike, revision: str | None = None) -> Location:
     name, folder = str(model), Path(model).expanduser().absolute()
     if isinstance(model, str) and name in BUNDLED:
         return Location(name, BUNDLED[name])
     if name and folder.is_dir():
         return Location(name, folder)
-    if isinstance(model, str) and re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name) and not folder.exists():
+    if is_hub_id(model):
         snapshot = download(name, revision, SMALL_FILES)
         return Location(name, snapshot, commit=snapshot.name)
     raise CheckpointError(

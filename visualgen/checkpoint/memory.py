@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from statistics import mean
 from typing import Any, NamedTuple
 
 from visualgen.checkpoint.families.cosmos3 import DEFAULTS
@@ -41,11 +42,18 @@ def linear_layers(c: dict[str, Any], tower: str) -> Iterator[tuple[str, int]]:
             yield f"layers.{layer}.{mlp}.{name}_proj", c["hidden_size"] * c["intermediate_size"]
 
 
+def bytes_per_weight(c: dict[str, Any], tower: str, itemsize: int, scheme: Scheme) -> float:
+    if not scheme.mixture:
+        return BYTES_PER_WEIGHT[scheme.algo]
+    # Such a checkpoint lists its layers by other names than its tensors'. The generator's are always among them.
+    plain = tower == "reasoner" and len(scheme.mixture) <= len(list(linear_layers(c, "generator")))
+    return itemsize if plain else mean(BYTES_PER_WEIGHT[algo] for algo in scheme.mixture)
+
+
 def tower_bytes(c: dict[str, Any], tower: str, itemsize: int, scheme: Scheme | None, tp_size: int) -> float:
-    width = c["hidden_size"]
+    width, narrow = c["hidden_size"], bytes_per_weight(c, tower, itemsize, scheme) if scheme else itemsize
     split = sum(
-        size * (BYTES_PER_WEIGHT[scheme.algo] if scheme and scheme.covers(name) else itemsize)
-        for name, size in linear_layers(c, tower)
+        size * (narrow if scheme and scheme.covers(name) else itemsize) for name, size in linear_layers(c, tower)
     )
     whole = 2 * c["vocab_size"] if tower == "reasoner" else 4 * (2 * c["patch_latent_dim"] + 256 + width)
     return split / tp_size + width * whole

@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 from rich.progress import MofNCompleteColumn, TimeRemainingColumn
 
-from visualgen.cli.generate import progress_bar
+from visualgen.cli.common import progress_bar, refuse_beside_url
 from visualgen.cli.options import MODEL_HELP, Blocklist, Config, Device, Emulate, Guardrails, Networks, NoReceipt
 
 
@@ -45,8 +45,8 @@ def batch(
     from visualgen.media.formats import check_format
     from visualgen.request.service import open_service
 
-    if urls and (model or config or device or emulate or blocklist or networks or no_receipt or guardrails != "on"):
-        raise typer.BadParameter("the flags that choose and set up a model are the server's: drop them, or --url")
+    if urls:
+        refuse_beside_url(model, config, device, emulate, blocklist, networks, no_receipt, guardrails != "on")
     model = model or "pocket-4step"
 
     start = partial(

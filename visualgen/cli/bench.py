@@ -1,6 +1,8 @@
 """`visualgen bench`."""
 
 import json
+import logging
+import os
 import tempfile
 from collections.abc import Iterator
 from dataclasses import asdict
@@ -9,7 +11,7 @@ from typing import Annotated, Any, Literal
 
 import typer
 
-from visualgen.cli.generate import progress_bar, prompt_from
+from visualgen.cli.common import progress_bar, prompt_from
 from visualgen.cli.options import Device, Json, NumFrames, Size, parse_size
 
 
@@ -67,6 +69,8 @@ def bench(
     if (only == "kernel" and for_ladder) or (only == "ladder" and (tokens or head_size)):
         raise typer.BadParameter(f"--only {only} leaves out the part that another flag is for")
     shape = parse_size(size) | ({"num_frames": num_frames} if num_frames else {})
+    os.environ |= {"TQDM_DISABLE": "1", "DIFFUSERS_VERBOSITY": "error"}  # stock diffusers would write over our bar
+    logging.getLogger("visualgen.guardrail").setLevel(logging.ERROR)  # no picture leaves, so it is off
     import torch
 
     from visualgen.bench.kernel import HEADS, KV_HEADS, describe_machine, measure

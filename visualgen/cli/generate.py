@@ -1,16 +1,15 @@
 """`visualgen generate`."""
 
 import json
-import os
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, cast
 
 import typer
-from rich.console import Console
-from rich.progress import BarColumn, Progress, ProgressColumn, TaskProgressColumn, TextColumn, TimeElapsedColumn
+from rich.progress import Progress
 
+from visualgen.cli.common import check_writable, progress_bar, prompt_from, refuse_beside_url
 from visualgen.cli.options import (
     MODEL_HELP,
     Blocklist,
@@ -32,23 +31,6 @@ if TYPE_CHECKING:
     from visualgen.request.receipt import Receipt
     from visualgen.request.replay import Original
     from visualgen.request.service import Service
-
-
-def prompt_from(argument: str) -> str:
-    from visualgen.request.prompts import names_a_file, read_prompt
-
-    return read_prompt(argument) if names_a_file(argument) else argument
-
-
-def progress_bar(*more: ProgressColumn) -> Progress:
-    columns = (TextColumn("{task.description}"), BarColumn(), TaskProgressColumn(), TimeElapsedColumn(), *more)
-    return Progress(*columns, console=Console(stderr=True))
-
-
-def check_writable(output: Path) -> None:
-    folder = next(parent for parent in output.absolute().parents if parent.exists())
-    if output.is_dir() or not folder.is_dir() or not os.access(folder, os.W_OK):
-        raise RequestError(f"cannot write {output}: it is a folder, or {folder} is not a writable one")
 
 
 @dataclass(frozen=True)
@@ -144,8 +126,8 @@ def generate(
     from visualgen.request.replay import read_original
     from visualgen.request.service import open_service
 
-    if url and (model or config or device or emulate or blocklist or networks or no_receipt or guardrails != "on"):
-        raise typer.BadParameter("the flags that choose and set up a model are the server's: drop them, or --url")
+    if url:
+        refuse_beside_url(model, config, device, emulate, blocklist, networks, no_receipt, guardrails != "on")
     fields: dict[str, Any] = {"seed": seed, "num_frames": num_frames, "frame_rate": fps, "num_inference_steps": steps}
     fields |= {"guidance_scale": guidance, "negative_prompt": negative} | parse_size(size)
     original, args = None, cast("ConfigLike", config)

@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal
 
 import typer
 
-from visualgen.cli.generate import check_writable, progress_bar, prompt_from
+from visualgen.cli.common import check_writable, progress_bar, prompt_from
 from visualgen.cli.options import MODEL_HELP, Blocklist, Config, Device, Guardrails, NumFrames, Size, parse_size
 
 
@@ -26,7 +26,8 @@ def measured_keys(kept: dict[str, Any], fit: str | None) -> dict[str, Any]:
     keys = dict(kept)
     for name in ("cache_config", "parallel_config", "cuda_graph_config", *["attention_config"] * (not fit)):
         if keys.pop(name, None):
-            typer.echo(f"note: {name} is left out while measuring", err=True)
+            fate = "is replaced as a whole" if name == "attention_config" else "is left out while measuring"
+            typer.echo(f"note: {name} {fate}", err=True)
     if fit == "skip_softmax":
         attention = {"backend": "TRTLLM"} | keys.get("attention_config", {})
         backend = "TRTLLM" if attention["backend"] == "VANILLA" else attention["backend"]
@@ -63,6 +64,8 @@ def tune(
     """Measure each attention recipe on your prompts, and write the fastest config within a quality budget."""
     from visualgen.config.args import changed_keys, load_config
     from visualgen.config.gpus import find_gpu
+    from visualgen.config.support import refuse_unsupported
+    from visualgen.errors import ConfigError
     from visualgen.files import write_atomically
     from visualgen.guardrail.policy import make_policy
     from visualgen.request.params import MediaRef, VisualGenParams
@@ -116,6 +119,10 @@ def tune(
     for warning in outcome.report["warnings"]:
         typer.echo(f"warning: {warning}", err=True)
 
+    try:
+        refuse_unsupported(load_config(kept | outcome.keys), service.device or "cuda")
+    except ConfigError as error:
+        typer.echo(f"warning: the winner conflicts with your other keys, so edit {output} first: {error}", err=True)
     write_atomically(output, as_yaml(kept | outcome.keys, f"From visualgen tune: {setting}. {outcome.verdict}"))
     if report_path:
         report = {"format": FORMAT, "setting": setting, "min_psnr": min_psnr, "verdict": outcome.verdict}

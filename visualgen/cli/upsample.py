@@ -8,7 +8,7 @@ from typing import Annotated, Literal
 import typer
 from rich.progress import MofNCompleteColumn
 
-from visualgen.cli.generate import check_writable, progress_bar, prompt_from
+from visualgen.cli.common import check_writable, progress_bar, prompt_from
 from visualgen.cli.options import Blocklist
 
 TEXT_HELP = 'What to show or, with --from, what to change: "at night", or "night instead of sunset". Or a .txt file.'

@@ -25,7 +25,7 @@ class Job:
     def __init__(self, transport: Transport, state: dict[str, Any], body: dict[str, Any] | None = None) -> None:
         self.id: str = state["id"]
         self._transport = transport
-        self._body = body or {"prompt": state.get("prompt", ""), "seed": state.get("seed")}
+        self._body = body or {"prompt": state.get("prompt", ""), "seed": state.get("seed"), "fps": state.get("fps")}
         self._take(state)
 
     def _take(self, state: dict[str, Any]) -> None:

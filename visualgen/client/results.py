@@ -28,9 +28,11 @@ class Result:
 
     def save(self, path: PathLike) -> Path:
         """Write the file as it came, or converted if the suffix names another format."""
-        format, request = format_of(path), self.receipt["request"]
-        rate = (request.get("frame_rate") or request.get("fps") or 24) if isinstance(self, Clip) else None
-        return write_atomically(path, self.data if format == self.format else encode(self._frames, format, rate))
+        same = (format := format_of(path)) == self.format
+        return write_atomically(path, self.data if same else encode(self._frames, format, self._frame_rate()))
+
+    def _frame_rate(self) -> float | None:
+        return None
 
     def __repr__(self) -> str:
         return f"<{self.format}, {len(self.data):,} bytes, seed {self.receipt['request']['seed']}>"
@@ -62,6 +64,12 @@ class Clip(Result):
     def frames(self) -> np.ndarray:
         """uint8 (T, H, W, 3)."""
         return self._frames
+
+    def _frame_rate(self) -> float:
+        from visualgen.media.video import read_frame_rate  # PyAV is slow to import
+
+        request, own = self.receipt["request"], self.format in CLIPS and read_frame_rate(self.data)
+        return own or request.get("frame_rate") or request.get("fps") or 24
 
     def _repr_html_(self) -> str | None:
         tag = '<video {} title="{}" controls autoplay loop muted playsinline></video>'

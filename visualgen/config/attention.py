@@ -85,7 +85,7 @@ class SolAttentionConfig(Section):
     """Attention stays dense while the timestep, from 1 down to 0, is at least this."""
 
 
-Sparse = SkipSoftmaxAttentionConfig | VideoSparseAttentionConfig | SolAttentionConfig
+SparseConfig = SkipSoftmaxAttentionConfig | VideoSparseAttentionConfig | SolAttentionConfig
 
 
 class AttentionConfig(Section):
@@ -93,7 +93,7 @@ class AttentionConfig(Section):
     """Selects the table of recipes. Dense attention is torch's SDPA under every name."""
     quant_attention_config: QuantAttentionConfig | None = None
     """Round Q, K and V by one of the backend's recipes."""
-    sparse_attention_config: Annotated[Sparse, Field(discriminator="algorithm")] | None = None
+    sparse_attention_config: Annotated[SparseConfig, Field(discriminator="algorithm")] | None = None
     """Leave out blocks of attention that weigh little. It needs the backend TRTLLM or CUTEDSL."""
 
     @model_validator(mode="after")

@@ -1,7 +1,7 @@
 """What `quant_config` and a checkpoint's own `quantization_config` come to. Every key works, or is refused by name."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from typing import Any
@@ -20,6 +20,8 @@ BYTES_PER_WEIGHT = {
     "INT8": 1.0,
 }
 GROUP_SIZES = {"FP8_BLOCK_SCALES": 128, "MXFP8": 32, "NVFP4": 16}
+MIXED = "MIXED_PRECISION"  # a checkpoint whose layers are each NVFP4, FP8 or plain
+STORED = ("FP8", "NVFP4")
 READ = ("quant_algo", "dynamic", "ignore", "exclude_modules", "config_groups", "group_size")
 POLICY = {"schema_version": 1, "type": "first_last_n", "index_space": "denoising_loop_iteration"}
 POLICY_SCOPE = {"scope": ["transformer"], "default_mode": "native"}
@@ -46,6 +48,10 @@ class Scheme:
     at_load: bool = True  # plain weights are quantized as they load; otherwise the checkpoint must hold them so
     static_inputs: bool = False  # activations take the checkpoint's calibrated scale
     policy: StepPolicy | None = None
+    mixture: tuple[str, ...] = ()  # under MIXED, the format of each quantized layer
+
+    def unmatched(self, modules: Collection[str]) -> list[str]:
+        return [pattern for pattern in self.ignore if not any(matches(pattern, module) for module in modules)]
 
     def covers(self, module: str) -> bool:
         return not any(matches(pattern, module) for pattern in self.ignore)
@@ -89,6 +95,19 @@ def read_group(keys: Mapping[str, Any]) -> tuple[Any, Any, Any]:
     return weights.get("dynamic", False), inputs.get("dynamic", False), weights.get("group_size")
 
 
+def check_group(keys: Mapping[str, Any], algo: str) -> None:
+    """A user's group may restate its format, but not ask for another."""
+    facts = {"num_bits": 4 if algo == "NVFP4" else 8, "type": "float" if "FP" in algo else "int"}
+    for group in (keys.get("config_groups") or {}).values():
+        for key in group.keys() - {"weights", "input_activations", "targets"}:
+            raise ValueError(f"config_groups: {quote(key)} is not built")
+        for key, value in (pair for part in group.keys() - {"targets"} for pair in (group[part] or {}).items()):
+            if key in facts and value != facts[key]:
+                raise ValueError(f"config_groups: {algo} has {key} {facts[key]} (got {quote(value)})")
+            if key not in (*facts, "dynamic", "group_size"):
+                raise ValueError(f"config_groups: {quote(key)} is not built")
+
+
 def read_policy(keys: Mapping[str, Any]) -> StepPolicy | None:
     if not (policy := (keys.get("runtime") or {}).get("diffusion_step_policy")):
         return None
@@ -130,7 +149,9 @@ def asked_scheme(config: Mapping[str, Any] | QuantConfig | None, where: str = "q
             if keys[key] != QuantConfig.model_fields[key].default:
                 raise ValueError(f"{key}: not built: it is for language models")
         if keys.get("quant_algo", "NO_QUANT") != "NO_QUANT":
-            return read_scheme(keys)
+            scheme = read_scheme(keys)
+            check_group(keys, scheme.algo)
+            return scheme
         if others := [key for key in keys if key in READ and key != "quant_algo" and keys[key] != 128]:
             raise ValueError(f"{others[0]}: it needs a quant_algo")
     except ValueError as error:
@@ -144,9 +165,13 @@ def stored_scheme(denoiser: Mapping[str, Any]) -> Scheme | None:
     try:
         if (method := keys.get("quant_method", "modelopt")) != "modelopt":
             raise ValueError(f"quant_method: only ModelOpt's checkpoints can be read (got {quote(method)})")
-        scheme = read_scheme(keys if keys.get("config_groups") else {"dynamic": False} | keys)
-        if scheme.algo not in ("FP8", "NVFP4"):
-            raise ValueError(f"quant_algo: only FP8 and NVFP4 checkpoints can be read (got {scheme.algo})")
+        if keys.get("quant_algo") == MIXED:
+            mixture = tuple(layer.get("quant_algo") for layer in keys.get("quantized_layers", {}).values())
+            scheme = Scheme(MIXED, static_inputs=True, policy=read_policy(keys), mixture=mixture)
+        else:
+            scheme = read_scheme(keys if keys.get("config_groups") else {"dynamic": False} | keys)
+        for algo in (algo for algo in scheme.mixture or [scheme.algo] if algo not in STORED):
+            raise ValueError(f"quant_algo: only FP8 and NVFP4 checkpoints can be read (got {algo})")
     except (ValueError, AttributeError) as error:
         raise CheckpointError(f"the model's quantization_config.{error}") from None
     return replace(scheme, at_load=False)
@@ -155,8 +180,8 @@ def stored_scheme(denoiser: Mapping[str, Any]) -> Scheme | None:
 def choose_scheme(config: Mapping[str, Any] | QuantConfig, denoiser: Mapping[str, Any]) -> Scheme | None:
     """For one denoiser, given its config.json. The user's replaces the checkpoint's, but for its step policy."""
     asked, stored = asked_scheme(config), stored_scheme(denoiser)
-    if asked and stored and asked.algo != stored.algo:
-        raise ConfigError(f"quant_config.quant_algo is {asked.algo}, but the checkpoint is already {stored.algo}")
+    if stored and (algo := dict(config).get("quant_algo")) not in (None, stored.algo):
+        raise ConfigError(f"quant_config.quant_algo is {algo}, but the checkpoint is already {stored.algo}")
     if asked and not stored and (not asked.at_load or asked.static_inputs):
         raise ConfigError("quant_config: static scales need a checkpoint that is already quantized; set dynamic: true")
     return replace(asked, policy=stored.policy) if asked and stored else asked or stored

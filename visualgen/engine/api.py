@@ -12,7 +12,8 @@ import torch
 from visualgen.checkpoint.locate import BUNDLED
 from visualgen.checkpoint.reader import FAMILIES, open_checkpoint
 from visualgen.config.args import ConfigLike
-from visualgen.engine.output import Maker, VisualGenOutput, VisualGenResult, make_output
+from visualgen.engine.maker import Maker
+from visualgen.engine.output import VisualGenOutput, VisualGenResult, make_output
 from visualgen.engine.start import start_engine
 from visualgen.errors import GenerationError, GuardrailError, RequestError
 from visualgen.files import PathLike
@@ -49,6 +50,7 @@ class VisualGen:
         policy = make_policy(guardrails, blocklist, guardrail_networks)
         self._service = open_service(model, args, device, policy, emulate)
         self._runner: Maker | None = start_engine(self._service)
+        self._gpu = torch.cuda.current_device() if torch.cuda.is_initialized() else -1  # each thread has its own
         self._lock = threading.RLock()  # the VAE keeps state while it runs
         self._background = ThreadPoolExecutor(1, "visualgen")
         self._ids = itertools.count()
@@ -146,7 +148,7 @@ class VisualGen:
         return self._runner
 
     def _run(self, request_id: int, plan: Plan, on_step: OnStep | None) -> VisualGenOutput:
-        with self._lock:
+        with self._lock, torch.cuda.device(self._gpu):
             frames, receipt = self._running().run(plan, on_step)
         for warning in receipt["warnings"]:
             log.warning("%s", warning)

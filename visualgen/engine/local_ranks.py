@@ -10,6 +10,7 @@ import tempfile
 import threading
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
@@ -17,8 +18,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from visualgen.engine.output import Maker
-from visualgen.errors import WorkerLostError
+from visualgen.engine.maker import Maker
+from visualgen.errors import RequestError, WorkerLostError
 from visualgen.models.step import OnStep, Step
 from visualgen.request.plan import Plan
 from visualgen.request.receipt import Receipt
@@ -33,6 +34,7 @@ def torchrun(ranks: int, folder: Path, module: str, stderr: int | None = None) -
     defaults = {
         "OMP_NUM_THREADS": str(max(torch.get_num_threads() // ranks, 1)),
         "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+        "PYTHONSAFEPATH": "1",  # a torch.py in the working directory must not stand in for torch
     }
     command = ["-m", "torch.distributed.run", f"--nproc-per-node={ranks}", *meeting, "-m", module]
     return subprocess.Popen(
@@ -47,6 +49,8 @@ def torchrun(ranks: int, folder: Path, module: str, stderr: int | None = None) -
 class LocalRanks(Maker):
     def __init__(self, service: Service, warm_up: bool, on_lost: Callable[[], object] | None) -> None:
         self.service, self.warm_up, self.on_lost = service, warm_up, on_lost
+        self.running = threading.Lock()
+        self.current_step: object = None
         self.start()
 
     def start(self) -> None:
@@ -70,8 +74,10 @@ class LocalRanks(Maker):
 
     def watch(self, process: "subprocess.Popen[bytes]", on_lost: Callable[[], object]) -> None:
         process.wait()
-        if self.ready:
-            on_lost()
+        with self.running:  # a request that is under way reports the cause itself
+            if self.ready and process is self.process:
+                self.scratch.cleanup()
+                on_lost()
 
     def exchange(self, *message: Any) -> Any:
         """Send the message, if there is one, and return rank 0's reply."""
@@ -84,35 +90,44 @@ class LocalRanks(Maker):
         except (EOFError, OSError):
             with suppress(subprocess.TimeoutExpired):  # the rank that failed may still be writing down why
                 self.process.wait(5)
-            left = Path(self.scratch.name, ERROR)
-            reply = pickle.loads(left.read_bytes()) if left.exists() else WorkerLostError("a rank died")
-            self.close()
+            reply = WorkerLostError("a rank died")
         except BaseException:  # after Ctrl-C nobody knows whose turn it is
             self.close()
             raise
+        if isinstance(reply, WorkerLostError):  # rank 0 may only have seen another go
+            left = Path(self.scratch.name, ERROR)
+            reply = pickle.loads(left.read_bytes()) if left.exists() else reply
+            self.close()
         if isinstance(reply, Exception):
-            if isinstance(reply, WorkerLostError):
-                self.close()
             raise reply
         return reply
 
-    def preview(self) -> Tensor:
+    def preview(self, step: object) -> Tensor:
+        if step is not self.current_step:
+            raise RequestError("on several ranks, a step's preview() works only while on_step has that step")
         return torch.from_numpy(self.exchange("preview"))
 
+    def show_step(self, on_step: OnStep, number: int, total: int, sigma: float) -> None:
+        self.current_step = step = object()
+        try:
+            on_step(Step(number, total, sigma, partial(self.preview, step)))
+        except BaseException:
+            if self.ready:
+                self.exchange("stop")
+            raise
+        finally:
+            self.current_step = None
+
     def run(self, plan: Plan, on_step: OnStep | None = None) -> tuple[Tensor, Receipt]:
-        if not self.ready or self.process.poll() is not None:
-            self.close()
-            self.start()
-        kind, *content = self.exchange("run", plan)
-        while kind == "step":
-            try:
+        with self.running:
+            if not self.ready or self.process.poll() is not None:
+                self.close()
+                self.start()
+            kind, *content = self.exchange("run", plan)
+            while kind == "step":
                 if on_step:
-                    on_step(Step(content[0], content[1], content[2], self.preview))
-            except BaseException:
-                if self.ready:
-                    self.exchange("stop")
-                raise
-            kind, *content = self.exchange("go")
+                    self.show_step(on_step, *content)
+                kind, *content = self.exchange("go")
         return torch.from_numpy(content[0]), content[1]
 
     def close(self) -> None:

@@ -2,7 +2,6 @@
 
 import asyncio
 import io
-from abc import ABC, abstractmethod
 from collections.abc import Generator
 from concurrent.futures import Future
 from dataclasses import dataclass, field
@@ -15,9 +14,7 @@ from torch import Tensor
 from visualgen.errors import GenerationError, RequestError
 from visualgen.files import PathLike, write_atomically
 from visualgen.media.formats import check_format, encode, format_of
-from visualgen.models.step import OnStep
-from visualgen.request.plan import Plan
-from visualgen.request.receipt import Receipt, Stopwatch, embedded_form
+from visualgen.request.receipt import Receipt, embedded_form
 
 T = TypeVar("T")
 
@@ -78,27 +75,6 @@ def encode_result(
     buffer = io.BytesIO()
     torch.save({"video": frames, "frame_rate": frame_rate} if frame_rate else {"image": frames[0]}, buffer)
     return buffer.getvalue()
-
-
-class Maker(ABC):
-    """Whatever runs plans: this process, or ranks that work for it."""
-
-    fingerprint: str
-
-    @abstractmethod
-    def run(self, plan: Plan, on_step: OnStep | None = None) -> tuple[Tensor, Receipt]:
-        """uint8 frames (T, H, W, 3), and their receipt."""
-
-    @abstractmethod
-    def close(self) -> None:
-        """End any other ranks."""
-
-    def make_file(self, plan: Plan, format: str, embed_receipt: bool, on_step: OnStep) -> tuple[bytes, Receipt]:
-        frames, receipt = self.run(plan, on_step)
-        watch, rate = Stopwatch(receipt), plan.frame_rate if plan.output_type == "video" else None
-        data = encode_result(frames, format, rate, receipt if embed_receipt else None)
-        watch.lap("write_file")
-        return data, receipt
 
 
 def make_output(request_id: int, frames: Tensor, receipt: Receipt) -> VisualGenOutput:

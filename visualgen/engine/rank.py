@@ -10,7 +10,7 @@ from multiprocessing.connection import Client, Connection
 from pathlib import Path
 
 from visualgen.engine.local_ranks import ERROR, ORDERS, SOCKET
-from visualgen.engine.runner import Runner
+from visualgen.engine.runner import Runner, name_shortage
 from visualgen.engine.start import start_rank
 from visualgen.errors import VisualGenError, WorkerLostError
 from visualgen.files import write_atomically
@@ -35,8 +35,8 @@ def serve(runner: Runner, pipe: Connection) -> None:
         while (order := pipe.recv()) == ("preview",):
             try:
                 pipe.send(step.preview().numpy())
-            except VisualGenError as error:
-                pipe.send(error)
+            except (VisualGenError, RuntimeError, MemoryError) as error:
+                pipe.send(name_shortage(error) or error)
         if order == ("stop",):
             raise Cancelled
 
@@ -65,7 +65,7 @@ def main(folder: Path) -> None:
         known = error if isinstance(error, VisualGenError) else WorkerLostError(f"a rank failed: {error!r}")
         if not (folder / ERROR).exists():
             write_atomically(folder / ERROR, pickle.dumps(known))
-        if known is not error:
+        if isinstance(known, WorkerLostError):
             logging.getLogger("visualgen").exception("Rank %s failed", os.environ["RANK"])
         os._exit(1)
 

@@ -11,13 +11,20 @@ from torch import Tensor
 
 from visualgen.attention.select import select_kernel
 from visualgen.attention.self_test import self_test
-from visualgen.checkpoint.fingerprint import fingerprint
 from visualgen.checkpoint.memory import estimate_memory
 from visualgen.config.args import changed_keys
 from visualgen.config.support import compiles, idle_keys, refuse_unsupported
-from visualgen.engine.output import Maker
-from visualgen.errors import CheckpointError, ConfigError, OutOfMemoryError, VisualGenError, WorkerLostError
+from visualgen.engine.maker import Maker
+from visualgen.errors import (
+    CheckpointError,
+    ConfigError,
+    OutOfMemoryError,
+    RanksOutOfMemoryError,
+    VisualGenError,
+    WorkerLostError,
+)
 from visualgen.media.output_check import check_output
+from visualgen.models.device import choose_device
 from visualgen.models.guardrail import Networks
 from visualgen.models.pipeline import Pipeline, Setup
 from visualgen.models.step import OnStep, Step
@@ -35,17 +42,11 @@ class Stopped(VisualGenError):
     """The caller's `on_step` raised, so every rank stops after this step. On rank 0, that error is the cause."""
 
 
-def name_shortage(error: BaseException) -> BaseException:
+def name_shortage(error: BaseException) -> OutOfMemoryError | None:
     """torch reports a lack of memory in three ways."""
     if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate" in str(error):
         return OutOfMemoryError(f"out of memory: try a smaller size or fewer frames ({error})")
-    return error
-
-
-def choose_device(wanted: str | None) -> str:
-    if wanted == "cuda" and not torch.cuda.is_available():
-        raise ConfigError(f"the device is cuda, but torch {torch.__version__} finds no GPU")
-    return wanted or ("cuda" if torch.cuda.is_available() else "cpu")
+    return None
 
 
 def check_room(setup: Setup) -> None:
@@ -91,13 +92,14 @@ class Runner(Maker):
         refuse_unsupported(args, self.device)
         kernel = select_kernel(args.attention_config, self.device, heads.size, service.emulate)
         if kernel.name != "sdpa":
-            self_test(kernel, heads, self.device, self.dtype, sparse is not None)
+            self_test(kernel, heads, self.device, self.dtype, sparse.algorithm if sparse else None)
         compiled = compiles(args, self.device if warm_up else None)  # one request would not repay it
         self.pipeline = load_pipeline(
             Setup(self.checkpoint, args, self.device, self.dtype, kernel, self.mesh, compiled)
         )
-        self.fingerprint = fingerprint(self.checkpoint.location)
+        self.fingerprint = service.fingerprint()
         self.setup = json.dumps({"config": changed_keys(args), "emulate": service.emulate}, default=dict)
+        self.mesh.wait_for_all()  # one machine may still be downloading
         if len(set(self.mesh.from_all((self.fingerprint, self.setup)))) > 1:
             raise ConfigError("the ranks have different models or configs: give every machine the same")
         if self.mesh.rank:
@@ -142,9 +144,11 @@ class Runner(Maker):
         except VisualGenError:  # these follow from what all ranks hold
             raise
         except Exception as error:
+            if shortage := name_shortage(error):
+                raise (RanksOutOfMemoryError(*shortage.args) if self.mesh.control else shortage) from None
             if self.mesh.control:
                 raise WorkerLostError(f"rank {self.mesh.rank} failed, or lost another: {error}") from error
-            raise name_shortage(error) from error.__cause__
+            raise
 
     def follow(self) -> None:
         """Until rank 0 closes."""
@@ -188,7 +192,8 @@ class Runner(Maker):
         try:
             frames = self.generate(plan, receipt, on_step)
         except Stopped as stopped:
-            raise name_shortage(stopped.__cause__ or stopped) from None  # a preview takes memory too
+            cause = stopped.__cause__ or stopped
+            raise name_shortage(cause) or cause from None  # a preview takes memory too
         watch.lap("generation")
         receipt["runtime"]["bytes_sent"] = dict(self.mesh.sent) if self.checkpoint.is_cosmos3 else None
         if networks:

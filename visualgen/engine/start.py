@@ -3,8 +3,9 @@
 from collections.abc import Callable
 
 from visualgen.engine.local_ranks import LocalRanks
-from visualgen.engine.output import Maker
-from visualgen.engine.runner import Runner, choose_device
+from visualgen.engine.maker import Maker
+from visualgen.engine.runner import Runner
+from visualgen.models.device import choose_device
 from visualgen.parallel.mesh import join_ranks
 from visualgen.request.service import Service
 

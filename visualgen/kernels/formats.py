@@ -29,22 +29,27 @@ def to_e2m1(x: Tensor) -> Tensor:
     return to_small_float(x, 1, 1.0, E2M1_MAX)
 
 
-def in_blocks(x: Tensor, size: int) -> Tensor:
+def split_runs(x: Tensor, size: int) -> Tensor:
     return F.pad(x, (0, -x.shape[-1] % size)).unflatten(-1, (-1, size))
 
 
+def mx_scale(largest: Tensor) -> Tensor:
+    """A power of two. It rounds up, so nothing saturates."""
+    needed = (largest / E4M3_MAX).clamp(min=2**-126)
+    return power_below(needed) * (1 + (needed > power_below(needed)))
+
+
 def to_mxfp8(x: Tensor) -> Tensor:
-    """e4m3, with a power-of-two scale for every 32 values of the last axis. It rounds up, so nothing saturates."""
-    blocks = in_blocks(x, MX_BLOCK)
-    needed = (blocks.abs().amax(-1, keepdim=True) / E4M3_MAX).clamp(min=2**-126)
-    scale = power_below(needed) * (1 + (needed > power_below(needed)))
+    """e4m3, with a scale for every 32 values of the last axis."""
+    blocks = split_runs(x, MX_BLOCK)
+    scale = mx_scale(blocks.abs().amax(-1, keepdim=True))
     return (to_e4m3(blocks / scale) * scale).flatten(-2)[..., : x.shape[-1]]
 
 
 def to_nvfp4(x: Tensor, largest: Tensor | float | None = None) -> Tensor:
     """e2m1, with an e4m3 scale for every 16 values of the last axis, and one float32 scale over those."""
     overall = (x.abs().amax().clamp(min=1e-6) if largest is None else largest) / NV_RANGE
-    blocks = in_blocks(x, NV_BLOCK)
+    blocks = split_runs(x, NV_BLOCK)
     scale = to_e4m3(blocks.abs().amax(-1, keepdim=True) / (E2M1_MAX * overall)) * overall
     codes = to_e2m1(blocks / scale).where(scale != 0, 0)
     return (codes * scale).flatten(-2)[..., : x.shape[-1]]

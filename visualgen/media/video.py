@@ -66,6 +66,11 @@ def read_note(data: bytes) -> str | None:
         raise ValueError(f"the video could not be decoded: {error.strerror}") from None
 
 
+def read_frame_rate(data: bytes) -> float | None:
+    with av.open(io.BytesIO(data), "r") as container:
+        return float(rate) if (rate := container.streams.video[0].guessed_rate) else None
+
+
 def decode_video(data: bytes) -> np.ndarray:
     with av.open(io.BytesIO(data), "r") as container:
         return np.stack(

@@ -12,7 +12,6 @@ from torch import Tensor
 from visualgen.attention.context import Context
 from visualgen.attention.sparse.method import Tally
 from visualgen.config import CacheDiTConfig, SkipSoftmaxAttentionConfig, TeaCacheConfig
-from visualgen.config.quantization import choose_scheme
 from visualgen.models.pipeline import Pipeline
 from visualgen.optimize.cache import Cache, State
 from visualgen.optimize.teacache import TeaCache
@@ -29,12 +28,8 @@ class Denoising:
     """`whole` gathers the tokens that other ranks hold."""
 
     def __init__(self, pipeline: Pipeline, plan: Plan, whole: Callable[[Tensor], Tensor] = lambda x: x) -> None:
-        self.pipeline, self.args, self.steps, self.whole = (
-            pipeline,
-            pipeline.setup.args,
-            plan.num_inference_steps,
-            whole,
-        )
+        self.pipeline, self.args, self.whole = pipeline, pipeline.setup.args, whole
+        self.steps, self.shares = plan.num_inference_steps, set[int]()  # all, and those of each denoiser
         self.tally, self.caches = Tally(watch=pipeline.watch), dict[tuple[str, str], Cache]()
         self.blocks_run = Counter[tuple[str, int]]()  # by branch and step
         self.step = 0
@@ -62,10 +57,10 @@ class Denoising:
         self.denoiser, self.branch = denoiser, branch
         if (denoiser, branch) not in self.caches:
             self.caches[denoiser, branch] = self.make_cache(steps)
+            self.shares.add(steps)
         self.cache, self.blocks_run[branch, self.step] = self.caches[denoiser, branch], 0
-        scheme = choose_scheme(self.args.quant_config, self.pipeline.checkpoint.files.denoisers[denoiser])
-        if scheme and scheme.policy:
-            self.exact = scheme.policy.exact(self.step, self.steps)
+        if policy := self.pipeline.policies[denoiser]:
+            self.exact = policy.exact(self.step, self.steps)
             self.pipeline.keep_inputs_exact(self.exact)
         return self.cache
 
@@ -98,7 +93,7 @@ class Denoising:
 
     def find_warnings(self, keys: int, skipped_blocks: int) -> Iterator[str]:
         if self.args.cache_config:
-            yield from cache_warnings(self.args.cache_config, self.steps, bool(skipped_blocks))
+            yield from cache_warnings(self.args.cache_config, self.steps, self.shares, bool(skipped_blocks))
         for config in (sparsity.config for sparsity in self.pipeline.sparsity.values() if sparsity):
             if isinstance(config, SkipSoftmaxAttentionConfig) and (config.threshold_scale_factor or 0) >= keys:
                 yield f"threshold_scale_factor is at least the {keys} keys, so even the heaviest tiles can be dropped"

@@ -4,7 +4,7 @@ import inspect
 import logging
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,8 +18,9 @@ from visualgen.attention.sparse.method import Sparsity
 from visualgen.checkpoint.calibration import calibrate
 from visualgen.checkpoint.reader import Checkpoint
 from visualgen.config import SkipSoftmaxAttentionConfig, VisualGenArgs
-from visualgen.config.quantization import choose_scheme, vae_scheme
+from visualgen.config.quantization import Scheme, StepPolicy, asked_scheme, choose_scheme, vae_scheme
 from visualgen.errors import ConfigError
+from visualgen.hints import quote
 from visualgen.kernels.dense import dense_attention
 from visualgen.models.step import OnStep
 from visualgen.models.weights import Loader
@@ -63,6 +64,7 @@ class Pipeline(ABC):
         self.kernels = {"attention": setup.kernel.name}
         self.warnings = [setup.kernel.fallback] * bool(setup.kernel.fallback)  # for every receipt
         self.quantized: list[QuantizedLinear] = []
+        self.policies: dict[str, StepPolicy | None] = {}  # by denoiser
         # Measuring tools swap these four.
         self.attention = setup.kernel.run
         self.sparsity = {name: self.find_sparsity(name) for name in self.checkpoint.files.denoisers}
@@ -95,19 +97,26 @@ class Pipeline(ABC):
             if isinstance(module, nn.Linear) and not unused(f"{layer}.")
         }
         if lora and name in (lora.target_components or [name]):
-            adapter = read_adapter(lora, name, shapes, self.checkpoint.family.lora_names)
+            adapter = read_adapter(lora, name, shapes, self.checkpoint)
             loader.deltas, self.kernels["lora"] = adapter.deltas, adapter.digest
             self.warnings += adapter.warnings
             log.info("Fusing a LoRA into %d layers of %s", len(adapter.deltas), name)
         scheme = loader.scheme = choose_scheme(args.quant_config, self.checkpoint.files.denoisers[name])
+        self.policies[name] = scheme.policy if scheme else None
+        self.warn_of_unmatched("quant_config", asked_scheme(args.quant_config), name, shapes)
         loader.load(model, unused)
         layers = [module for module in model.modules() if isinstance(module, QuantizedLinear)]
         if scheme and not layers:
             raise ConfigError(f"quant_config: {scheme.algo} is left with no layer of {name} to quantize")
         self.quantized += layers
 
-    def finish_loading(self, vae: nn.Module, blocks: Iterable[nn.Module], *, dynamic: bool | None = None) -> None:
+    def warn_of_unmatched(self, section: str, scheme: Scheme | None, component: str, layers: Collection[str]) -> None:
+        for pattern in scheme.unmatched(layers) if scheme else ():
+            self.warnings.append(f"{section}: {quote(pattern)} matches no layer of {component}, so it spares nothing")
+
+    def finish_loading(self, vae: nn.Module, blocks: Iterable[nn.Module]) -> None:
         if scheme := vae_scheme(self.setup.args.vae_config.quant_conv_config):
+            self.warn_of_unmatched("vae_config.quant_conv_config", scheme, "vae", dict(vae.named_modules()))
             if not (count := quantize_convolutions(vae, scheme)):
                 raise ConfigError("vae_config.quant_conv_config: no convolution is left to quantize")
             self.kernels["vae"] = "emulated-nvfp4"
@@ -117,18 +126,20 @@ class Pipeline(ABC):
         name, warnings = describe_kernels(self.quantized)
         self.kernels |= {"linear": name} if name else {}
         self.warnings += warnings
+        # One graph for all lengths. With one for each, a request's rounding would depend on those before it.
         for block in blocks if self.setup.compiled else ():
-            block.compile(fullgraph=self.setup.args.torch_compile_config.enable_fullgraph, dynamic=dynamic)
+            block.compile(fullgraph=self.setup.args.torch_compile_config.enable_fullgraph, dynamic=True)
 
     def test_linears(self) -> None:
         """One fast layer of each shape."""
         by_shape: dict[object, list[QuantizedLinear]] = {}
         for layer in self.quantized:
             if layer.kernel != "emulated" and not layer.exact_inputs:
-                by_shape.setdefault(layer.weight.shape, []).append(layer)
-        for shape, layers in by_shape.items():
+                by_shape.setdefault((layer.algo, layer.weight.shape), []).append(layer)
+        for layers in by_shape.values():
             if problem := find_fault(layers[0], self.device, self.setup.dtype):
-                self.warnings.append(f"the {layers[0].algo} kernel failed its self-test at {shape}: {problem}")
+                algo, shape = layers[0].algo, list(layers[0].weight.shape)
+                self.warnings.append(f"the {algo} kernel failed its self-test at {shape}: {problem}")
                 for layer in layers:
                     layer.kernel = "emulated"
 

@@ -47,13 +47,13 @@ def read_headers(folder: Path) -> dict[str, Entry]:
     return entries
 
 
-def packed_shapes(layer: str, shape: list[int], scheme: Scheme) -> dict[str, list[int]]:
+def packed_shapes(layer: str, shape: list[int], algo: str, static_inputs: bool) -> dict[str, list[int]]:
     """What ModelOpt stores for one linear layer. An empty shape is one number."""
     wanted: dict[str, list[int]] = {"weight": shape, "weight_scale": []}
-    if scheme.algo == "NVFP4":
+    if algo == "NVFP4":
         rows, columns = shape
         wanted = {"weight": [rows, columns // 2], "weight_scale": [rows, columns // NV_BLOCK], "weight_scale_2": []}
-    if scheme.static_inputs:
+    if static_inputs:
         wanted["input_scale"] = []
     return {f"{layer}.{part}": size for part, size in wanted.items()}
 
@@ -66,8 +66,8 @@ def check_entries(
         layer, entry = name.removesuffix(".weight"), entries.get(name)
         if entry is None or entry.dtype in PLAIN:
             wanted[name] = list(shape)
-        elif scheme and layer in linears and PACKED.get(entry.dtype) == scheme.algo:
-            wanted |= packed_shapes(layer, list(shape), scheme)
+        elif scheme and layer in linears and PACKED.get(entry.dtype) in (scheme.mixture or [scheme.algo]):
+            wanted |= packed_shapes(layer, list(shape), PACKED[entry.dtype], scheme.static_inputs)
             spare.add(f"{layer}.input_scale")
         else:
             raise CheckpointError(

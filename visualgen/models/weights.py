@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from visualgen.config.quantization import Scheme
 from visualgen.errors import CheckpointError
-from visualgen.models.shards import PLAIN, Entry, check_entries
+from visualgen.models.shards import PACKED, PLAIN, Entry, check_entries
 from visualgen.optimize.linear import QuantizedLinear
 from visualgen.optimize.lora import Delta
 from visualgen.optimize.weight_formats import FORMATS, Packed, pack_weight, unpack
@@ -80,15 +80,16 @@ class Loader:
         columns = cut.stop - cut.start if cut and cut.axis == 1 else linear.in_features
         wanted = scheme and scheme.covers(layer) and not self.never_quantized(layer)
         stored = None if self.entries[name].dtype in PLAIN else self.read_packed(layer, linear.in_features)
+        algo = PACKED.get(self.entries[name].dtype) or (scheme.algo if scheme else "")
         result: nn.Module = linear
         if scheme and wanted and (stored or scheme.at_load):
-            packed = stored or pack_weight(self.read_plain(layer, "weight").to(self.device), FORMATS[scheme.algo])
+            packed = stored or pack_weight(self.read_plain(layer, "weight").to(self.device), FORMATS[algo])
             input_scale = self.read_number(f"{layer}.input_scale") if stored and scheme.static_inputs else None
-            result = QuantizedLinear(scheme.algo, packed, columns, self.device, input_scale)
+            result = QuantizedLinear(algo, packed, columns, self.device, input_scale)
             for leaf, tensor in result.named_buffers():
                 setattr(result, leaf, self.place(name, tensor))
         elif scheme and stored:
-            linear.weight = self.finish(name, unpack(stored, columns, FORMATS[scheme.algo].run))
+            linear.weight = self.finish(name, unpack(stored, columns, FORMATS[algo].run))
         else:
             linear.weight = self.finish(name, self.read_plain(layer, "weight"))
         if linear.bias is not None:

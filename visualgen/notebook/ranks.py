@@ -5,6 +5,7 @@ import pickle
 import subprocess
 import sys
 import tempfile
+import threading
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -32,7 +33,8 @@ def run_on_ranks(ranks: int, cases: Mapping[str, Case]) -> dict[str, Ran]:
     with tempfile.TemporaryDirectory(prefix="visualgen-") as name:
         (file := Path(name, "cases.pickle")).write_bytes(pickle.dumps(dict(cases)))
         with torchrun(ranks, Path(name), __name__, stderr=subprocess.PIPE) as process:
-            said = process.communicate()[1].decode(errors="replace")
+            assert process.stderr
+            said = process.stderr.read().decode(errors="replace")  # an interrupt closes stdin, and so ends the ranks
         if process.returncode:
             raise GenerationError(f"a rank failed:\n{said[-6000:]}")
         return {name: Ran(*each) for name, each in pickle.loads(file.read_bytes()).items()}
@@ -56,6 +58,9 @@ def run_case(model: Any, config: dict[str, Any], prompt: str, params: VisualGenP
 if __name__ == "__main__":
     import torch.distributed as dist
 
+    from visualgen.engine.rank import exit_with_owner
+
+    threading.Thread(target=exit_with_owner, args=(Path(sys.argv[1]),), daemon=True).start()
     dist.init_process_group("gloo")
     path = Path(sys.argv[1], "cases.pickle")
     results = {name: run_case(*case) for name, case in pickle.loads(path.read_bytes()).items()}

@@ -52,7 +52,7 @@ class QuantizedLinear(nn.Module):
             out = tensor_cores.multiply(self.algo, self.pack_input(rows), weights, x.dtype)
             out = out if bias is None else out + bias
         if not (self.kernel == "cpu" or self.exact_inputs):
-            out = out + 0 * rows.sum(1, keepdim=True)  # saturating codes would hide NaN and infinity
+            out = out.where(rows.isfinite().all(1, keepdim=True), torch.nan)  # saturating codes would hide them
         return out.unflatten(0, x.shape[:-1]) if x.ndim > 1 else out[0]
 
 
@@ -60,13 +60,14 @@ def describe_kernels(layers: list[QuantizedLinear]) -> tuple[str | None, list[st
     """Their name in the receipt, and its warnings."""
     if not layers:
         return None, []
-    algo, slow = layers[0].algo, sum(layer.kernel == "emulated" for layer in layers)
+    algo = " and ".join(sorted({layer.algo for layer in layers}))
+    slow = sum(layer.kernel == "emulated" for layer in layers)
     if layers[0].format.inputs is None:
         return f"weights-{algo.lower()}", []
     note = (
         f"{algo} arithmetic is emulated in {slow} of {len(layers)} linear layers: they are stored small, but are slower"
     )
-    return "+".join(sorted({f"{layer.kernel}-{algo.lower()}" for layer in layers})), [note] * bool(slow)
+    return "+".join(sorted({f"{layer.kernel}-{layer.algo.lower()}" for layer in layers})), [note] * bool(slow)
 
 
 @torch.no_grad()

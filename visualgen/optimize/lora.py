@@ -12,6 +12,8 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from visualgen.checkpoint.locate import adapter_files
+from visualgen.checkpoint.reader import Checkpoint
 from visualgen.config import RuntimeLoRAConfig
 from visualgen.errors import ConfigError
 from visualgen.files import parse_json, read_text
@@ -40,10 +42,9 @@ def refuse(problem: str) -> ConfigError:
     return ConfigError(f"runtime_lora_config: {problem}")
 
 
-def read_files(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
+def read_files(path: Path, component: str) -> tuple[dict[str, Tensor], dict[str, Any]]:
     """The tensors, and peft's settings: from beside them, or from where diffusers puts them in the file."""
-    files = sorted(path.glob("[!.]*.safetensors")) if path.is_dir() else [path] * path.exists()
-    if not files:
+    if not (files := adapter_files(path)):
         raise refuse(f"there is no .safetensors file at {path.absolute()}")
     tensors: dict[str, Tensor] = {}
     settings: dict[str, Any] = {}
@@ -54,9 +55,8 @@ def read_files(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
                     raise ValueError(f"{min(repeated)} is in another file too")
                 tensors |= {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
                 stored = parse_json((file.metadata() or {}).get("lora_adapter_metadata", "{}"))
-                settings |= {
-                    key.partition(".")[2]: value for key, value in stored.items() if key.startswith("transformer")
-                }
+                for prefix in ("transformer.", f"{component}."):  # the component's own win
+                    settings |= {key[len(prefix) :]: value for key, value in stored.items() if key.startswith(prefix)}
         if (source := files[0].with_name("adapter_config.json")).exists():
             settings |= parse_json(read_text(source))
     except (OSError, SafetensorError, ValueError, TypeError, AttributeError) as error:
@@ -79,7 +79,7 @@ def spellings(name: str, config: RuntimeLoRAConfig, component: str, renames: Map
         yield short
         for pattern, replacement in (FEED_FORWARD | dict(renames)).items():
             short = re.sub(pattern, replacement, short)
-        yield short
+        yield short.replace(".", "_")
 
 
 def make_delta(parts: dict[str, Tensor], shape: torch.Size, scale: float, settings: dict[str, Any]) -> Delta:
@@ -97,12 +97,12 @@ def make_delta(parts: dict[str, Tensor], shape: torch.Size, scale: float, settin
 
 
 def read_adapter(
-    config: RuntimeLoRAConfig, component: str, shapes: Mapping[str, torch.Size], renames: Mapping[str, str]
+    config: RuntimeLoRAConfig, component: str, shapes: Mapping[str, torch.Size], checkpoint: Checkpoint
 ) -> Adapter:
     """`shapes` are those of the component's linear layers."""
-    tensors, settings = read_files(Path(config.path).expanduser())
+    tensors, settings = read_files(Path(config.path).expanduser(), component)
     known = {name.replace(".", "_"): name for name in shapes} | {name: name for name in shapes}
-    others = tuple(f"{other}." for other in config.target_components if other != component)
+    others = tuple(f"{other}." for other in checkpoint.files.denoisers if other != component)
     # In a file for both of Wan's transformers, each takes the keys that bear its name.
     shared = all(any(key.startswith(prefix) for key in tensors) for prefix in (f"{component}.", *others))
     layers: dict[str, dict[str, Tensor]] = {}
@@ -117,7 +117,8 @@ def read_adapter(
         else:
             problems.append(f"{quote(key)} is no part of a LoRA pair")
     for name, parts in layers.items():
-        target = next(filter(None, map(known.get, spellings(name, config, component, renames))), None)
+        names = spellings(name, config, component, checkpoint.family.lora_names)
+        target = next(filter(None, map(known.get, names)), None)
         try:
             if target is None or target in deltas:
                 raise ValueError(f"names {target} a second time" if target else "fits no linear layer")

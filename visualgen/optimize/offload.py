@@ -11,9 +11,8 @@ from torch import Tensor, nn
 def in_file(tensor: Tensor) -> Tensor:
     """A copy in a mapped file that has no name: the system may drop its pages, and read them again."""
     with tempfile.NamedTemporaryFile(prefix="visualgen-") as file:
-        file.write(
-            tensor.contiguous().flatten().view(torch.uint8).numpy()
-        )  # a full disk fails here, not in a page fault
+        # A full disk fails here, not in a page fault.
+        file.write(tensor.contiguous().flatten().view(torch.uint8).numpy().data)
         file.flush()
         mapped = torch.from_file(file.name, shared=True, size=os.fstat(file.fileno()).st_size, dtype=torch.uint8)
     return mapped.view(tensor.dtype).view(tensor.shape)
@@ -43,6 +42,8 @@ class Offload:
                 self.copies[component].append((tensor, tensor.data))
 
     def use(self, component: str) -> None:
+        if component not in self.copies and len(self.stages) == 1:  # no other stage would ever take its turn
+            self._leave(self.resident)
         if component not in self.copies or component in self.resident:
             return
         stage = next(stage for stage in self.stages if component in stage)

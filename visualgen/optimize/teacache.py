@@ -32,7 +32,7 @@ class TeaCache(Cache):
     def call(self, step: int, embed: Callable[[], Tensor], compute: Callable[[], Tensor]) -> Tensor:
         before, self.embedding = self.embedding, embed()
         if before is not None and step not in self.forced:
-            self.drift += abs(np.polyval(self.coefficients, relative_change(self.embedding, before)))
+            self.drift += abs(float(np.polyval(self.coefficients, relative_change(self.embedding, before))))
             if self.drift < self.threshold:
                 return self.extrapolate(step)
         self.drift = 0.0

@@ -43,7 +43,9 @@ def multiply(algo: str, x: Packed, w: Packed, dtype: torch.dtype) -> Tensor:
     if algo == "FP8_BLOCK_SCALES":
         b_scale = F.pad(b_scale, (0, -b_scale.shape[1] % 4)).T
         kinds = ScalingType.BlockWise1x128, ScalingType.BlockWise128x128
-        return F.scaled_mm(a, b.T, a_scale.T.contiguous().T, kinds[0], b_scale, kinds[1], output_dtype=dtype)
+        count, spare = len(a), (0, 0, 0, -len(a) % 4)  # cuBLAS takes rows in fours
+        a, a_scale = F.pad(a.view(torch.uint8), spare).view(a.dtype), F.pad(a_scale, spare, value=1)
+        return F.scaled_mm(a, b.T, a_scale.T.contiguous().T, kinds[0], b_scale, kinds[1], output_dtype=dtype)[:count]
     kind, layout, overall = ScalingType.BlockWise1x32, SwizzleType.SWIZZLE_32_4_4, None
     if x.weight_scale_2 is not None and w.weight_scale_2 is not None:
         a, b = (codes.view(torch.float4_e2m1fn_x2) for codes in (a, b))

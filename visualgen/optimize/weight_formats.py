@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from visualgen.kernels.formats import E2M1_MAX, E4M3_MAX, MX_BLOCK, NV_BLOCK, NV_RANGE, in_blocks, power_below
+from visualgen.kernels.formats import E2M1_MAX, E4M3_MAX, MX_BLOCK, NV_BLOCK, NV_RANGE, mx_scale, split_runs
 from visualgen.kernels.int8_linear import row_scales
 
 FP8, BLOCK = torch.float8_e4m3fn, 128
@@ -41,25 +41,24 @@ def fp8_rows(x: Tensor, amax: Tensor) -> Packed:
 
 
 def fp8_runs(x: Tensor, amax: Tensor) -> Packed:
-    scale = largest(runs := in_blocks(x, BLOCK), 2) / E4M3_MAX
+    scale = largest(runs := split_runs(x, BLOCK), 2) / E4M3_MAX
     return Packed(to_fp8(runs / scale).flatten(1)[:, : x.shape[1]].contiguous(), scale[..., 0])
 
 
 def fp8_squares(x: Tensor, amax: Tensor) -> Packed:
-    squares = in_blocks(F.pad(x, (0, 0, 0, -len(x) % BLOCK)), BLOCK).unflatten(0, (-1, BLOCK))
+    squares = split_runs(F.pad(x, (0, 0, 0, -len(x) % BLOCK)), BLOCK).unflatten(0, (-1, BLOCK))
     scale = largest(squares, (1, 3)) / E4M3_MAX
     codes = to_fp8(squares / scale).flatten(2).flatten(0, 1)
     return Packed(codes[: len(x), : x.shape[1]].contiguous(), scale[:, 0, :, 0])
 
 
 def mxfp8(x: Tensor, amax: Tensor) -> Packed:
-    needed = largest(runs := in_blocks(x, MX_BLOCK), 2) / E4M3_MAX
-    scale = power_below(needed) * (1 + (needed > power_below(needed)))
+    scale = mx_scale(largest(runs := split_runs(x, MX_BLOCK), 2))
     return Packed(to_fp8(runs / scale).flatten(1), scale[..., 0].to(torch.float8_e8m0fnu))
 
 
 def nvfp4(x: Tensor, amax: Tensor) -> Packed:
-    overall, runs = amax / NV_RANGE, in_blocks(x, NV_BLOCK)
+    overall, runs = amax / NV_RANGE, split_runs(x, NV_BLOCK)
     scale = to_fp8(largest(runs, 2) / (E2M1_MAX * overall))
     size = runs.abs() / (scale.float() * overall).clamp(min=1e-30)
     # The codes 0 to 7 stand for 0, .5, 1, 1.5, 2, 3, 4 and 6: three stretches of even spacing.
@@ -115,4 +114,4 @@ def unpack(packed: Packed, columns: int, run: int, rows: int = 1) -> Tensor:
     if not run:
         return values * scale
     scale = scale.repeat_interleave(rows, dim=0)[: len(values), :, None]
-    return (in_blocks(values, run) * scale).flatten(1)[:, :columns]
+    return (split_runs(values, run) * scale).flatten(1)[:, :columns]

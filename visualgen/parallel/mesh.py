@@ -29,15 +29,23 @@ class Mesh:
     ulysses: Group = field(default_factory=Group)
     tokens: Group = field(default_factory=Group)  # all that share out the sequence
     vae: Group | None = field(default_factory=Group)  # None on a rank that does not decode
-    control: Any = None  # waits without a time limit, and never on a GPU
+    control: Any = None  # for messages, which never touch a GPU
+    patient: Any = None  # the same, without a time limit
+    timeout: timedelta = FOR_EVER
     sent: Counter[str] = field(default_factory=Counter)
 
     def from_leader(self, message: Any = None) -> Any:
         """Rank 0's message, on every rank."""
         box = [message]
         if self.control:
+            # The others wait to be called for as long as it takes, but rank 0 gives up on one that has frozen.
+            dist.broadcast(torch.ones(1), 0, self.patient, async_op=True).wait(FOR_EVER if self.rank else self.timeout)
             dist.broadcast_object_list(box, 0, self.control, torch.device("cpu"))
         return box[0]
+
+    def wait_for_all(self) -> None:
+        if self.patient:
+            dist.all_reduce(torch.ones(1), group=self.patient)
 
     def from_all(self, message: Any) -> list[Any]:
         box = [message] * self.config.ranks
@@ -78,4 +86,5 @@ def lay_out(config: ParallelConfig) -> Mesh:
         along = layout.movedim(axes, tuple(range(-len(axes), 0))).flatten(-len(axes))
         groups[name] = join(name, along.flatten(0, -2).tolist())
     groups["vae"] = join("vae", [list(range(config.parallel_vae_size))])
-    return Mesh(config, rank, **groups, control=dist.new_group(backend="gloo", timeout=FOR_EVER), sent=sent)
+    control, patient = (dist.new_group(backend="gloo", timeout=limit) for limit in (timeout, FOR_EVER))
+    return Mesh(config, rank, **groups, control=control, patient=patient, timeout=timeout, sent=sent)

@@ -19,11 +19,15 @@ def has_mask(steps: int) -> bool:
     return steps >= FEW_STEPS or steps in (4, 6)
 
 
-def cache_warnings(config: TeaCacheConfig | CacheDiTConfig, steps: int, skipped: bool) -> Iterator[str]:
+def cache_warnings(
+    config: TeaCacheConfig | CacheDiTConfig, steps: int, shares: set[int], skipped: bool
+) -> Iterator[str]:
+    """`shares` are the steps that each denoiser took."""
     name = config.cache_backend
-    if isinstance(config, CacheDiTConfig) and config.scm_steps_mask_policy and not has_mask(steps):
-        yield f"scm_steps_mask_policy has no effect, as it has no mask for {steps} steps"
-    if len(forced_steps(config, steps)) == steps:
+    for share in sorted(shares) if isinstance(config, CacheDiTConfig) and config.scm_steps_mask_policy else ():
+        if not has_mask(share):
+            yield f"scm_steps_mask_policy has no effect on a transformer with {share} steps, as there is no such mask"
+    if not skipped and len(forced_steps(config, steps)) == steps:
         yield f"{name} can skip nothing in {steps} steps, as its settings force all of them to be computed"
     elif not skipped:
         yield f"{name} skipped nothing in {steps} steps: each changed more than its threshold allows"

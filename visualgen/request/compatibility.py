@@ -25,8 +25,8 @@ FROM_DIFFUSERS = ("ulysses_size",)
 
 
 def offload_stages(args: VisualGenArgs, checkpoint: Checkpoint) -> list[tuple[str, ...]]:
-    encoders = [name for name, kind in checkpoint.files.index.items() if "_encoder" in name and any(kind)]
-    large = ["reasoner", "generator"] if checkpoint.is_cosmos3 else [*encoders, *checkpoint.files.denoisers]
+    files = checkpoint.files
+    large = ["reasoner", "generator"] if checkpoint.is_cosmos3 else [*files.encoders, *files.denoisers]
     return find_stages(args.cpu_offload_config, [*large, "vae", *GUARDRAILS], large)
 
 

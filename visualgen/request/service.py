@@ -7,6 +7,7 @@ import dataclasses
 import os
 from dataclasses import dataclass
 
+from visualgen.checkpoint.fingerprint import adapter_fingerprint, fingerprint
 from visualgen.checkpoint.locate import BUNDLED
 from visualgen.checkpoint.reader import Checkpoint, open_checkpoint
 from visualgen.config.args import ConfigLike, VisualGenArgs, load_config
@@ -35,6 +36,10 @@ class Service:
         launched = "TORCHELASTIC_RUN_ID" in os.environ and self.args.parallel_config.ranks > 1
         return int(os.environ["RANK"]) if launched else None
 
+    def fingerprint(self) -> str:
+        model, lora = fingerprint(self.checkpoint.location), self.args.runtime_lora_config
+        return f"{model}+{adapter_fingerprint(lora)}" if lora else model
+
     def admit(self, prompt: str, params: VisualGenParams) -> Plan:
         plan = resolve(prompt, params, self.checkpoint, self.args.parallel_config)
         if self.policy.applies(plan.use_guardrails):
@@ -46,13 +51,17 @@ class Service:
         return dataclasses.replace(plan, use_guardrails=False, warnings=plan.warnings + idle)
 
 
+def asked_device(device: str | None) -> str | None:
+    if (device := device or os.environ.get("VISUALGEN_DEVICE") or None) not in ("cpu", "cuda", None):
+        raise ConfigError(f"the device must be cpu or cuda (got {quote(device)}); CUDA_VISIBLE_DEVICES picks the GPU")
+    return device
+
+
 def open_service(
     model: PathLike, config: ConfigLike, device: str | None, policy: Policy, emulate: bool = False
 ) -> Service:
     args = load_config(config)
-    device = device or os.environ.get("VISUALGEN_DEVICE") or ("cpu" if model in BUNDLED else None)
-    if device not in ("cpu", "cuda", None):
-        raise ConfigError(f"the device must be cpu or cuda (got {quote(device)}); CUDA_VISIBLE_DEVICES picks the GPU")
+    device = asked_device(device) or ("cpu" if model in BUNDLED else None)
     refuse_unsupported(args, device)
     checkpoint = open_checkpoint(model, args.revision)
     refuse_incompatible(args, checkpoint)

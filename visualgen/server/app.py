@@ -14,10 +14,10 @@ from visualgen.server.desk import Desk
 from visualgen.server.gate import Gate
 from visualgen.server.image_routes import image_routes
 from visualgen.server.openapi import DESCRIPTION, ERRORS, complete_document, takes
-from visualgen.server.replies import JSON, error_reply, json_reply
+from visualgen.server.replies import error_reply, json_reply
 from visualgen.server.schemas import Checked
 from visualgen.server.video_routes import video_routes
-from visualgen.server.wire import ImageBody, VideoBody
+from visualgen.server.wire import JSON, ImageBody, VideoBody
 
 TEXT = "text/plain"
 

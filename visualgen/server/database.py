@@ -64,7 +64,8 @@ class Database:
             if found > FORMAT:
                 raise StorageError(f"{path} has format {found}, and this visualgen reads {FORMAT}: upgrade it")
             self._connection.execute("PRAGMA journal_mode = WAL")
-            if not found:
+            self.is_new = not found
+            if self.is_new:
                 self._connection.executescript(SCHEMA)
         except (OSError, sqlite3.Error) as error:
             cause = "another server is using it" if "locked" in str(error) else error

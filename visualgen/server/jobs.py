@@ -136,8 +136,8 @@ class Jobs:
             raise CancelledError
         if row["fingerprint"] != self._fingerprint:
             raise CheckpointError(
-                f"the model has changed since this job was accepted (its fingerprint was {row['fingerprint']}, "
-                f"and is {self._fingerprint}): send the request again"
+                f"the model has changed since this job was accepted, or its LoRA has (the fingerprint was "
+                f"{row['fingerprint']}, and is {self._fingerprint}): send the request again"
             )
         plan = load_plan(row["plan"], row["pixels"])
         self._policy.applies(plan.use_guardrails)  # raises if guardrails have become required since

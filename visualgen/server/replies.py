@@ -18,10 +18,10 @@ from visualgen.media.formats import MEDIA_TYPES, format_of
 from visualgen.request.receipt import RECEIPT_HEADER, Receipt
 from visualgen.server.results import Kept
 from visualgen.server.schemas import Error, Problem
+from visualgen.server.wire import JSON
 
 log = logging.getLogger(__name__)
 
-JSON = "application/json"
 BUSY = (ServerError, OutOfMemoryError)
 TYPES = {
     401: "AuthenticationError",

@@ -1,6 +1,7 @@
 """Finished files and their receipts, kept under --storage."""
 
 import json
+import logging
 import re
 import secrets
 import sqlite3
@@ -14,6 +15,8 @@ from visualgen.hints import quote
 from visualgen.request.receipt import Receipt
 from visualgen.server.database import Database, StorageError
 from visualgen.server.worker import Made
+
+log = logging.getLogger(__name__)
 
 OURS = re.compile(r"(image|video)_[0-9a-f]{32}_\d\.\w+")
 EXPIRED_AT_ONCE = 200
@@ -37,6 +40,9 @@ class Kept:
 class Results:
     def __init__(self, database: Database, folder: Path) -> None:
         self._database, self._folder = database, folder
+        if database.is_new and folder.is_dir() and any(OURS.fullmatch(path.name) for path in folder.iterdir()):
+            aside = folder.rename(folder.with_name(f"{folder.name}-{time.time_ns()}"))
+            log.warning("The storage has results but no database, so they were moved to %s", aside)
         folder.mkdir(mode=0o700, exist_ok=True)
         remove_partial_files(folder)
         known = {row["file"] for row in database.select("SELECT file FROM results")}

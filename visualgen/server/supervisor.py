@@ -10,8 +10,7 @@ from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 from typing import Any
 
-from visualgen.checkpoint.fingerprint import fingerprint
-from visualgen.errors import CheckpointError, ServerError, VisualGenError, WorkerLostError
+from visualgen.errors import CheckpointError, OutOfMemoryError, ServerError, VisualGenError, WorkerLostError
 from visualgen.hints import printable
 from visualgen.request.service import Service
 from visualgen.server.tasks import ShuttingDownError, Task, Tasks
@@ -27,7 +26,7 @@ class Supervisor:
     """`on_failure` is called, from another thread, if no worker can load the model."""
 
     def __init__(self, service: Service, load: Load, on_failure: Callable[[], None]) -> None:
-        self.tasks, self.fingerprint = Tasks(), fingerprint(service.checkpoint.location)
+        self.tasks, self.fingerprint = Tasks(), service.fingerprint()
         self.ready = False
         self.failure: VisualGenError | None = None
         self.counts: Counter[str] = Counter()
@@ -51,9 +50,7 @@ class Supervisor:
                 self._run_worker()
                 deaths = 0
                 if self._service.torchrun_rank is not None and not self._stopping:
-                    raise ServerError(
-                        "the ranks have parted, and only torchrun can start them again: see --max-restarts"
-                    )
+                    raise ServerError("the ranks have parted: start torchrun again, on every machine")
             except Exception as error:
                 deaths += 1
                 # A model that has loaded before is likely to load again.
@@ -100,7 +97,8 @@ class Supervisor:
             self.ready = not isinstance(error, WorkerLostError)
             self.counts["failed"] += 1
             log.error("Generation failed: %s", printable(str(error)))
-            return portable(error)
+            # That is no reason to try again, even if it has cost the ranks.
+            return OutOfMemoryError(str(error)) if isinstance(error, OutOfMemoryError) else portable(error)
         finally:
             self.busy_seconds += time.monotonic() - started
         self.counts["completed"] += 1

@@ -11,10 +11,10 @@ from visualgen.errors import RequestError
 from visualgen.media.formats import CLIPS, MEDIA_TYPES, TENSORS
 from visualgen.server.desk import Desk
 from visualgen.server.openapi import gives_file, takes
-from visualgen.server.replies import JSON, attachment, file_reply, json_reply, result_headers
+from visualgen.server.replies import attachment, file_reply, json_reply, result_headers
 from visualgen.server.results import new_id
 from visualgen.server.schemas import Deleted, Job, JobList, VideoPath
-from visualgen.server.wire import VideoBody
+from visualgen.server.wire import JSON, VideoBody
 
 PAGE = 100  # jobs read at a time: the database and the interpreter are free in between
 

@@ -12,7 +12,14 @@ from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from typing import Any, Protocol
 
-from visualgen.errors import GenerationError, OutOfMemoryError, RequestError, VisualGenError, WorkerLostError
+from visualgen.errors import (
+    GenerationError,
+    GuardrailError,
+    OutOfMemoryError,
+    RequestError,
+    VisualGenError,
+    WorkerLostError,
+)
 from visualgen.logs import log_to_stderr
 from visualgen.request.plan import Plan
 from visualgen.request.receipt import Receipt
@@ -72,13 +79,15 @@ def exit_with_parent() -> None:
 
 def portable(error: Exception) -> VisualGenError:
     """An error that the HTTP process can unpickle without importing torch."""
+    broken = re.search("CUDA(?! out of memory)|CUBLAS|cuDNN", str(error))  # every later call would fail too
+    if isinstance(error, GuardrailError) and error.status == 500 and broken:
+        return WorkerLostError(str(error))
     if isinstance(error, VisualGenError):
         return error
     log.error("Unexpected error", exc_info=error)
     if isinstance(error, MemoryError):
         return OutOfMemoryError("out of memory: try a smaller size or fewer frames")
-    kind = WorkerLostError if re.search("CUDA|CUBLAS|cuDNN", str(error)) else GenerationError
-    return kind(f"{type(error).__name__}: {error}")
+    return (WorkerLostError if broken else GenerationError)(f"{type(error).__name__}: {error}")
 
 
 def fill(order: Order, model: Model, signals: Signals) -> Made:

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from visualgen.checkpoint.calibration import calibrate
 from visualgen.config import SkipSoftmaxAttentionConfig, TeaCacheConfig
 from visualgen.engine.runner import Runner
 from visualgen.errors import ConfigError
@@ -95,10 +96,8 @@ def fit_polynomial(points: list[tuple[float, float]], denoiser: str) -> list[flo
 
 
 def fit_teacache(runner: Runner, plans: Sequence[Plan]) -> Fit:
-    pipeline, points = (
-        runner.pipeline,
-        {name: list[tuple[float, float]]() for name in runner.checkpoint.files.denoisers},
-    )
+    pipeline = runner.pipeline
+    points = {name: list[tuple[float, float]]() for name in runner.checkpoint.files.denoisers}
     pipeline.make_cache = lambda name: Recorder(points[name])
     sweep, fit = Sweep(runner, plans), Fit("cache_config")
     fitted = {name: fit_polynomial(found, name) for name, found in points.items()}
@@ -129,7 +128,8 @@ def fit_skip_softmax(runner: Runner, plans: Sequence[Plan]) -> Fit:
     tokens = math.prod(runner.checkpoint.token_grid(plan.num_frames, plan.height, plan.width))
     for factor in (float(f"{weight * tokens:.3g}") for weight in LEAST_WEIGHTS):
         sparse = SkipSoftmaxAttentionConfig(threshold_scale_factor=factor)
-        pipeline.sparsity = dict.fromkeys(pipeline.sparsity, pipeline.setup.kernel.sparsity(sparse))
+        for name in pipeline.sparsity:  # with the checkpoint's dense layers and cutoff, as it will be served
+            pipeline.sparsity[name] = pipeline.setup.kernel.sparsity(*calibrate(sparse, runner.checkpoint, name))
         section = attention.model_copy(update={"sparse_attention_config": sparse}).model_dump(exclude_none=True)
         fit.settings.append(sweep.measure(factor, section))
     if formula := fit_formula(fit.settings):

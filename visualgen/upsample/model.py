@@ -9,10 +9,12 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from visualgen.checkpoint.locate import download
-from visualgen.errors import CheckpointError, ConfigError
+from visualgen.checkpoint.locate import download, is_hub_id
+from visualgen.errors import CheckpointError
 from visualgen.files import PathLike
 from visualgen.hints import quote
+from visualgen.models.device import choose_device
+from visualgen.request.service import asked_device
 from visualgen.upsample.cache import ATTENTION
 from visualgen.upsample.decoder import Decoder
 from visualgen.upsample.drafts import NgramDrafter
@@ -30,7 +32,7 @@ EXAMPLES = Path(__file__).with_name("examples.txt")  # the leaves of assets/prom
 
 class LanguageModel:
     def __init__(self, model: PathLike, device: str | None = None) -> None:
-        device, folder = choose_device(device), find_folder(model)
+        device, folder = choose_device(asked_device(device)), find_folder(model)
         try:
             self.tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
             self.network = load_network(folder, device)
@@ -81,19 +83,10 @@ class LanguageModel:
         return NgramDrafter(map(self.encode, EXAMPLES.read_text(encoding="utf-8").splitlines()))
 
 
-def choose_device(device: str | None) -> str:
-    device = device or os.environ.get("VISUALGEN_DEVICE") or ("cuda" if torch.cuda.is_available() else "cpu")
-    if device not in ("cpu", "cuda"):
-        raise ConfigError(f"the device must be cpu or cuda (got {quote(device)})")
-    if device == "cuda" and not torch.cuda.is_available():
-        raise ConfigError("the device is cuda, but torch finds no GPU")
-    return device
-
-
 def find_folder(model: PathLike) -> Path:
     folder = Path(model).expanduser().absolute()
-    if isinstance(model, str) and re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", model) and not folder.exists():
-        return download(model, None, FILES)
+    if is_hub_id(model):
+        return download(str(model), None, FILES)
     if not (folder / "config.json").is_file():
         raise CheckpointError(
             f"{quote(str(model))} is not a language model: there is no {folder / 'config.json'}, "

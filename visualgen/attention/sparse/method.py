@@ -11,8 +11,12 @@ from visualgen.attention.sparse.layout import Sizes, Sparse
 from visualgen.attention.sparse.skip_softmax import skip_softmax
 from visualgen.attention.sparse.sol import sol
 from visualgen.attention.sparse.vsa import vsa
-from visualgen.config.attention import SkipSoftmaxAttentionConfig, SolAttentionConfig, VideoSparseAttentionConfig
-from visualgen.config.attention import Sparse as SparseConfig
+from visualgen.config.attention import (
+    SkipSoftmaxAttentionConfig,
+    SolAttentionConfig,
+    SparseConfig,
+    VideoSparseAttentionConfig,
+)
 from visualgen.kernels.blocks import Blocks
 
 

@@ -56,14 +56,15 @@ WAN = Family(
     blocks=("blocks",),
     attention="attn1",
     time_embedding=("condition_embedder.time_embedder",),
+    retained_time_embedding=("condition_embedder.time_proj",),
     extras=("flow_shift", "guidance_scale_2"),
-    lora_names={  # as in Wan's own repository
-        r"\.self_attn\.": ".attn1.",
-        r"\.cross_attn\.": ".attn2.",
+    lora_names={  # as in Wan's own repository; kohya writes _ for each dot
+        r"[._]self_attn[._]": ".attn1.",
+        r"[._]cross_attn[._]": ".attn2.",
         r"\.([qkv])$": r".to_\1",
         r"\.([kv])_img$": r".add_\1_proj",
         r"\.o$": ".to_out.0",
-        r"\.ffn\.0$": ".ffn.net.0.proj",
-        r"\.ffn\.2$": ".ffn.net.2",
+        r"[._]ffn[._]0$": ".ffn.net.0.proj",
+        r"[._]ffn[._]2$": ".ffn.net.2",
     },
 )

@@ -81,7 +81,7 @@ def hide_scores(
     return tl.where(seen, scores, float("-inf"))
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["tail_keys", "exempt", "tiles", "keys"])  # a new prompt must not compile it again
 def attend_tile(
     q: tl.tensor,
     q_strides: tl.tuple,

@@ -109,7 +109,7 @@ def store_rows(target: tl.tensor, first_row: tl.tensor, tile: tl.tensor) -> None
     tl.store(target + rows[:, None] * tile.shape[1] + tl.arange(0, tile.shape[1])[None, :], tile)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["keys"])
 def quantize_key_values(
     k: tl.tensor,
     k_strides: tl.tuple,

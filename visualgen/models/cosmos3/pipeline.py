@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from visualgen.checkpoint.memory import KEPT_PROMPTS
-from visualgen.config.quantization import choose_scheme
 from visualgen.media.compare import psnr
 from visualgen.models.cosmos3 import text
 from visualgen.models.cosmos3.blocks import KeyValue
@@ -57,14 +56,11 @@ class Cosmos3Pipeline(Pipeline):
             if len(self.prompts) == KEPT_PROMPTS:
                 del self.prompts[next(iter(self.prompts))]
             self.offload.use("reasoner")
-            scheme = choose_scheme(self.setup.args.quant_config, self.checkpoint.files.transformer)
-            if scheme and scheme.policy:
-                self.keep_inputs_exact(scheme.policy.reasoner)
+            if policy := self.policies["transformer"]:
+                self.keep_inputs_exact(policy.reasoner)
             key_values = self.transformer.reason(
                 torch.tensor([ids], device=self.device), Replicated(self.setup.mesh.tp)
             )
-            for tensor in (each for pair in key_values for each in pair if self.setup.compiled):
-                torch._dynamo.maybe_mark_dynamic(tensor, 2)  # one graph for prompts of any length
         self.prompts[tuple(ids)] = key_values
         return key_values
 

@@ -36,10 +36,9 @@ class StockPipeline(Pipeline):
         super().__init__(setup)
         checkpoint, self.blocks = self.checkpoint, list[nn.Module]()
         parts = {name: self.load_blocks(name) for name in checkpoint.files.denoisers}
-        for name, kind in checkpoint.files.index.items():
-            if "_encoder" in name and any(kind):
-                parts[name] = load_whole(self.class_of(name), self.folder / name, setup.dtype)
-                self.offload.manage(name, [parts[name]])
+        for name in checkpoint.files.encoders:
+            parts[name] = load_whole(self.class_of(name), self.folder / name, setup.dtype)
+            self.offload.manage(name, [parts[name]])
         # Wan's own recipe keeps its VAE in float32.
         self.autoencoder = (
             Autoencoder(self.folder / "vae", self.device, torch.float32) if checkpoint.has_wan_vae else None
@@ -49,7 +48,7 @@ class StockPipeline(Pipeline):
             if self.autoencoder
             else load_whole(self.class_of("vae"), self.folder / "vae", setup.dtype)
         )
-        self.finish_loading(parts["vae"], self.blocks, dynamic=checkpoint.family.joint or None)
+        self.finish_loading(parts["vae"], self.blocks)
         for name, part in parts.items():
             add_hook_to_module(part, Fetch(self.offload, name))
         names = {task: checkpoint.family.pipelines[task == "image-to-video"] for task in checkpoint.tasks}
@@ -97,7 +96,8 @@ class StockPipeline(Pipeline):
             entries, self.device, dtype_of, lambda key, x: self.offload.place(name, x), never_quantized=wide
         )
         self.load_denoiser(name, model, loader, unused)
-        for buffer in (each for key, each in model.named_buffers() if key not in model.state_dict()):
+        loaded = model.state_dict().keys()
+        for buffer in (each for key, each in model.named_buffers() if key not in loaded):
             buffer.data = self.offload.place(name, buffer.data)
         self.offload.manage(name, [model], placed=True)
         if self.setup.mesh.ulysses.size > 1:
@@ -142,9 +142,7 @@ class StockPipeline(Pipeline):
             family.guidance_argument: plan.guidance_scale,
             "num_inference_steps": plan.num_inference_steps,
             "max_sequence_length": plan.max_sequence_length,
-            "generator": torch.Generator().manual_seed(
-                plan.seed
-            ),  # on the CPU, so that every device gets the same noise
+            "generator": torch.Generator().manual_seed(plan.seed),  # on the CPU: every device gets the same noise
             "output_type": "latent" if self.autoencoder else "pt",
             **family.pipeline_config,
             **self.setup.args.pipeline_config,

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from visualgen.attention.context import Context
 from visualgen.attention.route import routed_to
+from visualgen.config import TeaCacheConfig
 from visualgen.errors import GenerationError, RequestError
 from visualgen.models.denoising import Denoising
 from visualgen.models.pipeline import Pipeline
@@ -48,7 +49,9 @@ class Request:
     def embed_time(self, model: nn.Module, forward: Callable[[], Any]) -> Tensor:
         """Runs the denoiser only as far as its time embedding."""
         modules, parts = dict(model.named_modules()), list[Tensor]()
-        sources = [modules[name] for name in self.checkpoint.family.time_embedding if name in modules]
+        family, cache = self.checkpoint.family, self.denoising.args.cache_config
+        retained = isinstance(cache, TeaCacheConfig) and cache.use_ret_steps and family.retained_time_embedding
+        sources = [modules[name] for name in retained or family.time_embedding if name in modules]
 
         def keep(module: nn.Module, inputs: object, out: Tensor) -> None:
             parts.append(out)
