@@ -28,7 +28,13 @@ def compile_instead_of_running(sm):
         get_current_device=lambda: 0, get_current_stream=lambda device: 0, get_current_target=lambda: target
     )
     triton.runtime.driver.set_active(driver)
-    triton.JITFunction.run = lambda *args, **options: compiled.append(run(*args, **options | {"warmup": True}))
+
+    def compile_only(function, *args, **options):
+        for param in function.params:  # the interpreter takes None for a number, but a real launch does not
+            assert not (param.annotation_type and options.get(param.name, 0) is None), f"{param.name} is None"
+        compiled.append(run(function, *args, **options | {"warmup": True}))
+
+    triton.JITFunction.run = compile_only
     return compiled
 
 
@@ -66,12 +72,13 @@ def variants(sm):
 
 
 def sparse_variants(sm):
-    """SOL's, which has all that VSA's has, and skip_softmax's."""
-    for how in (native(SAMPLES[0], sm), WIDE):
-        for name, rows in (("sol", cut(300, 64)), ("skip", cut(300, 64 if how is WIDE else 128))):
-            computed, tail = torch.ones(1, 8, len(rows), 6, dtype=torch.bool), torch.zeros(1, 8, len(rows), 13)
-            options = (tail,) if name == "sol" else (None, 0.1)
-            yield how, 128, False, name, Blocks(rows, cut(333, 64), computed, *options)
+    """SOL's, which has all that VSA's has, in each format; and skip_softmax's vote."""
+    formats = [*filter(None, (native(how, sm) for how in SAMPLES)), WIDE]
+    for how, name in [*((how, "sol") for how in formats), (formats[0], "skip"), (WIDE, "skip")]:
+        rows = cut(300, 64 if how is WIDE or name == "sol" else 128)
+        computed, tail = torch.ones(1, 8, len(rows), 6, dtype=torch.bool), torch.zeros(1, 8, len(rows), 13)
+        options = (tail,) if name == "sol" else (None, 0.1)
+        yield how, 128, False, name, Blocks(rows, cut(333, 64), computed, *options)
 
 
 def main(sm):

@@ -13,6 +13,7 @@ from visualgen.kernels.blocks import LARGEST_BLOCK, Blocks, cut, starts_of
 from visualgen.kernels.inputs import empty_results
 
 PATHS = ("portable", "neon", "avx2", "avxvnni", "avx512", "avx512vnni")
+LEADING_KEYS = 16
 NOT_FINITE, OUT_OF_MEMORY = 1, 2
 NOT_BUILT = (
     "the INT8 kernel was not built, so attention runs in float32 SDPA at less than half the speed: "
@@ -67,6 +68,14 @@ def view(tensor: Tensor | None) -> View:
     return View() if tensor is None else View(tensor.data_ptr(), *tensor.stride())
 
 
+def dense_sizes(queries: int, keys: int) -> tuple[list[int], list[int]]:
+    """The first keys, a prompt's, draw much of the weight. In one block with them, the others would round to little."""
+    return cut(queries, LARGEST_BLOCK), [
+        *cut(min(keys, LEADING_KEYS), LEADING_KEYS),
+        *cut(keys - LEADING_KEYS, LARGEST_BLOCK),
+    ]
+
+
 def call(
     q: Tensor,
     k: Tensor,
@@ -82,7 +91,7 @@ def call(
     assert library is not None
     q, k, v = (x if x.stride(3) == 1 else x.contiguous() for x in (q, k, v))
     out, lse = empty_results(q, v)
-    sizes = (blocks.query_sizes, blocks.key_sizes) if blocks else (cut(x.shape[2], LARGEST_BLOCK) for x in (q, k))
+    sizes = (blocks.query_sizes, blocks.key_sizes) if blocks else dense_sizes(q.shape[2], k.shape[2])
     starts = [starts_of(each) for each in sizes]
     tail = blocks.tail_bias.contiguous() if blocks and blocks.tail_bias is not None else None
     problem = Problem(

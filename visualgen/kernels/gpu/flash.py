@@ -99,7 +99,7 @@ def attend_tile(
     result: tl.tensor,
     result_strides: tl.tuple,
     lse: tl.tensor,
-    query_starts: tl.tensor,  # from here to `exempt`, a `Blocks`; None for dense attention
+    query_starts: tl.tensor,  # from here to `exempt`, a `Blocks`; for dense attention, None or zero
     key_starts: tl.tensor,
     chosen: tl.tensor,  # for each head and tile of queries: how many tiles of keys to visit, and then which
     computed: tl.tensor,
@@ -115,6 +115,7 @@ def attend_tile(
     dim: tl.constexpr,
     value_dim: tl.constexpr,
     CAUSAL: tl.constexpr,
+    VOTING: tl.constexpr,
     LIFT: tl.constexpr,
     LAG: tl.constexpr,
     QUERY_TILE: tl.constexpr,
@@ -142,6 +143,7 @@ def attend_tile(
     state = (tl.zeros([QUERY_TILE, DIM], tl.float32), zeros + LOWEST, zeros)
     if chosen is None:
         # Leading tiles in which every query sees every key need no comparisons. The rest are the edge.
+        tiles = tl.cdiv(keys, TILE)  # the same count; told so, the compiler sees a short edge and spills nothing
         plain = keys // TILE if bias is None else 0
         if CAUSAL:
             tiles, plain = tl.minimum(tiles, tl.cdiv(first + QUERY_TILE, TILE)), tl.minimum(plain, first // TILE)
@@ -165,9 +167,10 @@ def attend_tile(
                 scores += added[None, :] * LOG2_E
             scores = hide_scores(scores, first_key, end_key, masks, CAUSAL)
             faint = False
-            if least_gap is not None:
+            if VOTING:
                 votes = (tl.max(scores, 1) - state[1] < least_gap) | (rows >= end)
-                faint = (tl.min(votes.to(tl.int32), 0) == 1) & (tile >= exempt)
+                # As a column: on sm_100, Triton 3.7 fails to reduce the scores all the way to a scalar.
+                faint = (tl.min(votes.to(tl.int32)[:, None], 0).item() == 1) & (tile >= exempt)
             if faint:
                 tl.store(computed + row * tiles + tile, False)
             else:

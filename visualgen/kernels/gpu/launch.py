@@ -63,8 +63,8 @@ def find_statistics(q: Tensor, k: Tensor, v: Tensor, how: Arithmetic, width: int
 
 def sparse_arguments(blocks: Blocks | None, device: torch.device) -> dict[str, Any]:
     if blocks is None:
-        names = "query_starts key_starts chosen computed tail_bias tail_keys least_gap exempt"
-        return dict.fromkeys(names.split())
+        tensors = dict.fromkeys(("query_starts", "key_starts", "chosen", "computed", "tail_bias"))
+        return tensors | {"tail_keys": 0, "least_gap": 0.0, "exempt": 0, "VOTING": False}
     # A list without gaps lets the kernel fetch the next tile while it works on this one.
     order = (~blocks.computed).to(torch.uint8).argsort(dim=3, stable=True)
     tail = blocks.tail_bias
@@ -74,10 +74,23 @@ def sparse_arguments(blocks: Blocks | None, device: torch.device) -> dict[str, A
         "chosen": torch.cat([blocks.computed.sum(3, keepdim=True), order], dim=3).int(),
         "computed": blocks.computed,
         "tail_bias": None if tail is None else tail.contiguous(),
-        "tail_keys": None if tail is None else tail.shape[3],
-        "least_gap": math.log2(blocks.skip_below) if blocks.skip_below else None,
+        "tail_keys": 0 if tail is None else tail.shape[3],
+        "least_gap": math.log2(blocks.skip_below) if blocks.skip_below else 0.0,
+        "VOTING": blocks.skip_below > 0,
         "exempt": blocks.exempt,
     }
+
+
+def tile_sizes(how: Arithmetic, biased: bool, blocks: Blocks | None) -> tuple[int, int]:
+    """Queries and keys to a tile. Each block takes one tile."""
+    if blocks is None:  # a bias beside the keys' scales would spill registers
+        return 64 if biased and how.token_groups[1] else 128, how.key_tile
+    queries, keys = max(blocks.query_sizes), max(blocks.key_sizes)
+    if keys > 64:
+        raise ValueError(f"this kernel takes blocks of up to 64 keys (got {keys})")
+    # Of the GPUs with block scales, sm_100 is the one with 64 keys to a tile. Its product needs 128 rows.
+    tall = queries > 64 or (how.qk in BLOCK_SCALES and how.key_tile == 64)
+    return 128 if tall else 64, how.key_tile if keys <= how.key_tile else 64
 
 
 def triton_attention(
@@ -99,18 +112,14 @@ def triton_attention(
     if not q.numel():
         return (out, lse) if return_lse else out
     (batch, heads, queries, dim), (_, kv_heads, keys, value_dim) = q.shape, v.shape
-    width, tiles = 64 if max(dim, value_dim) <= 64 else 128, triton.cdiv(keys, how.key_tile)
-    stats, (q_groups, k_groups) = find_statistics(q, k, v, how, width), how.token_groups
-    query_tile = 64 if k_groups and bias is not None else 128  # a bias beside the keys' scales would spill registers
-    query_tiles, sparse = triton.cdiv(queries, query_tile), sparse_arguments(blocks, q.device)
-    if blocks:  # each block takes one tile
-        query_tile = 64 if max(blocks.query_sizes) <= 64 else 128
-        query_tiles, tiles = len(blocks.query_sizes), len(blocks.key_sizes)
-        if max(blocks.key_sizes) > how.key_tile:
-            raise ValueError(f"this kernel takes blocks of up to {how.key_tile} keys (got {max(blocks.key_sizes)})")
+    width, (q_groups, k_groups) = 64 if max(dim, value_dim) <= 64 else 128, how.token_groups
+    query_tile, key_tile = tile_sizes(how, bias is not None, blocks)
+    query_tiles = len(blocks.query_sizes) if blocks else triton.cdiv(queries, query_tile)
+    tiles = len(blocks.key_sizes) if blocks else triton.cdiv(keys, key_tile)
+    stats, sparse = find_statistics(q, k, v, how, width), sparse_arguments(blocks, q.device)
 
     def per_key(count: int, dtype: torch.dtype) -> Tensor:
-        return q.new_empty(batch * kv_heads * tiles * how.key_tile * count, dtype=dtype)
+        return q.new_empty(batch * kv_heads * tiles * key_tile * count, dtype=dtype)
 
     block, block_dtype = BLOCK_SCALES.get(how.qk, (0, FP8))
     quantized = {
@@ -125,7 +134,7 @@ def triton_attention(
         "k_amax": stats.k_amax,
         "v_scales": stats.v_scales,
     }
-    shared |= {"keys": keys, "dim": dim, "value_dim": value_dim, "FORMAT": how.qk, "TILE": how.key_tile, "DIM": width}
+    shared |= {"keys": keys, "dim": dim, "value_dim": value_dim, "FORMAT": how.qk, "TILE": key_tile, "DIM": width}
     shared |= {"num_warps": 8, "enable_fp_fusion": True, "key_starts": sparse.pop("key_starts"), **quantized}
     with torch.cuda.device_of(q):
         quantize_key_values[tiles, kv_heads, batch](

@@ -21,6 +21,8 @@ class Intercept(TorchFunctionMode):
         self.attend, self.gates = attend, gates
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is Tensor.unflatten:  # under a mode, torch.compile cannot follow this method's call of super()
+            return torch.unflatten(*args, **kwargs or {})
         if func is not F.scaled_dot_product_attention:
             return func(*args, **kwargs or {})
         return self.answer(*args, **kwargs or {})
