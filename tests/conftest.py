@@ -1,3 +1,4 @@
+import logging
 import os
 from pathlib import Path
 
@@ -15,6 +16,13 @@ settings.load_profile("seeded")
 for name in [name for name in os.environ if name.startswith("VISUALGEN_") and name != "VISUALGEN_UPSTREAM_DATA"]:
     del os.environ[name]
 os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is first imported, which torch may do
+
+
+@pytest.fixture(autouse=True)
+def guardrail_log_level():
+    """`visualgen bench` quietens it for the rest of its process."""
+    yield
+    logging.getLogger("visualgen.guardrail").setLevel(logging.NOTSET)
 
 
 @pytest.fixture(scope="session")

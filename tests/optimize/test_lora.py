@@ -1,7 +1,6 @@
 import json
 
 import diffusers
-import peft
 import pytest
 import torch
 from safetensors.torch import save_file
@@ -24,8 +23,11 @@ def weight_of(engine):
     return engine._runner.pipeline.transformer.generator[1].self_attn.add_q_proj.weight
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rslora", [False, True])
 def test_a_fused_adapter_equals_pefts(tmp_path, rslora):
+    import peft
+
     stock = diffusers.Cosmos3OmniTransformer.from_pretrained(vg.checkpoint_path("pocket-4step") / "transformer")
     targets = ["add_q_proj", "to_v", "down_proj", "proj_out"]
     config = peft.LoraConfig(r=4, lora_alpha=6, target_modules=targets, init_lora_weights=False, use_rslora=rslora)

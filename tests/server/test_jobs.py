@@ -169,12 +169,6 @@ def test_results_outlive_a_lost_database(tmp_path):
     assert [path.read_text() for path in tmp_path.glob("files-*/*")] == ["a clip"]
 
 
-def test_a_part_that_is_given_twice_is_refused(server):
-    parts = [("prompt", (None, "a car")), ("seed", (None, "1")), ("seed", (None, "2"))]
-    reply = requests.post(f"{server.url}/v1/videos", files=parts)
-    assert reply.status_code == 422 and "'seed' is given twice" in reply.text
-
-
 def test_storage_of_format_1_opens_whole(tmp_path):
     from visualgen.checkpoint.fingerprint import fingerprint
     from visualgen.checkpoint.locate import locate

@@ -70,22 +70,17 @@ def read_multipart(body: bytes, boundary: bytes) -> dict[str, Any]:
         raise RequestError(f"the multipart body has more than the limit of {MAX_PARTS} parts", status=413)
     fields: dict[str, Any] = {}
 
-    def keep(name: str, value: Any) -> None:
-        if name in fields:
-            raise RequestError(f"{quote(name)} is given twice", status=422)
-        fields[name] = value
-
     def on_field(part: Field) -> None:
         name = (part.field_name or b"").decode(errors="replace")
         if part.value:
-            keep(name, read_text_part(name, part.value))
+            fields[name] = read_text_part(name, part.value)
 
     def on_file(part: File) -> None:
         name = (part.field_name or b"").decode(errors="replace")
         if not name.endswith("_reference"):
             raise RequestError(f"{quote(name)} must be a text part, not a file (with curl, write < for @)", status=422)
         part.file_object.seek(0)
-        keep(name, MediaRef(part.file_object.read(), "bytes"))
+        fields[name] = MediaRef(part.file_object.read(), "bytes")
 
     try:
         parser = FormParser(
