@@ -6,11 +6,14 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 INSTALLED := .venv/installed
 EXECUTE := $(BIN)/jupyter nbconvert --execute --to notebook --output-dir outputs/notebooks
 NOTEBOOKS := $(wildcard cookbooks/*.ipynb)
-RUNS := $(NOTEBOOKS:cookbooks/%.ipynb=run-%)
+FIRST_NOTEBOOKS := $(wildcard cookbooks/0[1-6]_*.ipynb)
+PIP := $(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable
+# On all cores, unlike pip, and without the bulk that we never import. Some packages ship files that do not compile.
+BYTECODE := $(BIN)/python -m compileall -qq -j0 -x '/tests?/|/transformers/models/.*/(modular|modeling)_' .venv/lib visualgen || true
 # The models are small, so tests gain more from processes than from threads.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses auto --maxprocesses 4 --dist worksteal
 
-.PHONY: demo lab test test-slow lint notebooks site gallery install $(RUNS)
+.PHONY: demo lab test test-slow slow-packages slow-tools lint notebooks first-notebooks other-notebooks site gallery install
 
 demo: $(INSTALLED)
 	$(EXECUTE) cookbooks/0[123]_*.ipynb
@@ -20,13 +23,19 @@ lab: $(INSTALLED)
 	$(BIN)/jupyter lab --ServerApp.root_dir=. --FileContentsManager.preferred_dir=cookbooks
 
 test: $(INSTALLED)
-	OMP_NUM_THREADS=1 $(MAKE) --jobs 2 lint notebooks
+	OMP_NUM_THREADS=1 $(MAKE) --jobs 3 lint notebooks
 	$(PYTEST)
 
 test-slow: $(INSTALLED)
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[gpu,site,test-slow]"
-	@.ci/install-tools || echo "Tests will be skipped unless actionlint, chromium, aarch64-linux-gnu-g++ and qemu-aarch64 are installed."
+	$(MAKE) --jobs 2 slow-packages slow-tools
 	$(PYTEST) -m slow
+
+slow-packages: $(INSTALLED)
+	$(PIP) ".[gpu,site,test-slow]"
+	$(BYTECODE)
+
+slow-tools: $(INSTALLED)
+	@.ci/install-tools || echo "Tests will be skipped unless actionlint, chromium, aarch64-linux-gnu-g++ and qemu-aarch64 are installed."
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
@@ -34,14 +43,18 @@ lint: $(INSTALLED)
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
-notebooks: $(RUNS)
+# In two halves, which can run side by side. nbconvert takes seconds to start.
+notebooks: first-notebooks other-notebooks
 
-$(RUNS): run-%: cookbooks/%.ipynb $(INSTALLED)
-	$(EXECUTE) $<
+first-notebooks: $(INSTALLED)
+	$(EXECUTE) $(FIRST_NOTEBOOKS)
+
+other-notebooks: $(INSTALLED)
+	$(EXECUTE) $(filter-out $(FIRST_NOTEBOOKS),$(NOTEBOOKS))
 
 # Executes only the notebooks that are newer than their copies in outputs/notebooks.
 site: $(NOTEBOOKS:cookbooks/%=outputs/notebooks/%) $(INSTALLED)
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[site]"
+	$(PIP) ".[site]"
 	rm -rf outputs/site outputs/doctrees
 	$(BIN)/sphinx-build --quiet --fail-on-warning --conf-dir site --doctree-dir outputs/doctrees . outputs/site
 	@echo "Open outputs/site/index.html."
@@ -60,5 +73,6 @@ install: $(INSTALLED)
 $(INSTALLED): pyproject.toml setup.py constraints.txt $(wildcard visualgen/kernels/csrc/*)
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("visualgen needs Python 3.11 or newer: try make PYTHON=python3.11")'
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[notebooks,test]"
+	$(PIP) ".[notebooks,test]"
+	$(BYTECODE)
 	touch $@

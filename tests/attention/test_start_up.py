@@ -87,6 +87,7 @@ def test_an_emulated_recipe_runs_and_says_so(student, config, emulate, name):
     assert 15 < psnr(got.image, dense.image) < math.inf
 
 
+@pytest.mark.slow
 def test_a_server_can_be_told_to_emulate():
     with vg.serve("pocket-4step", config=INT8, emulate=True) as server:
         assert vg.Client(server.url).image("a car").receipt["kernels"]["attention"] == "emulated-int8-fp8"

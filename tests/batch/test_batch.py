@@ -57,6 +57,7 @@ def assert_whole(folder, seeds):
     assert len(list((folder / "out/files").iterdir())) == len(entries)
 
 
+@pytest.mark.slow
 def test_it_starts_its_own_server_and_carries_on_past_bad_rows(tmp_path):
     rows = [
         {"prompt": "the car jumps <script>", "image": str(FIRST_FRAME)},

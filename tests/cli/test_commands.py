@@ -49,6 +49,7 @@ def test_a_busy_port_is_reported_before_torch_loads(tmp_path):
         )
 
 
+@pytest.mark.slow
 def test_generate_here_equals_generate_on_a_server(student_server, tmp_path):
     request = ["generate", ROOT / "assets/prompts/rockfall.json", "--image", FIRST_FRAME, "--seed", 0]
     here = run_cli(*request, "-o", "here.mp4", "--visual_gen_args", INT8, "--receipt", "r.json", cwd=tmp_path)

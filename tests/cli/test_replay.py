@@ -10,6 +10,7 @@ from tests.helpers import FIRST_FRAME, IMAGE, ROOT, file_bytes, run_cli
 from visualgen.request.replay import read_original
 
 
+@pytest.mark.slow
 def test_a_served_clip_is_made_again_here_byte_for_byte(student_server, tmp_path):
     """Neither the server's attention recipe nor the length that was asked for is given again."""
     frame = tmp_path / "frame.bmp"
@@ -25,6 +26,7 @@ def test_a_served_clip_is_made_again_here_byte_for_byte(student_server, tmp_path
     assert (tmp_path / "b.mp4").read_bytes() == clip.data and "may differ" not in result.stderr, result.stderr
 
 
+@pytest.mark.slow
 def test_a_guided_still_is_made_again_and_another_kernel_is_named(
     teacher, teacher_server, student, student_server, tmp_path
 ):

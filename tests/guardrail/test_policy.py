@@ -41,6 +41,7 @@ def test_the_server_answers_400_with_the_field_word_and_rule(student_server):
     assert client.image("a gory car", extra_params=OFF).receipt["request"]["use_guardrails"] is False
 
 
+@pytest.mark.slow
 def test_a_server_can_require_it_with_its_own_lists(tmp_path):
     with vg.serve("pocket-4step", blocklist=write_lists(tmp_path, ["bleeding"]), guardrails="required") as server:
         url = f"{server.url}/v1/images/generations"

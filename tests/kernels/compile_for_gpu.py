@@ -44,13 +44,14 @@ def products_start_from_zero(ir):
     return [start in constants for start in re.findall(r"tt\.dot %\S+, %\S+, (%[\w.]+)", ir)]
 
 
-def describe(kernel):
+def describe(kernel, disassemble=True):
     tools = triton.knobs.nvidia
     with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
         cubin.write(kernel.asm["cubin"])
         cubin.flush()
         usage = subprocess.check_output([tools.cuobjdump.path, "--dump-resource-usage", cubin.name], text=True)
-        code = subprocess.check_output([tools.nvdisasm.path, "--print-code", cubin.name], text=True)
+        command = [tools.nvdisasm.path, "--print-code", "--no-dataflow", cubin.name]
+        code = subprocess.check_output(command, text=True) if disassemble else ""
     return {
         "registers": int(re.search(r"REG:(\d+)", usage)[1]),
         "spilled_bytes": int(re.search(r"STACK:(\d+)", usage)[1]),
@@ -87,7 +88,7 @@ def main(sm):
         q = torch.zeros(1, 300, 8, dim, dtype=torch.bfloat16).transpose(1, 2)
         k = torch.zeros(1, 2, 333, dim, dtype=torch.bfloat16)
         triton_attention(q, k, k, how, attn_mask=torch.zeros(333) if masked else None, is_causal=masked, blocks=blocks)
-        kernels = dict(zip(("quantize", "attend"), map(describe, compiled[-2:]), strict=True))
+        kernels = {"quantize": describe(compiled[-2], disassemble=False), "attend": describe(compiled[-1])}
         report.append(dataclasses.asdict(how) | {"dim": dim, "masked": masked, "sparse": sparse} | kernels)
     print(json.dumps(report))
 

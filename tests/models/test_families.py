@@ -182,7 +182,13 @@ def test_every_single_device_file_of_upstreams_serves(upstream, family, publishe
         args = vg.VisualGenArgs.from_yaml(path, **QUICK)
         if args.parallel_config.ranks == 1:
             model = next(model for start, model in models.items() if path.name.startswith(start))
-            with vg.serve(family(model) if isinstance(model, str) else model, config=args) as server:
-                picture = vg.Client(server.url).image("a red car", size="64x48", num_inference_steps=4)
-            served.append(picture.pixels.shape)
+            folder = family(model) if isinstance(model, str) else model
+            if served:  # one server shows the way in; more would only import torch again
+                with vg.VisualGen(folder, args) as engine:
+                    still = {"width": 64, "height": 48, "extra_params": {"output_type": "image"}}
+                    pixels = engine.generate("a red car", vg.VisualGenParams(**still, num_inference_steps=4)).image[0]
+            else:
+                with vg.serve(folder, config=args) as server:
+                    pixels = vg.Client(server.url).image("a red car", size="64x48", num_inference_steps=4).pixels
+            served.append(tuple(pixels.shape))
     assert served == [(48, 64, 3)] * 10

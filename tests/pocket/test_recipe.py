@@ -20,6 +20,7 @@ def stock():
     return Cosmos3OmniPipeline.from_pretrained(vg.checkpoint_path("pocket"))
 
 
+@pytest.mark.slow
 def test_every_stage_runs_and_the_export_serves(tmp_path):
     for command in [[stage, "--steps", "4"] for stage in STAGES] + [["export", "--out", str(tmp_path)]]:
         assert CliRunner().invoke(app, [*command, "--work", str(tmp_path)], catch_exceptions=False).exit_code == 0

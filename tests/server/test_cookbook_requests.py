@@ -17,6 +17,8 @@ FOUR = {"use_resolution_template": False, "use_duration_template": False, "use_g
 HEADERS = {"Authorization": "Bearer tensorrt_llm", "Accept": "video/mp4, video/x-msvideo, application/octet-stream"}
 SYNC, ALIAS, IMAGES = "/v1/videos/sync", "/v1/videos/generations", "/v1/images/generations"
 
+pytestmark = pytest.mark.slow
+
 
 def compact(document):
     return json.dumps(document, separators=(",", ":"))

@@ -28,6 +28,7 @@ def state_of(pid):
         return "Z"
 
 
+@pytest.mark.slow
 @linux_only
 def test_a_killed_worker_fails_one_request_and_stopping_leaves_nothing():
     with vg.serve("pocket") as server, ThreadPoolExecutor() as pool:
@@ -57,6 +58,7 @@ def test_a_killed_worker_fails_one_request_and_stopping_leaves_nothing():
     assert "Traceback" not in server.logs
 
 
+@pytest.mark.slow
 @linux_only
 def test_the_server_goes_when_its_owner_is_killed():
     code = (
@@ -67,6 +69,7 @@ def test_the_server_goes_when_its_owner_is_killed():
     assert not vg.Client(re.search(r"http://\S+", logs)[0]).health()
 
 
+@pytest.mark.slow
 def test_weights_that_cannot_load_stop_the_start_with_the_cause(tmp_path):
     folder = copy_model("pocket-4step", tmp_path)
     (folder / WEIGHTS).write_bytes(b"version https://git-lfs")
@@ -74,6 +77,7 @@ def test_weights_that_cannot_load_stop_the_start_with_the_cause(tmp_path):
         vg.serve(folder)
 
 
+@pytest.mark.slow
 def test_nan_is_a_500_that_names_the_step_and_the_next_request_works(tmp_path):
     from visualgen.pocket.words import IDS
 

@@ -138,12 +138,13 @@ def attend_tile(
     if k_scales is None:
         unit *= tensor_scale(tl.load(k_amax), FORMAT)
 
+    if chosen is None:  # the same count; told so, the compiler sees that the edge is short, and spills nothing
+        tiles = tl.cdiv(keys, TILE)
     start, masks = head // group * tiles, (bias, bias_strides, b, h, rows, end)
     zeros = tl.zeros([QUERY_TILE], tl.float32)
     state = (tl.zeros([QUERY_TILE, DIM], tl.float32), zeros + LOWEST, zeros)
     if chosen is None:
         # Leading tiles in which every query sees every key need no comparisons. The rest are the edge.
-        tiles = tl.cdiv(keys, TILE)  # the same count; told so, the compiler sees a short edge and spills nothing
         plain = keys // TILE if bias is None else 0
         if CAUSAL:
             tiles, plain = tl.minimum(tiles, tl.cdiv(first + QUERY_TILE, TILE)), tl.minimum(plain, first // TILE)
