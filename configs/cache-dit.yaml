@@ -1,6 +1,9 @@
-# Reuse the later blocks' work while the first block's barely changes. It needs the cache-dit extra,
-# and more steps than a distilled model has.
+# Reuse the later blocks' work while the first block's barely changes. It needs the cache-dit extra.
+# These values suit the pocket teacher's 35 steps, where the defaults lose to taking fewer steps.
 cache_config:
   cache_backend: cache_dit
-  residual_diff_threshold: 0.24
+  max_warmup_steps: 2
+  max_continuous_cached_steps: 2
+  max_cached_steps: 20  # so the last steps, which draw the detail, all run
   enable_taylorseer: true  # extrapolate what is reused
+  taylorseer_order: 3
