@@ -24,7 +24,9 @@ CACHES = {
 
 
 def clip(engine: vg.VisualGen, seed: int, steps: int = STEPS) -> Any:
-    return engine.generate(*clip_request(unseen_scenes(seed + 1)[-1], seed, from_image=False, num_inference_steps=steps))
+    return engine.generate(
+        *clip_request(unseen_scenes(seed + 1)[-1], seed, from_image=False, num_inference_steps=steps)
+    )
 
 
 def seconds(outputs: list[Any]) -> list[float]:

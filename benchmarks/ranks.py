@@ -1,12 +1,16 @@
 """The ladder's model on two single-thread ranks, beside one. They take turns.
 
-python -m benchmarks.ranks
+python -m benchmarks.ranks [KEY ...], such as ring_size or tp_size. The default is ulysses_size.
 """
 
 import logging
+import sys
 import tempfile
-from contextlib import ExitStack
+import time
+from contextlib import ExitStack, suppress
+from itertools import pairwise
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -14,22 +18,41 @@ import visualgen as vg
 from visualgen.bench.ladder import PROMPT, SHAPE, save_default_model
 from visualgen.kernels.measure import device_name, speed_up
 
-LAYOUTS = [{}, {"ulysses_size": 2}, {"ring_size": 2}, {"tp_size": 2}]
-ROUNDS = 3
+LAYOUTS = [{}, *({key: 2} for key in sys.argv[1:] or ["ulysses_size"])]
+ROUNDS = 2
+
+
+class DenoisedError(Exception):
+    """Spares the decoding, which is not timed and takes as long."""
+
+
+def time_steps(engine: vg.VisualGen) -> list[float]:
+    """Seconds for each step but the first, which also reads the prompt."""
+    ends = []
+
+    def note(step: Any) -> None:
+        ends.append(time.perf_counter())
+        if step.number == step.total:
+            raise DenoisedError
+
+    with suppress(DenoisedError):
+        engine.generate(PROMPT, vg.VisualGenParams(**SHAPE, seed=0), on_step=note)
+    return [end - start for start, end in pairwise(ends)]
 
 
 def main(folder: Path, stack: ExitStack) -> None:
     torch.set_num_threads(1)  # the ranks that it starts get as many
     logging.getLogger("visualgen").setLevel(logging.ERROR)
-    model, params = save_default_model(folder), vg.VisualGenParams(**SHAPE, seed=0)
+    model = save_default_model(folder)
     configs = [{"parallel_config": layout, "compilation_config": {"skip_warmup": True}} for layout in LAYOUTS]
     engines = [stack.enter_context(vg.VisualGen(model, config, device="cpu")) for config in configs]
-    runs = list(zip(*([engine.generate(PROMPT, params) for engine in engines] for _ in range(ROUNDS)), strict=True))
-    taken = [[each.receipt["seconds"]["denoise"] for each in outputs] for outputs in runs]
+    taken: list[list[float]] = [[] for _ in engines]
+    for _ in range(ROUNDS):
+        for engine, seconds in zip(engines, taken, strict=True):
+            seconds += time_steps(engine)
     print(device_name("cpu"))
-    for layout, outputs, seconds in zip(LAYOUTS, runs, taken, strict=True):
-        apart = (outputs[0].video.short() - runs[0][0].video).abs().max()
-        print(f"{layout!s:20} {min(seconds):5.1f} s  {speed_up(taken[0], seconds):.2f}x  {apart} levels apart")
+    for layout, seconds in zip(LAYOUTS, taken, strict=True):
+        print(f"{layout!s:20} {speed_up(taken[0], seconds):.2f}x; seconds a step:", *(f"{x:.1f}" for x in seconds))
 
 
 if __name__ == "__main__":

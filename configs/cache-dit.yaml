@@ -2,7 +2,7 @@
 # These values suit the pocket teacher's 35 steps, where the defaults lose to taking fewer steps.
 cache_config:
   cache_backend: cache_dit
-  max_warmup_steps: 2
+  max_warmup_steps: 1
   max_continuous_cached_steps: 2
   max_cached_steps: 20  # so the last steps, which draw the detail, all run
   enable_taylorseer: true  # extrapolate what is reused
