@@ -7,23 +7,26 @@ INSTALLED := .venv/installed
 EXECUTE := $(BIN)/jupyter nbconvert --execute --to notebook --output-dir outputs/notebooks
 NOTEBOOKS := $(wildcard cookbooks/*.ipynb)
 FIRST_NOTEBOOKS := $(wildcard cookbooks/0[1-6]_*.ipynb)
+# pip would take minutes to compile all bytecode on one core. Tests compile what they import; `install`, the rest.
 PIP := $(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable
-# On all cores, unlike pip, and without the bulk that we never import. Some packages ship files that do not compile.
-BYTECODE := $(BIN)/python -m compileall -qq -j0 -x '/tests?/|/transformers/models/.*/(modular|modeling)_' .venv/lib visualgen || true
+unexport PYTHONDONTWRITEBYTECODE
 # The models are small, so tests gain more from processes than from threads.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses auto --maxprocesses 4 --dist worksteal
 
-.PHONY: demo lab test test-slow slow-packages slow-tools lint notebooks first-notebooks other-notebooks site gallery install
+.PHONY: demo lab test quick-tests test-slow slow-packages slow-tools lint notebooks first-notebooks other-notebooks site gallery install
 
-demo: $(INSTALLED)
+demo: install
 	$(EXECUTE) cookbooks/0[123]_*.ipynb
 	@echo "Made outputs/blue_robot.png and outputs/drive.mp4. The executed notebooks are in outputs/notebooks."
 
 lab: $(INSTALLED)
+	test -x $(BIN)/jupyter-lab || $(PIP) ".[lab]"
 	$(BIN)/jupyter lab --ServerApp.root_dir=. --FileContentsManager.preferred_dir=cookbooks
 
 test: $(INSTALLED)
-	OMP_NUM_THREADS=1 $(MAKE) --jobs 3 lint notebooks
+	OMP_NUM_THREADS=1 $(MAKE) --jobs 2 notebooks quick-tests lint
+
+quick-tests: $(INSTALLED)
 	$(PYTEST)
 
 test-slow: $(INSTALLED)
@@ -32,7 +35,6 @@ test-slow: $(INSTALLED)
 
 slow-packages: $(INSTALLED)
 	$(PIP) ".[gpu,site,test-slow]"
-	$(BYTECODE)
 
 slow-tools: $(INSTALLED)
 	@.ci/install-tools || echo "Tests will be skipped unless actionlint, chromium, aarch64-linux-gnu-g++ and qemu-aarch64 are installed."
@@ -68,11 +70,11 @@ gallery: demo
 	cp outputs/contact_sheet.png outputs/clips.gif outputs/playground.png assets/gallery/
 
 install: $(INSTALLED)
+	@$(BIN)/python -m compileall -qq -j0 .venv/lib visualgen || true  # some packages ship files that do not compile
 
 # Installing also compiles the C++ kernel.
 $(INSTALLED): pyproject.toml setup.py constraints.txt $(wildcard visualgen/kernels/csrc/*)
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("visualgen needs Python 3.11 or newer: try make PYTHON=python3.11")'
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(PIP) ".[notebooks,test]"
-	$(BYTECODE)
 	touch $@

@@ -1,7 +1,9 @@
 """Builds the C++ kernel. Everything else is in pyproject.toml."""
 
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from glob import glob
+from typing import Any
 
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
@@ -13,6 +15,13 @@ FLAGS = ["-std=c++17", "-O3", "-g0", "-fno-math-errno", "-fno-strict-aliasing", 
 
 class BuildKernel(build_ext):
     def build_extension(self, ext: Extension) -> None:
+        compile_files = self.compiler.compile
+
+        def side_by_side(sources: list[str], **options: Any) -> list[str]:
+            with ThreadPoolExecutor() as pool:
+                return list(pool.map(lambda source: compile_files([source], **options)[0], sources))
+
+        self.compiler.compile = side_by_side
         # On macOS a second OpenMP runtime beside torch's aborts the process.
         for threading in ["-fopenmp", "-pthread"] if sys.platform == "linux" else ["-pthread"]:
             ext.extra_compile_args, ext.extra_link_args = [*FLAGS, threading], [threading]

@@ -16,6 +16,8 @@ from tests.server.stub import Process, frames_for
 from visualgen.batch.servers import OwnServer
 from visualgen.media.formats import decode
 
+pytestmark = pytest.mark.slow  # each starts servers of its own
+
 
 @pytest.fixture
 def server(tmp_path):
@@ -57,7 +59,6 @@ def assert_whole(folder, seeds):
     assert len(list((folder / "out/files").iterdir())) == len(entries)
 
 
-@pytest.mark.slow
 def test_it_starts_its_own_server_and_carries_on_past_bad_rows(tmp_path):
     rows = [
         {"prompt": "the car jumps <script>", "image": str(FIRST_FRAME)},
@@ -190,7 +191,6 @@ def test_a_manifest_of_format_1_resumes(tmp_path):
     ]
 
 
-@pytest.mark.slow
 def test_after_20_kills_every_row_is_done_and_none_twice(server, tmp_path):
     rng, finished = random.Random(0), {}
     write_table(tmp_path, *(f"a car,{seed}" for seed in range(120)))

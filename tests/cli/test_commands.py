@@ -66,6 +66,7 @@ def test_the_suffix_picks_an_image_and_warnings_are_printed(student_server, tmp_
     assert Image.open(tmp_path / "a.JPG").format == "JPEG" and "warning: the model understood no word" in result.stderr
 
 
+@pytest.mark.slow
 def test_bench_reports_its_machine_and_accuracy():
     report = json.loads(
         run_cli(

@@ -55,6 +55,7 @@ def test_its_jobs(server):
     assert [each.status for each in client.jobs()] == ["failed"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["02_text_to_image", "03_image_to_video"])
 def test_the_notebooks_run_against_it(server, name, tmp_path, monkeypatch):
     shutil.copytree(ROOT / "assets", tmp_path / "assets")

@@ -70,6 +70,7 @@ def test_dense_equals_the_stock_pipeline(family, name, task):
     assert not torch.equal(pixels(got), pixels(other)) and got.receipt["request"]["task"] == task
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "task"), ONE_EACH)
 def test_every_method_runs_and_repeats(family, name, task):
     params = params_for(task, num_inference_steps=6, width=128, height=96, max_sequence_length=40)

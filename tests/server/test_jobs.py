@@ -18,6 +18,8 @@ import visualgen as vg
 from tests.helpers import FIRST_FRAME, copy_model, edit_json, run_cli, wait_until
 from tests.server.stub import Process, frames_for
 
+pytestmark = pytest.mark.slow  # each starts servers of its own
+
 QUICK = {"num_inference_steps": 3, "num_frames": 5, "format": "safetensors"}
 
 
@@ -189,7 +191,6 @@ def test_storage_of_format_1_opens_whole(tmp_path):
         assert server.files() == ["notes.txt", f"{done}_0.mp4", f"{queued.id}_0.safetensors"]
 
 
-@pytest.mark.slow
 def test_after_20_kills_every_accepted_job_completes(tmp_path):
     rng, accepted = random.Random(0), {}
 

@@ -16,6 +16,8 @@ from tests.helpers import FIRST_FRAME, run_cli
 from tests.server.stub import Process
 from visualgen.server.settings import Settings
 
+pytestmark = pytest.mark.slow  # each starts servers of its own
+
 KEY = {"Authorization": "Bearer sesame"}
 
 
@@ -138,7 +140,6 @@ def test_a_1_gb_upload_of_unstated_length_is_refused_without_being_held(server):
     connection.close()
 
 
-@pytest.mark.slow
 def test_schemathesis_finds_no_server_error_and_no_reply_off_the_document(tmp_path):
     checks = "not_a_server_error,status_code_conformance,content_type_conformance,response_schema_conformance"
     with Process(tmp_path / "storage", "--max_queue", 10_000, model="pocket-4step") as server:

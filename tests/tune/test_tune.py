@@ -37,6 +37,7 @@ def tune(tmp_path, monkeypatch):
     return run
 
 
+@pytest.mark.slow
 def test_for_an_absent_gpu_it_gives_quality_and_no_speed_and_its_config_reproduces_it(tune, student, tmp_path):
     (tmp_path / "base.yaml").write_text("compilation_config: {resolutions: [[64, 96]], num_frames: [1]}")
     result, report = tune("--gpu", "H100", "--min_psnr", "10", "--visual_gen_args", "base.yaml")
