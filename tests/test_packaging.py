@@ -65,9 +65,10 @@ def files_in(package):
     ("package", "variables", "kernel", "files"),
     [
         (wheel_from_sdist, {}, "int8-cpu", ["car.png", "car.mp4"]),
+        (git_url, {}, "int8-cpu", ["car.png", "car.mp4"]),
         (git_url, NO_COMPILER, "sdpa", ["car.mp4"]),
     ],
-    ids=["a wheel from the sdist", "a git URL, with no compiler"],
+    ids=["a wheel from the sdist", "a git URL", "no compiler"],
 )
 def test_an_installed_copy_generates(source, tmp_path, package, variables, kernel, files):
     wanted = files_in(source / "visualgen")

@@ -105,7 +105,7 @@ def test_the_teachers_negative_prompt_steers(teacher):
 @pytest.mark.slow
 def test_the_vae_and_the_judge_meet_their_targets():
     scenes = evaluate.unseen_scenes(200)
-    vae = evaluate.score_vae(scenes[:50])
+    vae = evaluate.score_vae(scenes)
     assert vae["psnr"] >= 32 and vae["last_frame"] >= vae["first_frame"] - 2
     assert min(evaluate.score_judge(scenes).values()) >= 0.99
 
