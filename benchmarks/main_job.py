@@ -2,7 +2,7 @@
 
 python -m benchmarks.main_job --assets FOLDER, where FOLDER holds humanoid_robot.json and humanoid_robot.jpg from
 NVIDIA/cosmos. It needs 3 GB of disk and 9 GB of memory, and exits with 1 if a bound is missed.
-docs/cosmos3.md gives the method and the figures.
+docs/reference/models.md gives the method and the figures.
 """
 
 import argparse

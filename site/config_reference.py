@@ -1,4 +1,4 @@
-"""Writes docs/config-reference.md from the config models: `python site/config_reference.py`."""
+"""Writes docs/reference/config-keys.md from the config models: `python site/config_reference.py`."""
 
 import json
 import re
@@ -25,7 +25,7 @@ emulated. The last column of each table says where, and links to the test:
 
 | Run on | Means |
 |---|---|
-| Pocket | It made pictures with a bundled [pocket model](pocket.md) |
+| Pocket | It made pictures with a bundled [pocket model](../internals/pocket.md) |
 | Random weights | It made pictures with a small checkpoint of random weights, in a published layout |
 | Tensors | It ran in attention alone, on made-up tensors |
 | A stand-in | It ran against an imitation of the Hub or of a CUDA graph |
@@ -37,7 +37,7 @@ SPARSE = "attention_config.sparse_attention_config"
 
 
 def ran(where: str, test: str) -> str:
-    return f"[{where}](../tests/{test}.py)"
+    return f"[{where}](../../tests/{test}.py)"
 
 
 # A key has the entry of its longest prefix. Without any, it has not been run.
@@ -156,4 +156,4 @@ def write_page() -> str:
 
 
 if __name__ == "__main__":
-    (Path(__file__).parent.parent / "docs/config-reference.md").write_text(write_page())
+    (Path(__file__).parent.parent / "docs/reference/config-keys.md").write_text(write_page())

@@ -10,7 +10,7 @@ from markdown_it import MarkdownIt
 
 from tests.helpers import ROOT
 
-PATTERNS = ("*.md", "docs/*.md", "assets/**/*.md", "configs/*.md", "cookbooks/*.md", "cookbooks/*.ipynb")
+PATTERNS = ("*.md", "docs/**/*.md", "assets/**/*.md", "configs/*.md", "cookbooks/*.md", "cookbooks/*.ipynb")
 PAGES = sorted(path for pattern in PATTERNS for path in ROOT.glob(pattern))
 
 

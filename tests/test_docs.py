@@ -129,7 +129,7 @@ def test_every_command_path_link_and_config_resolves(path):
     ],
 )
 def test_a_mistake_would_be_found(text, problem):
-    (found,) = set(problems(parse_page(ROOT / "docs/new.md", text)))
+    (found,) = set(problems(parse_page(ROOT / "docs/reference/new.md", text)))
     assert problem in found
 
 
@@ -139,19 +139,19 @@ def test_the_readme_says_how_a_fresh_shell_finds_the_commands():
 
 def test_every_page_is_in_the_readme():
     linked = {urlsplit(link).path for link in read_page(ROOT / "README.md").links}
-    assert {f"docs/{path.name}" for path in (ROOT / "docs").glob("*.md")} - linked == set()
+    assert {str(path.relative_to(ROOT)) for path in (ROOT / "docs").rglob("*.md")} - linked == set()
 
 
 def test_the_pages_and_files_that_the_package_and_the_configs_cite_exist():
     text = source_text() + "".join(path.read_text() for path in (ROOT / "configs").glob("*.yaml"))
-    cited = re.findall(r"(?<![\w/])((?:docs|configs|cookbooks)/[\w-]+\.\w+)(#[\w-]+)?", text)
+    cited = re.findall(r"(?<![\w/])((?:docs|configs|cookbooks)/[\w/-]+\.\w+)(#[\w-]+)?", text)
     links = parse_page(ROOT / "README.md", " ".join(f"[a]({path}{anchor})" for path, anchor in cited))
     assert cited and not list(link_problems(links))
 
 
 def test_the_config_reference_is_current_and_leaves_no_key_out():
     page = runpy.run_path(str(ROOT / "site/config_reference.py"))["write_page"]()
-    assert page == (ROOT / "docs/config-reference.md").read_text(), "run python site/config_reference.py"
+    assert page == (ROOT / "docs/reference/config-keys.md").read_text(), "run python site/config_reference.py"
     schema = vg.VisualGenArgs.model_json_schema()
     for key in [*READ, *(key for model in (schema, *schema["$defs"].values()) for key in model.get("properties", ()))]:
         assert re.search(rf"^\| `{key}` \| .+ \| .+ \| .+\. \|", page, re.MULTILINE), key
@@ -167,7 +167,7 @@ def messages_in(path):
 
 
 def test_each_message_in_the_troubleshooting_page_is_one_of_ours():
-    ours = (ROOT / "docs/troubleshooting.md").read_text().partition("## On `trtllm-serve`")[0]
+    ours = (ROOT / "docs/guides/troubleshooting.md").read_text().partition("## On `trtllm-serve`")[0]
     rows = re.findall(r"^\| (?!Message)(.*?) \| ", ours, re.MULTILINE)
     messages = "\0".join(message for path in SOURCES for message in messages_in(path))
     quoted = [re.findall(r"`(.+?)`", row) for row in rows]

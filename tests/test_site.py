@@ -37,7 +37,7 @@ def test_every_page_is_built_with_its_outputs_and_is_one_click_away(tmp_path):
     assert result.returncode == 0, result.stderr
 
     front = (site / "index.html").read_text()
-    for path in [*notebooks, *(ROOT / "docs").glob("*.md")]:
+    for path in [*notebooks, *(ROOT / "docs").rglob("*.md")]:
         name = f"{path.parent.name}/{path.stem}.html"
         page = (site / name).read_text()
         assert f'href="{name}"' in front

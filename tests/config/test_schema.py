@@ -13,7 +13,7 @@ import visualgen as vg
 from tests.helpers import ROOT
 from visualgen import config
 
-# Where we refuse what the schema lets through. docs/config.md lists the same rules.
+# Where we refuse what the schema lets through. docs/reference/config.md lists the same rules.
 STRICTER = {
     "recipe": r"quant_attention_config needs one of|is no recipe of|smooth_k needs",
     "sparse": r"sparse_attention_config needs the backend|can be quantized only by",

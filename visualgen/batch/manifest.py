@@ -1,4 +1,4 @@
-"""What a data set holds, kept true through any crash. docs/batch.md describes the format.
+"""What a data set holds, kept true through any crash. docs/guides/data-sets.md describes the format.
 
 A result goes into the journal first and into its file second. So a file that exists has its
 receipt, and a row is done exactly when both are there.

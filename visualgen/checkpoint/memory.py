@@ -1,4 +1,4 @@
-"""What a Cosmos3 model needs of a device, from its config alone. docs/memory.md gives the method."""
+"""What a Cosmos3 model needs of a device, from its config alone. docs/guides/memory.md gives the method."""
 
 import math
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""Which of a component's files hold the weights to load. docs/loading.md states the rule.
+"""Which of a component's files hold the weights to load. docs/reference/models.md states the rule.
 
 diffusers and transformers save a component as one file or as shards with an index, in safetensors or as pickles
 (.bin), and plain or under the name of a variant, such as fp16. One folder can hold several such sets.

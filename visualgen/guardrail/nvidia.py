@@ -1,4 +1,4 @@
-"""Predicts the verdict of cosmos_guardrail's word lists, quirks included. docs/guardrail.md lists the rules.
+"""Predicts the verdict of cosmos_guardrail's word lists, quirks included. docs/guides/guardrail.md lists the rules.
 
 Like the original, it reads a JSON prompt as raw text, keys and escapes included.
 """

@@ -1,4 +1,4 @@
-"""The receipt: versioned JSON that says what really happened. docs/receipts.md describes the format."""
+"""The receipt: versioned JSON that says what really happened. docs/reference/receipts.md describes the format."""
 
 import dataclasses
 import json

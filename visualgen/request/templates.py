@@ -1,6 +1,6 @@
 """States a request's length and size in its prompts, by trtllm-serve's rule.
 
-The sentences are Cosmos3's training data, so every letter counts. docs/cosmos3.md gives the rule with examples.
+The sentences are Cosmos3's training data, so every letter counts. docs/reference/models.md gives the rule.
 """
 
 import json

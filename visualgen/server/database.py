@@ -1,4 +1,4 @@
-"""The SQLite file under --storage: its format, its lock and its transactions. docs/jobs.md describes it."""
+"""The SQLite file under --storage: its format, its lock and its transactions. docs/reference/server.md describes it."""
 
 import contextlib
 import sqlite3
