@@ -1,12 +1,16 @@
-"""Builds the C++ kernel. Everything else is in pyproject.toml."""
+"""Builds the C++ kernel, and copies the cookbook into the wheel. Everything else is in pyproject.toml."""
 
+import runpy
+import shutil
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from glob import glob
+from pathlib import Path
 from typing import Any
 
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
+from setuptools.command.build_py import build_py
 from setuptools.errors import CCompilerError, ExecError, PlatformError
 
 # No -ffast-math: the kernel rounds by adding a constant, and must see NaN. No -march: it picks at run time.
@@ -32,6 +36,20 @@ class BuildKernel(build_ext):
         self.warn("visualgen will work without it, with attention in float32 at less than half the speed")
 
 
+class BuildWithCookbook(build_py):
+    """Adds what `visualgen init` writes and `sample` finds. An editable install reads the clone's own."""
+
+    def run(self) -> None:
+        super().run()
+        if self.editable_mode:
+            return
+        target = Path(self.build_lib, "visualgen/cookbook_files")
+        shutil.rmtree(target, ignore_errors=True)  # an earlier build's
+        for name in runpy.run_path("visualgen/cookbook.py")["cookbook_files"]():
+            (target / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(name, target / name)
+
+
 kernel = Extension(
     "visualgen.kernels._int8",
     sources=sorted(glob("visualgen/kernels/csrc/*.cpp")),
@@ -39,4 +57,4 @@ kernel = Extension(
     optional=True,
     py_limited_api=True,
 )
-setup(ext_modules=[kernel], cmdclass={"build_ext": BuildKernel})
+setup(ext_modules=[kernel], cmdclass={"build_ext": BuildKernel, "build_py": BuildWithCookbook})

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -22,7 +23,7 @@ from visualgen.request.service import open_service
 _running: set["Server"] = set()  # so that `vg.Client(vg.serve(...).url)` does not lose its server
 
 
-def _end(process: subprocess.Popen[bytes]) -> None:
+def _end(process: subprocess.Popen[bytes], scratch: str) -> None:
     assert process.stdin
     process.stdin.close()
     process.terminate()
@@ -31,6 +32,7 @@ def _end(process: subprocess.Popen[bytes]) -> None:
     except subprocess.TimeoutExpired:
         process.kill()
         process.wait()
+    shutil.rmtree(scratch, ignore_errors=True)  # whichever process lives longer removes it
 
 
 class Server:
@@ -38,8 +40,10 @@ class Server:
 
     def __init__(self, arguments: list[str], config: dict[str, Any], api_key: str | None) -> None:
         self.url = ""
-        self._folder = tempfile.TemporaryDirectory(prefix="visualgen-")
-        self._log, config_path = Path(self._folder.name, "server.log"), Path(self._folder.name, "config.yaml")
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115 (it has no name, and is read after the server stops)
+        weakref.finalize(self, self._log.close)
+        scratch = tempfile.mkdtemp(prefix="visualgen-")
+        config_path = Path(scratch, "config.yaml")
         config_path.write_text(json.dumps(config, default=dict))
         # -P: a visualgen.py or a torch.py in the working directory must not shadow the real one.
         command = [
@@ -50,27 +54,28 @@ class Server:
             "serve",
             "--tied_to_stdin",
             f"--visual_gen_args={config_path}",
-            f"--storage={self._folder.name}",  # a later --storage wins
+            f"--delete_on_exit={scratch}",
+            f"--storage={scratch}",  # a later --storage wins
         ]
         # A key on the command line would show in `ps`.
         environment = os.environ | ({"VISUALGEN_API_KEY": api_key} if api_key else {})
-        with self._log.open("wb") as log:
-            # In its own session, interrupting a notebook cell does not stop it.
-            self._process = subprocess.Popen(
-                [*command, *arguments],
-                stdin=subprocess.PIPE,
-                stdout=log,
-                stderr=log,
-                env=environment,
-                start_new_session=True,
-            )
-        self._end = weakref.finalize(self, _end, self._process)
+        # In its own session, interrupting a notebook cell does not stop it.
+        self._process = subprocess.Popen(
+            [*command, *arguments],
+            stdin=subprocess.PIPE,
+            stdout=self._log,
+            stderr=self._log,
+            env=environment,
+            start_new_session=True,
+        )
+        self._end = weakref.finalize(self, _end, self._process, scratch)
         _running.add(self)
 
     @property
     def logs(self) -> str:
         """All that the server has logged so far."""
-        return self._log.read_text(errors="replace")
+        log = self._log.fileno()  # the server shares its position in the file, which pread leaves alone
+        return os.pread(log, os.fstat(log).st_size, 0).decode(errors="replace")
 
     def stop(self) -> None:
         self._end()

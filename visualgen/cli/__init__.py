@@ -11,6 +11,7 @@ from visualgen.cli.bench import bench
 from visualgen.cli.check import check
 from visualgen.cli.doctor import doctor
 from visualgen.cli.generate import generate
+from visualgen.cli.init import init
 from visualgen.cli.serve import serve
 from visualgen.cli.tune import tune
 from visualgen.cli.upsample import upsample
@@ -26,7 +27,7 @@ app = typer.Typer(
         "help_option_names": ["-h", "--help"],
     },
 )
-for command in (serve, generate, upsample, batch, check, tune, bench, doctor):
+for command in (init, serve, generate, upsample, batch, check, tune, bench, doctor):
     app.command()(command)
 
 

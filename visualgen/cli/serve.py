@@ -1,6 +1,8 @@
 """`visualgen serve`."""
 
+import atexit
 import os
+import shutil
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -37,6 +39,8 @@ def serve(
     # trtllm-serve needs this to pick VisualGen over its LLM server; here there is nothing else to pick.
     enable_visual_gen: Annotated[bool, typer.Option("--enable_visual_gen", hidden=True)] = False,
     tied_to_stdin: Annotated[bool, typer.Option("--tied_to_stdin", hidden=True)] = False,
+    # vg.serve's temporary folder, which would stay for good if that process were killed.
+    scratch: Annotated[Path | None, typer.Option("--delete_on_exit", hidden=True)] = None,
 ) -> None:
     """Serve a model over trtllm-serve's HTTP API."""
     from visualgen.guardrail.policy import make_policy
@@ -44,6 +48,8 @@ def serve(
     from visualgen.server.run import run_server
     from visualgen.server.settings import Settings
 
+    if scratch:
+        atexit.register(shutil.rmtree, scratch, ignore_errors=True)
     log_to_stderr(log_level.upper())
     settings = Settings(
         host=host,

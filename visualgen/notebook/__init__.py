@@ -1,34 +1,52 @@
-"""Teaching aids for the cookbook. They may change in any release; "Take it home" blocks never use them."""
+"""Teaching aids for the cookbook. They may change in any release; "Take it home" blocks never use them.
 
-from visualgen.media.compare import psnr
-from visualgen.media.sheet import sheet
-from visualgen.notebook.activations import record_attention
-from visualgen.notebook.blocks import dim_skipped, record_kept, use_small_blocks
-from visualgen.notebook.drafts import draw_accepted, draw_tree, record_drafts
-from visualgen.notebook.highlight import prompt_checker
-from visualgen.notebook.pictures import filmstrip, save_gif
-from visualgen.notebook.planning import estimate, plan
-from visualgen.notebook.playground import Playground
-from visualgen.notebook.ranks import run_on_ranks
-from visualgen.notebook.target import Target, find_repository
+Each is imported when it is first asked for, so a notebook loads only the libraries that it uses.
+"""
 
-__all__ = [
-    "Playground",
-    "Target",
-    "dim_skipped",
-    "draw_accepted",
-    "draw_tree",
-    "estimate",
-    "filmstrip",
-    "find_repository",
-    "plan",
-    "prompt_checker",
-    "psnr",
-    "record_attention",
-    "record_drafts",
-    "record_kept",
-    "run_on_ranks",
-    "save_gif",
-    "sheet",
-    "use_small_blocks",
-]
+import importlib
+from typing import Any
+
+from visualgen.extras import NOTEBOOK_MODULES, missing_extra
+
+_HOMES = {
+    "Playground": "notebook.playground",
+    "Target": "notebook.target",
+    "choose_model": "notebook.choice",
+    "dim_skipped": "notebook.blocks",
+    "draw_accepted": "notebook.drafts",
+    "draw_tree": "notebook.drafts",
+    "estimate": "notebook.planning",
+    "filmstrip": "notebook.pictures",
+    "find_repository": "notebook.target",
+    "plan": "notebook.planning",
+    "plt": "notebook.plots",
+    "prompt_checker": "notebook.highlight",
+    "psnr": "media.compare",
+    "record_attention": "notebook.activations",
+    "record_drafts": "notebook.drafts",
+    "record_kept": "notebook.blocks",
+    "run_command": "notebook.commands",
+    "run_on_ranks": "notebook.ranks",
+    "sample": "notebook.samples",
+    "save_gif": "notebook.pictures",
+    "sheet": "media.sheet",
+    "start_server": "notebook.servers",
+    "use_small_blocks": "notebook.blocks",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'visualgen.notebook' has no attribute {name!r}")
+    try:
+        return getattr(importlib.import_module(f"visualgen.{_HOMES[name]}"), name)
+    except ModuleNotFoundError as error:
+        library = (error.name or "").partition(".")[0]
+        if library not in NOTEBOOK_MODULES:
+            raise
+        raise ModuleNotFoundError(missing_extra(name, [library], "notebooks")) from None
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,4 +1,4 @@
-"""Where a notebook finds its files, and which server it talks to."""
+"""What readers' copies of release 1's notebooks import. Today's use `sample` and `start_server`."""
 
 import os
 from pathlib import Path

@@ -1,0 +1,52 @@
+"""`visualgen init`."""
+
+import shlex
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from visualgen.cookbook import cookbook_files, cookbook_root
+from visualgen.extras import NOTEBOOK_MODULES, missing_extra
+from visualgen.files import write_atomically
+from visualgen.hints import printable
+
+
+def check_folders(folder: Path, names: list[Path]) -> None:
+    """Refuse before anything is written, if a file stands where a folder must go."""
+    for parent in sorted({parent for name in names for parent in (folder / name).parents}):
+        if not parent.is_dir() and (parent.exists() or parent.is_symlink()):
+            raise NotADirectoryError(f"{parent} is not a folder, so nothing was written: move it, or name another DIR")
+
+
+def print_next_steps(folder: Path) -> None:
+    missing = [module for module in NOTEBOOK_MODULES if find_spec(module) is None]
+    if missing:
+        typer.echo(missing_extra("Some of the notebooks", missing, "notebooks"))
+    if find_spec("jupyterlab") is None:
+        typer.echo('For JupyterLab, and all that the notebooks need: pip install "visualgen[lab]"')
+    typer.echo(f"Open them with: cd {printable(shlex.quote(str(folder.absolute())))} && jupyter lab")
+    typer.echo("Start with cookbooks/01_start_a_server.ipynb.")
+
+
+def init(
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="It is made if it does not exist.")] = Path(),
+) -> None:
+    """Write the notebooks, configs, samples and manual into a folder. A file that is there is never overwritten."""
+    folder = folder.expanduser()
+    names = cookbook_files()
+    check_folders(folder, names)
+    written = 0
+    for name in names:
+        ours = (cookbook_root() / name).read_bytes()
+        target = folder / name
+        if not target.exists() and not target.is_symlink():
+            write_atomically(target, ours)
+            written += 1
+        elif not target.is_file() or target.read_bytes() != ours:
+            typer.echo(f"Kept your {name}, which differs from ours.")
+    typer.echo(f"Wrote {written} of {len(names)} files in {printable(str(folder.absolute()))}.")
+    if written < len(names):
+        typer.echo("The others were there already.")
+    print_next_steps(folder)
