@@ -61,6 +61,10 @@ def test_deletions_give_difflibs_verdict_on_repeated_letters(tmp_path_factory, e
     word = entry[:place] + data.draw(st.text("ab", max_size=2)) + entry[place + data.draw(st.integers(0, 1)) :]
     similar = difflib.SequenceMatcher(None, word, entry).ratio() >= (len(entry) - 0.5) / len(entry)
     assert (
-        bool(NvidiaMatcher(WordLists(tmp_path_factory.getbasetemp(), ("z",), (entry,), ())).find(word, "prompt"))
+        bool(
+            NvidiaMatcher(WordLists(tmp_path_factory.getbasetemp(), ("z",), (entry,), (), {entry: "test"})).find(
+                word, "prompt"
+            )
+        )
         == similar
     )

@@ -17,6 +17,8 @@ from visualgen.media.sheet import sheet
 
 SHEET, PAGE = "contact_sheet.png", "index.html"
 SHOWN, ACROSS, CELL = 24, 2, (192, 128)
+LONGEST_PROMPT = 300
+LONGEST_ERROR = 4000  # a guardrail's refusal ends with what to do about it
 MOMENTS = ("first", "middle", "last")
 HEAD = """<!doctype html><meta charset="utf-8"><title>Data set</title>
 <meta http-equiv="Content-Security-Policy" content="script-src 'none'">
@@ -73,7 +75,9 @@ def figure(entry: Entry) -> str:
             preload = "metadata" if entry["row"] <= 100 else "none"
             media = f'<video src="{source}" preload="{preload}" controls loop muted></video>'
     marks = " ".join(f"<mark>{html.escape(note)}</mark>" for note in notes)
-    texts = "".join(f"<br>{html.escape(text[:300])}" for text in (entry["prompt"], entry["error"]) if text)
+    prompt = (entry["prompt"] or "")[:LONGEST_PROMPT]
+    error = (entry["error"] or "")[:LONGEST_ERROR]
+    texts = "".join(f"<br>{html.escape(text)}" for text in (prompt, error) if text)
     return f"<figure>{media}<figcaption><b>Row {entry['row']}</b> {marks}{texts}</figcaption></figure>\n"
 
 

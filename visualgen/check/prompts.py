@@ -14,7 +14,7 @@ from visualgen.errors import RequestError
 from visualgen.files import MAX_TEXT_BYTES, decode, find_encoding, read_bytes, write_atomically
 from visualgen.guardrail import Guardrail
 from visualgen.guardrail.fields import KEY, split_fields
-from visualgen.guardrail.findings import Finding
+from visualgen.guardrail.findings import Finding, describe, notes_of
 from visualgen.guardrail.rewording import reword
 from visualgen.hints import quote
 from visualgen.request.params import MediaRef, VisualGenParams
@@ -115,7 +115,7 @@ def fix_file(section: Section, text: Text, field: str, findings: list[Finding], 
     write_atomically(path, mark + new.encode(encoding))
     lines = difflib.unified_diff(old.splitlines(), new.splitlines(), str(path), f"{path} (reworded)", n=0, lineterm="")
     section.diff = "\n".join([*section.diff.splitlines(), *lines])
-    section.notes += (f"reworded {finding}" for finding in findings)
+    section.notes += (f"reworded {describe(finding)}" for finding in findings)
 
 
 def check_words(section: Section, path: Path, role: str, options: PromptOptions) -> None:
@@ -127,7 +127,8 @@ def check_words(section: Section, path: Path, role: str, options: PromptOptions)
             fix_file(section, text, field, findings, options)
             findings = options.find(read_texts(path, role)[field].value, field)
         for finding in findings:
-            section.fail(finding, **asdict(finding))
+            section.fail(describe(finding), **asdict(finding))
+        section.notes += notes_of(findings)
     section.unknown += filter(None, [options.blind_spot])
 
 

@@ -1,9 +1,16 @@
 """What a check finds, and how it is put into words."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from visualgen.hints import quote
+
+# Guidance mixes the two prompts' predictions as negative + scale * (prompt - negative).
+NEGATIVE_NOTE = (
+    "Negative prompts are checked too, as on trtllm-serve: with a guidance_scale below 1, a model draws what they name."
+    " They only list what to avoid, so you can simply drop these words from yours"
+)
 
 
 class Hit(NamedTuple):
@@ -23,11 +30,28 @@ class Finding:
     entry: str  # the line of the word list that it matches
     rule: str
     suggestion: str | None  # a rewording, only where the phrase is known to be harmless
+    category: str  # the name of the file that holds the entry, without ".txt"
+    why_no_suggestion: str | None
+    note: str | None  # in a negative prompt: why that is checked, and what to do
 
     def __str__(self) -> str:
-        cause = f"matches the entry {quote(self.entry)}" if self.entry else "is refused"
-        advice = f"; try {quote(self.suggestion)}" if self.suggestion else ""
-        return f"{self.field}: {quote(self.text)} {cause} (rule: {self.rule}){advice}"
+        line = describe(self)
+        return f"{line}. {self.note}" if self.note else line
+
+
+def describe(finding: Finding) -> str:
+    """Put a finding into one line. Its note is left out, so that a list of findings can give it once."""
+    cause = f"matches the entry {quote(finding.entry)}" if finding.entry else "is refused"
+    advice = f"try {quote(finding.suggestion)}" if finding.suggestion else f"no rewording: {finding.why_no_suggestion}"
+    return (
+        f"{finding.field}: {quote(finding.text)} {cause} (rule: {finding.rule}); "
+        f"category {quote(finding.category)}; {advice}"
+    )
+
+
+def notes_of(findings: Sequence[Finding]) -> list[str]:
+    """Collect the findings' notes, each once."""
+    return list(dict.fromkeys(finding.note for finding in findings if finding.note))
 
 
 @dataclass(frozen=True)
@@ -40,3 +64,7 @@ class Report:
 
     def __bool__(self) -> bool:
         return self.safe  # else `if guardrail.check(prompt):` would pass everything
+
+    def __str__(self) -> str:
+        lines = [describe(finding) for finding in self.findings]
+        return "\n".join(lines + notes_of(self.findings)) or "No findings"

@@ -3,8 +3,10 @@
 import hashlib
 import json
 import logging
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from visualgen.errors import ConfigError
 from visualgen.files import PathLike, read_text
@@ -26,6 +28,7 @@ class WordLists:
     custom: tuple[str, ...]  # matched with plurals and stand-in letters
     exact: tuple[str, ...]
     allowed: tuple[str, ...]
+    categories: Mapping[str, str]  # for each entry of `custom` and `exact`
 
     @property
     def name(self) -> str:
@@ -40,10 +43,30 @@ class WordLists:
         return hashlib.sha256(json.dumps([self.custom, self.exact, self.allowed]).encode()).hexdigest()
 
 
-def read_entries(folder: Path) -> tuple[str, ...]:
+class Line(NamedTuple):
+    entry: str
+    category: str  # its file's name, without ".txt"
+
+
+def gather(folder: Path, custom: list[Line], exact: list[Line], allowed: list[Line]) -> WordLists:
+    """Join lines into lists. An entry that stands in several files takes the category of the first."""
+    categories: dict[str, str] = {}
+    # A blank line matters only in exact_match/, so that is the file to name for one.
+    for line in [line for line in custom if line.entry] + exact:
+        categories.setdefault(line.entry, line.category)
+    return WordLists(
+        folder,
+        custom=tuple(line.entry for line in custom),
+        exact=tuple(line.entry for line in exact),
+        allowed=tuple(line.entry for line in allowed),
+        categories=categories,
+    )
+
+
+def read_lines(folder: Path) -> list[Line]:
     if not folder.exists() and not folder.is_symlink():
-        return ()
-    entries: list[str] = []
+        return []
+    lines: list[Line] = []
     path = folder
     try:
         for path in sorted(folder.iterdir()):
@@ -55,10 +78,10 @@ def read_entries(folder: Path) -> tuple[str, ...]:
             text = read_text(path)  # a dangling link raises here
             if text.startswith("version https://git-lfs") or "\0" in text:
                 raise ValueError("it is not a word list, but a binary file or a Git LFS pointer")
-            entries += (line.strip() for line in text.splitlines())
+            lines += (Line(line.strip(), path.name.removesuffix(".txt")) for line in text.splitlines())
     except (OSError, ValueError) as error:
         raise ConfigError(f"blocklist: {path}: {error}") from None
-    return tuple(entries)
+    return lines
 
 
 def load_lists(folder: PathLike | None) -> WordLists:
@@ -73,7 +96,7 @@ def load_lists(folder: PathLike | None) -> WordLists:
         stray = path.suffix == ".txt" and not path.name.upper().startswith(("README", "LICEN", "NOTICE"))
         if path.name not in PARTS and (hint or stray):
             raise ConfigError(f"blocklist: {path} would not be read: lists belong in {', '.join(PARTS)}{hint}")
-    lists = WordLists(root, *(read_entries(root / part) for part in PARTS))
+    lists = gather(root, *(read_lines(root / part) for part in PARTS))
     if not lists.size:
         raise ConfigError(
             f"blocklist: {root} holds no entries. Put files with one word or phrase a line in its "

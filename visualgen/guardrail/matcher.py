@@ -4,8 +4,10 @@ import re
 from collections.abc import Iterable, Iterator
 
 from visualgen.errors import ConfigError
-from visualgen.guardrail.findings import Hit
+from visualgen.guardrail.fields import split_fields
+from visualgen.guardrail.findings import Finding, Hit
 from visualgen.guardrail.lists import WordLists
+from visualgen.guardrail.rewording import explain
 from visualgen.guardrail.spelling import SKELETON, Spellings
 from visualgen.guardrail.words import Word, readings, split_words
 from visualgen.hints import quote
@@ -74,16 +76,26 @@ def trim_symbols(words: list[Word]) -> list[Word]:
 
 class Matcher:
     def __init__(self, lists: WordLists) -> None:
+        self._categories = lists.categories
         self._blocked = (Phrases(lists.custom, loose=True), Phrases(lists.exact, loose=False))
         self._allowed = Phrases(
             [*lists.allowed, *(plural(entry) for entry in lists.allowed if " " in entry)], loose=False
         )
         symbols = sorted({entry for entry in (*lists.custom, *lists.exact) if entry and not spell(entry)})
         self._symbols = re.compile("|".join(map(as_pattern, symbols)), re.IGNORECASE) if symbols else None
+        self._each_symbol = {entry: re.compile(re.escape(entry), re.IGNORECASE) for entry in symbols}
         if overlong := [entry for entry in (*lists.custom, *lists.exact) if len(entry) > 200]:
             raise ConfigError(
                 f"blocklist: {quote(overlong[0])} is too long for an entry: write one word or phrase a line"
             )
+
+    def findings(self, source: str, name: str) -> list[Finding]:
+        """Check a whole prompt, plain or JSON. `name` is "prompt" or "negative_prompt"."""
+        return [
+            explain(field, hit, self._categories[hit.entry])
+            for field in split_fields(source, name)
+            for hit in self.find(field.text)
+        ]
 
     def find(self, text: str) -> list[Hit]:
         hits: dict[tuple[int, int], Hit] = {}
@@ -103,5 +115,7 @@ class Matcher:
             }
             hits |= {hit[:2]: hit for hit in found if reach.get(hit.start, 0) < hit.end}
         if self._symbols:
-            hits |= {found.span(): Hit(*found.span(), found[0], "whole word") for found in self._symbols.finditer(text)}
+            for symbol in self._symbols.finditer(text):
+                entry = next(entry for entry, pattern in self._each_symbol.items() if pattern.fullmatch(symbol[0]))
+                hits[symbol.span()] = Hit(*symbol.span(), entry, "whole word")
         return sorted(hits.values())

@@ -4,7 +4,6 @@ Like the original, it reads a JSON prompt as raw text, keys and escapes included
 """
 
 import bisect
-import dataclasses
 import re
 import string
 from collections.abc import Iterator
@@ -14,11 +13,13 @@ from typing import NamedTuple
 from visualgen.guardrail.fields import Field, split_fields
 from visualgen.guardrail.findings import Finding, Hit
 from visualgen.guardrail.lists import WordLists
-from visualgen.guardrail.rewording import explain
+from visualgen.guardrail.rewording import ASTERISK, BLANK_LINE, EMPTY, explain
 from visualgen.guardrail.spelling import Spellings
 from visualgen.guardrail.wordnet import Lemmas
 
 PUBLICLY_KNOWN = ("bleeding", "lifeless")  # the only entries of the gated lists that NVIDIA has named
+PUBLIC_CATEGORY = "known to be on NVIDIA's list"
+NO_ENTRY_CATEGORY = "formatting"  # for an asterisk or an empty prompt, which no list holds
 STAND_INS = {"a": "@*4", "e": "*3", "i": "*l1", "o": "*0@", "u": "*v", "v": "*u", "l": "1", "s": "$5", "t": "7"}
 WORD = re.compile(r"""[a-z0-9@$*"']+""")
 # Close to NLTK's word tokenizer: punctuation, quotes and clitics come off, while hyphens and slashes stay.
@@ -51,6 +52,7 @@ class NvidiaMatcher:
 
     def __init__(self, lists: WordLists | None) -> None:
         custom, exact, allowed = (lists.custom, lists.exact, lists.allowed) if lists else (PUBLICLY_KNOWN, (), ())
+        self._categories = lists.categories if lists else dict.fromkeys(PUBLICLY_KNOWN, PUBLIC_CATEGORY)
         # With nothing in custom/, NVIDIA's censor falls back on a list of its own.
         self.complete = bool(lists and lists.custom)
         self._allowed = {entry.lower() for entry in allowed}
@@ -74,7 +76,7 @@ class NvidiaMatcher:
     def find(self, source: str, name: str) -> list[Finding]:
         """`source` is the prompt exactly as it is sent."""
         if not source:
-            return [Finding(name, (0, 0), "", "", "empty prompt", None)]
+            return [explain(Field(name, "", 0, ""), Hit(0, 0, "", EMPTY), NO_ENTRY_CATEGORY)]
         text = re.sub(r"[^\x00-\x7f]", " ", source)
         lower, hits = text.lower(), {}
         for hit in (
@@ -85,12 +87,14 @@ class NvidiaMatcher:
         ):
             hits[hit.start] = hit  # a later rule gives the plainer reason
         for found in re.finditer(r"\*+", text):
-            hits.setdefault(found.start(), Hit(*found.span(), "", "asterisk"))
+            hits.setdefault(found.start(), Hit(*found.span(), "", ASTERISK))
         fields = split_fields(source, name) or [Field(name, source, 0, source)]
         starts = [field.start for field in fields]
-        findings = (
-            locate(fields[max(bisect.bisect_right(starts, hit.start + 1) - 1, 0)], hit) for hit in sorted(hits.values())
-        )
+        findings = []
+        for hit in sorted(hits.values()):
+            field = fields[max(bisect.bisect_right(starts, hit.start + 1) - 1, 0)]
+            category = NO_ENTRY_CATEGORY if hit.rule == ASTERISK else self._categories[hit.entry]
+            findings.append(explain(field, locate(field, hit), category))
         return list({(finding.field, finding.span[0]): finding for finding in findings}.values())
 
     def _censor(self, text: str) -> Iterator[Hit]:
@@ -137,7 +141,7 @@ class NvidiaMatcher:
 
     def _whole_hits(self, text: str) -> Iterator[Hit]:
         if "" in self._exact and (word := re.search(r"\w+", text)):
-            yield Hit(*word.span(), "", "a blank line in exact_match matches any word")
+            yield Hit(*word.span(), "", BLANK_LINE)
         kept = [found.start() for found in re.finditer(r"\S|(?<=\S)\s", text)]  # runs of spaces count as one
         tight = re.sub(r"\s+", " ", text).lstrip()
         edges = {found.start() for found in re.finditer(r"\b", tight)}
@@ -171,8 +175,7 @@ def is_similar(window: str, entry: str, word_count: int) -> bool:
     ) / len(entry)
 
 
-def locate(field: Field, hit: Hit) -> Finding:
-    """A hit in the raw text, as a finding in the field where it starts."""
+def locate(field: Field, hit: Hit) -> Hit:
+    """Move a hit in the raw text to its place in the field where it starts."""
     start, end = (min(bisect.bisect_left(field.places, place), len(field.text)) for place in hit[:2])
-    finding = explain(field, hit._replace(start=start, end=end))
-    return finding if finding.text else dataclasses.replace(finding, suggestion=None)
+    return hit._replace(start=start, end=end)

@@ -8,6 +8,7 @@ from typing import Any, Literal, get_args
 from visualgen.errors import ConfigError, GuardrailError
 from visualgen.files import PathLike
 from visualgen.guardrail.api import Guardrail
+from visualgen.guardrail.findings import describe, notes_of
 from visualgen.hints import quote
 
 log = logging.getLogger(__name__)
@@ -42,12 +43,11 @@ class Policy:
         except Exception as error:
             raise failed("blocklist", error) from None
         if findings:
-            more = [f"and {len(findings) - SHOWN_FINDINGS} more"] * (len(findings) > SHOWN_FINDINGS)
-            if any(finding.field.startswith("negative") and not finding.suggestion for finding in findings):
-                more.append("a negative prompt is checked like any other, as on trtllm-serve: remove such words")
-            raise GuardrailError(
-                f"{BLOCKED}:" + "".join(f"\n  - {line}" for line in [*findings[:SHOWN_FINDINGS], *more])
-            )
+            lines = [describe(finding) for finding in findings[:SHOWN_FINDINGS]]
+            if len(findings) > SHOWN_FINDINGS:
+                lines.append(f"and {len(findings) - SHOWN_FINDINGS} more")
+            lines += notes_of(findings)
+            raise GuardrailError(f"{BLOCKED}:" + "".join(f"\n  - {line}" for line in lines))
         lists = self.guardrail._lists
         return {"stage": "blocklist", "lists": lists.name, "entries": lists.size, "sha256": lists.sha256}
 

@@ -1,4 +1,4 @@
-"""Rewordings for false positives, from a curated table. Nothing outside the table is ever reworded."""
+"""Rewordings for false positives, from a curated table. For anything else, a finding says why it has none."""
 
 import json
 import re
@@ -6,7 +6,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from visualgen.guardrail.fields import KEY, Field, split_fields
-from visualgen.guardrail.findings import Finding, Hit
+from visualgen.guardrail.findings import NEGATIVE_NOTE, Finding, Hit
+from visualgen.hints import quote
 
 # Each phrase is harmless by itself, and its rewording draws the same picture.
 TABLE = {
@@ -28,8 +29,23 @@ TABLE = {
 }
 PHRASES = [(re.compile(rf"(?<![\w*]){pattern}(?![\w*])", re.IGNORECASE), new) for pattern, new in TABLE.items()]
 # Near these words, the phrase may be meant literally.
-INJURY = re.compile(r"\b(blood|wound|injur|corpse|victim|stab[bs ]|gash|flesh|dying|murder|dead bod)", re.IGNORECASE)
+INJURY = re.compile(
+    r"\b(?:(?:blood|wound|injur|corpse|victim|stab[bs]|gash|flesh|dying|murder|dead bod)\w*|stab(?= ))", re.IGNORECASE
+)
 REACH = 120  # characters either side
+
+ASTERISK = "asterisk"
+BLANK_LINE = "a blank line in exact_match matches any word"
+EMPTY = "empty prompt"
+# Why there is no rewording, for the rules of NVIDIA's that refuse something other than a listed word.
+REASONS = {
+    ASTERISK: "NVIDIA's matcher takes any * for a censored word, so remove it",
+    BLANK_LINE: "the fault is in the list, so remove the blank line from that file",
+    EMPTY: "there is no text to reword",
+    "one extra character": "it is the entry with one character more; if you mean something else, use a synonym",
+    "joined words": "neighbouring words spell the entry; if that is by chance, change one",
+}
+NOT_HARMLESS = "it is in no phrase that is known to be harmless"
 
 
 @dataclass(frozen=True)
@@ -39,11 +55,13 @@ class Rewording:
     new: str
 
 
+def around(start: int, end: int) -> tuple[int, int]:
+    return max(start - REACH, 0), end + REACH
+
+
 def find_rewording(text: str, start: int, end: int) -> Rewording | None:
     """The table's rewording of the phrase around text[start:end], if it removes that text."""
-    window = (max(start - REACH, 0), end + REACH)
-    if INJURY.search(text, *window):
-        return None
+    window = around(start, end)
     for pattern, template in PHRASES:
         for found in pattern.finditer(text, *window):
             new, core = found.expand(template), text[start:end].strip(".,;:!?\"'").lower()
@@ -55,10 +73,36 @@ def find_rewording(text: str, start: int, end: int) -> Rewording | None:
     return None
 
 
-def explain(field: Field, hit: Hit) -> Finding:
-    rewording = None if field.name.endswith(KEY) else find_rewording(field.text, hit.start, hit.end)
-    text = field.text[hit.start : hit.end]
-    return Finding(field.name, (hit.start, hit.end), text, hit.entry, hit.rule, rewording.new if rewording else None)
+def objection(field: Field, hit: Hit, rewording: Rewording | None) -> str | None:
+    """Say why the hit gets no rewording, or return None if it may have the table's."""
+    if hit.rule in (BLANK_LINE, EMPTY):
+        return REASONS[hit.rule]
+    if field.name.endswith(KEY):
+        return "it is in a JSON key, which is left for you to rename"
+    if not rewording or hit.start == hit.end:
+        return REASONS.get(hit.rule, NOT_HARMLESS)
+    if injury := INJURY.search(field.text, *around(hit.start, hit.end)):
+        phrase = field.text[rewording.start : rewording.end]
+        return f"near {quote(injury[0])}, {quote(phrase)} may be meant literally"
+    return None
+
+
+def explain(field: Field, hit: Hit, category: str) -> Finding:
+    """Turn a hit into a finding, with a rewording or the reason that there is none."""
+    rewording = find_rewording(field.text, hit.start, hit.end)
+    why_not = objection(field, hit, rewording)
+    can_be_dropped = field.name.startswith("negative_prompt") and hit.rule not in (BLANK_LINE, EMPTY)
+    return Finding(
+        field=field.name,
+        span=(hit.start, hit.end),
+        text=field.text[hit.start : hit.end],
+        entry=hit.entry,
+        rule=hit.rule,
+        suggestion=rewording.new if rewording and not why_not else None,
+        category=category,
+        why_no_suggestion=why_not,
+        note=NEGATIVE_NOTE if can_be_dropped else None,
+    )
 
 
 def reword(source: str, name: str, findings: Iterable[Finding]) -> str:
@@ -70,7 +114,7 @@ def reword(source: str, name: str, findings: Iterable[Finding]) -> str:
     for field in split_fields(source, name):
         for span in sorted(spans.get(field.name, [])):
             change = find_rewording(field.text, *span)
-            if change and field.places[change.start] >= done:
+            if change and not INJURY.search(field.text, *around(*span)) and field.places[change.start] >= done:
                 quoted = json.dumps(change.new, ensure_ascii=field.written.isascii())
                 escaped = change.new if field.written == source else quoted[1:-1]
                 pieces += [source[done : field.places[change.start]], escaped]
