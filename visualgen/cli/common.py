@@ -1,6 +1,7 @@
 """What several commands do alike."""
 
 import os
+import sys
 from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -47,7 +48,8 @@ def request_from(argument: str) -> "PromptFile":
 
 def progress_bar(*more: ProgressColumn) -> Progress:
     columns = (TextColumn("{task.description}"), BarColumn(), TaskProgressColumn(), TimeElapsedColumn(), *more)
-    return Progress(*columns, console=Console(stderr=True))
+    # Rich would take FORCE_COLOR, which Jupyter sets for every child, to mean a terminal, and animate into a pipe.
+    return Progress(*columns, console=Console(stderr=True, force_terminal=sys.stderr.isatty()))
 
 
 def check_writable(output: Path) -> None:

@@ -1,0 +1,36 @@
+"""What a batch prints, and what its page says."""
+
+import html
+import json
+import os
+import pty
+import subprocess
+import sys
+
+from tests.helpers import run_cli
+
+BAR = "from visualgen.cli.common import progress_bar; print(progress_bar().console.is_terminal)"
+
+
+def test_a_blocked_negative_prompt_is_explained_in_plain_text_though_colour_is_forced(tmp_path, monkeypatch):
+    monkeypatch.setenv("FORCE_COLOR", "1")  # as ipykernel sets them
+    monkeypatch.setenv("CLICOLOR_FORCE", "1")
+    (tmp_path / "table.csv").write_text('prompt,negative_prompt\na car,"nsfw, nude"\n')
+    result = run_cli("batch", "table.csv", "--out", "out", cwd=tmp_path)
+    assert result.returncode == 1
+    assert "\x1b" not in result.stdout + result.stderr
+    entry = json.loads((tmp_path / "out/manifest.jsonl").read_text())
+    page = html.unescape((tmp_path / "out/index.html").read_text())
+    for text in (result.stderr, entry["error"], page):
+        assert "category 'sexual-content'" in text
+        assert "simply drop these words" in text
+
+
+def test_a_real_terminal_still_gets_a_live_bar():
+    ours, theirs = pty.openpty()
+    try:
+        answer = subprocess.check_output([sys.executable, "-c", BAR], stderr=theirs, text=True)
+    finally:
+        os.close(ours)
+        os.close(theirs)
+    assert answer.strip() == "True"
