@@ -14,6 +14,7 @@ _HOMES = {
     "choose_model": "notebook.choice",
     "dim_skipped": "notebook.blocks",
     "draw_accepted": "notebook.drafts",
+    "draw_rewording": "notebook.rewording",
     "draw_tree": "notebook.drafts",
     "estimate": "notebook.planning",
     "filmstrip": "notebook.pictures",

@@ -1,0 +1,87 @@
+"""A picture of what `visualgen check --fix` changed, above the image that the new words gave."""
+
+import difflib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from PIL import Image, ImageDraw, ImageFont, ImageOps
+
+from visualgen.files import read_text
+from visualgen.guardrail.fields import KEY, split_fields
+
+WIDTH = 720
+MARGIN = 16
+LINE = 38
+PICTURE_SIZE = (WIDTH - 2 * MARGIN, 300)
+MOST_LINES = 12
+COLOURS = {"label": "#666666", "kept": "black", "removed": "#b00020", "added": "#006b2d"}
+BACKGROUNDS = {"removed": "#ffe0e0", "added": "#d5f5dd"}
+
+
+class Word(NamedTuple):
+    text: str
+    kind: str  # a key of COLOURS
+
+
+def compare_words(old: str, new: str) -> Iterator[Word]:
+    old_words = old.split()
+    new_words = new.split()
+    for change, old_start, old_end, new_start, new_end in difflib.SequenceMatcher(
+        None, old_words, new_words
+    ).get_opcodes():
+        if change != "equal":
+            yield from (Word(word, "removed") for word in old_words[old_start:old_end])
+        yield from (Word(word, "kept" if change == "equal" else "added") for word in new_words[new_start:new_end])
+
+
+def read_values(path: Path) -> list[str]:
+    """Read a plain prompt whole, or each string value of a JSON one."""
+    return [field.text for field in split_fields(read_text(path), "prompt") if not field.name.endswith(KEY)]
+
+
+def paragraphs(before: Path, after: Path) -> Iterator[list[Word]]:
+    for path in sorted(before.glob("*.*"), key=lambda path: path.stem != "prompt"):
+        yield [Word(f"{path.name}:", "label")]
+        for old, new in zip(read_values(path), read_values(after / path.name), strict=True):
+            yield list(compare_words(old, new))
+
+
+def wrap(words: list[Word], font: Any) -> Iterator[list[Word]]:
+    line: list[Word] = []
+    for word in words:
+        if line and font.getlength(" ".join(each.text for each in [*line, word])) > WIDTH - 2 * MARGIN:
+            yield line
+            line = []
+        line.append(word)
+    yield line
+
+
+def draw_line(pen: ImageDraw.ImageDraw, line: list[Word], top: int, font: Any) -> None:
+    left = MARGIN
+    middle = top + LINE / 2
+    for word in line:
+        right = left + font.getlength(word.text)
+        if word.kind in BACKGROUNDS:
+            pen.rectangle((left - 2, top + 2, right + 2, top + LINE - 2), BACKGROUNDS[word.kind])
+        pen.text((left, middle), word.text, COLOURS[word.kind], font, anchor="lm")
+        if word.kind == "removed":
+            pen.line((left, middle + 2, right, middle + 2), COLOURS[word.kind], 2)
+        left = right + font.getlength(" ")
+
+
+def draw_rewording(before: Path, after: Path, pixels: Any) -> Image.Image:
+    """Draw the prompt files of two folders with old words struck out and new ones in green, and `pixels` below."""
+    font = ImageFont.load_default(26)
+    lines = [line for words in paragraphs(before, after) for line in wrap(words, font)]
+    if len(lines) > MOST_LINES:
+        lines[MOST_LINES:] = [[Word(f"({len(lines) - MOST_LINES} more lines)", "label")]]
+    picture = ImageOps.contain(Image.fromarray(np.asarray(pixels)), PICTURE_SIZE, Image.Resampling.LANCZOS)
+    picture_top = 2 * MARGIN + LINE * len(lines)
+    page = Image.new("RGB", (WIDTH, picture_top + picture.height + MARGIN), "white")
+    pen = ImageDraw.Draw(page)
+    for number, line in enumerate(lines):
+        draw_line(pen, line, MARGIN + LINE * number, font)
+    page.paste(picture, (MARGIN, picture_top))
+    return page
