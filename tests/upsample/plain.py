@@ -1,9 +1,21 @@
 """Stock transformers: its models and its decoding, which share nothing with ours."""
 
+import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
+import visualgen as vg
+from visualgen.upsample.model import find_folder
+
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def fetch_small_model():
+    """Its folder. Without a network, the calling test is skipped."""
+    try:
+        return find_folder(SMALL_MODEL)
+    except vg.CheckpointError:
+        pytest.skip(f"{SMALL_MODEL} cannot be downloaded: is there a network?")
 
 
 def tiny_network(family, **options):
@@ -32,6 +44,7 @@ def generate(network, request, **options):
         do_sample=False,
         max_new_tokens=request.max_tokens,
         stopping_criteria=[stop],
+        suppress_tokens=list(request.banned) or None,
         **options,
     )
     return tokens[0, start : start + min([request.max_tokens, *ends])].tolist()

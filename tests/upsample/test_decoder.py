@@ -4,6 +4,7 @@ import copy
 import itertools
 import random
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 import torch
@@ -69,6 +70,15 @@ def test_so_it_does_without_drafts_and_with_ngrams(tiny, greedy):
     assert Decoder(tiny.network)(list(greedy)) == list(greedy.values())
     decoder = Decoder(tiny.network, NgramDrafter(greedy.values()))
     assert [decoder([request])[0] for request in greedy] == list(greedy.values())
+
+
+def test_banned_tokens_stay_out_even_when_they_are_drafted(tiny, stock, greedy):
+    free = dict(itertools.islice(greedy.items(), 6))
+    requests = [replace(request, banned=answer[2:4]) for request, answer in free.items()]
+    wanted = [generate(stock, request) for request in requests]
+    assert sum(mine != other for mine, other in zip(wanted, free.values(), strict=True)) > 2
+    for drafted_answers in (wanted, free.values()):
+        assert Decoder(tiny.network, Tipster(dict(zip(requests, drafted_answers, strict=True))), 4)(requests) == wanted
 
 
 @pytest.mark.parametrize("family", ["qwen3", "gpt2", "gemma3_text"])

@@ -65,6 +65,20 @@ def test_subjects_signs_and_times(tiny):
     assert read_subjects("no idea", "a car") == [Subject()]
 
 
+@pytest.mark.parametrize(
+    ("listed", "sentence", "names"),
+    [
+        ({"car": "object", "red": "object"}, "a red car on a road", ["red car"]),
+        ({"chef": "person", "onions": "object"}, "An old chef chops onions", ["old chef", "onions"]),
+        ({"taxi driver": "person", "taxi": "object"}, "a taxi driver washes a taxi", ["taxi driver", "taxi"]),
+        ({"dog": "animal", "water": "object"}, "she gives the dog water", ["dog", "water"]),
+    ],
+)
+def test_an_adjective_stays_with_its_subject(listed, sentence, names):
+    answer = ", ".join(f"1 {name} ({kind}, 0 arms, 0 legs)" for name, kind in listed.items())
+    assert [subject.name for subject in read_subjects(answer, sentence)] == names
+
+
 @settings(max_examples=5)
 @given(sentence=st.text(min_size=1, max_size=20), answer=st.text(max_size=8) | st.sampled_from(['"}]\\', "\n", ""]))
 def test_it_parses_and_keeps_the_words_whatever_is_written(tiny, sentence, answer):
@@ -79,6 +93,7 @@ def test_it_parses_and_keeps_the_words_whatever_is_written(tiny, sentence, answe
         (" f/2.8 at Dr. Lee's. More", False, "It is f/2.8 at Dr. Lee's."),
         (" **red**\nand more", False, "It is red"),
         (" long and low, with a bright gle", False, "It is long and low"),
+        (" low, with a long and very bright gle", False, "It is low"),
         (" long and lo", False, "It is long and"),
         (" long and low", True, "It is long and low"),
         (" ...", True, ""),

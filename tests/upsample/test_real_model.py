@@ -4,20 +4,16 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-import visualgen as vg
-from tests.upsample.plain import SMALL_MODEL, generate
+from tests.upsample.plain import fetch_small_model, generate
 from visualgen.upsample.decoder import Decoder
-from visualgen.upsample.model import EXAMPLES, LanguageModel, find_folder
+from visualgen.upsample.model import EXAMPLES, LanguageModel
 from visualgen.upsample.request import Request
 
 pytestmark = pytest.mark.slow
 
 
 def test_greedy_equals_plain_greedy_on_20_prompts():
-    try:
-        folder = find_folder(SMALL_MODEL)
-    except vg.CheckpointError:
-        pytest.skip(f"{SMALL_MODEL} cannot be downloaded: is there a network?")
+    folder = fetch_small_model()
     model, stock = LanguageModel(folder, "cpu"), AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     lines = EXAMPLES.read_text().splitlines()[:20]
     prompts = [model.encode(f'Copy "{line}" exactly: "{line.split()[0]}') for line in lines]

@@ -127,6 +127,9 @@ class Decoder:
         ends = batch.lengths.cumsum()
         rows = np.concatenate([np.arange(end - count, end) for end, count in zip(ends, counts, strict=True)])
         logits = pool.forward(self.model, batch, rows)
+        for slot, own_logits in zip(batch.slots, logits.split(counts.tolist()), strict=True):
+            if banned := running[slot].request.banned:  # at every node alike, so drafts cannot change the text
+                own_logits[:, list(banned)] = -torch.inf
         offsets = zip(batch.position_offsets, batch.generation_lengths, strict=True)
         depths = np.concatenate([np.zeros(batch.contexts, dtype=int), *(row[:count] for row, count in offsets)])
         requests = np.arange(len(counts)).repeat(counts)

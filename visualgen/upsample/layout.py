@@ -10,6 +10,7 @@ from typing import Any
 
 from visualgen.checkpoint.families.cosmos3 import NANO_AND_SUPER
 from visualgen.upsample.leaves import Leaf, Writer
+from visualgen.upsample.repeats import Repeats
 from visualgen.upsample.subjects import Subject, ask_for_subjects, read_subjects
 
 CAPTIONS = {"image": "comprehensive_t2i_caption", "video": "temporal_caption"}
@@ -182,7 +183,9 @@ def expand(writer: Writer, sentence: str, layout: str, seconds: int = SECONDS) -
     example = (task + CAPTION_EXAMPLE[0], CAPTION_EXAMPLE[1])
     caption = Leaf(task + sentence, CAPTION, lead, sentences=2, examples=(example,))
     first = writer.fill({"caption": caption, "subjects": ask_for_subjects(sentence)})
-    scene, subjects = Scene(layout, first["caption"] or lead), read_subjects(first["subjects"], sentence)
+    scene = Scene(layout, first["caption"] or lead)
+    subjects = read_subjects(first["subjects"], sentence)
+    repeats = Repeats(sentence, scene.caption.removeprefix(lead))
     if layout == "image":
-        return writer.fill(image_layout(scene, sentence, subjects))
-    return writer.fill(video_layout(scene, sentence, subjects, seconds))
+        return writer.fill(image_layout(scene, sentence, subjects), repeats)
+    return writer.fill(video_layout(scene, sentence, subjects, seconds), repeats)

@@ -2,13 +2,15 @@
 
 import logging
 import re
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from visualgen.errors import RequestError
 from visualgen.guardrail import Guardrail
 from visualgen.hints import quote
+from visualgen.upsample.repeats import Repeats
 from visualgen.upsample.request import Request
 
 if TYPE_CHECKING:
@@ -16,7 +18,14 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-RETRIES, RETRY_TEMPERATURE = 2, 0.7  # for a leaf in which the model wrote a listed word
+RETRIES = 4  # for a leaf that has a listed word, or repeats others
+RETRY_TEMPERATURE = 0.7  # after a listed word
+BLOCKED = "the guardrail refused what the model wrote"
+REPEATED = "the model kept repeating itself"
+# A comma at which a sentence could have ended: not the one in "a long, gleaming car" or in "red, green, and blue".
+CLAUSE_END = re.compile(
+    r";\s|,\s(?=(?:with|which|where|while|as|but|like|its|their|(?:and|\w+ing) (?:an?|the|its?|their|them))\b)"
+)
 SENTENCE_END = re.compile(r"(?<![\d.])(?<!\bMr)(?<!\bMrs)(?<!\b[DS][rt])(?<!\.\w)[.!?][\"\u201d]?(?=\s|$)")
 
 Examples = tuple[tuple[str, str], ...]  # questions and answers that the model reads first
@@ -58,9 +67,16 @@ def words_in(text: str) -> frozenset[str]:
 def cut_back(text: str) -> str:
     """Text that ran into its cap, up to its last whole sentence, or else clause, or else word."""
     ends = [found.end() for found in SENTENCE_END.finditer(text)]
+    ends = ends or [found.start() for found in CLAUSE_END.finditer(text) if found.start()]
     ends = ends or [found.start() for found in re.finditer(r"[,;]\s", text) if found.start() > len(text) / 3]
     ends = ends or [found.start() for found in re.finditer(r"(?<=\S)\s", text)]
     return text[: max(ends, default=len(text))]
+
+
+def without_last_clauses(text: str) -> list[str]:
+    """The sentence without its last clause, without its last two, and so on."""
+    ends = [found.start() for found in CLAUSE_END.finditer(text)]
+    return [f"{text[:end]}." for end in reversed(ends) if words_in(text[:end])]
 
 
 def map_values(value: Any, change: Callable[[Any, tuple[str, ...]], Any], keys: tuple[str, ...] = ()) -> Any:
@@ -73,6 +89,16 @@ def map_values(value: Any, change: Callable[[Any, tuple[str, ...]], Any], keys: 
 
 
 @dataclass(frozen=True)
+class Attempt:
+    """One try at a leaf."""
+
+    leaf: Leaf
+    temperature: float
+    avoid: frozenset[str] = frozenset()  # words that it may not use, since an earlier try repeated them
+    reason: str = ""  # why the try before it was rejected
+
+
+@dataclass(frozen=True)
 class Writer:
     model: "LanguageModel"
     decode: Callable[[Sequence[Request]], list[list[int]]]
@@ -80,37 +106,57 @@ class Writer:
     temperature: float = 0.0
     seed: int = 0
 
-    def fill(self, document: dict[str, Any]) -> dict[str, Any]:
-        """A copy with text in place of each Leaf. Equal leaves are written once."""
+    def fill(self, document: dict[str, Any], repeats: Repeats | None = None) -> dict[str, Any]:
+        """A copy with text in place of each Leaf. Equal leaves are written once. With `repeats`, none may repeat."""
         values: list[Any] = []
         map_values(document, lambda value, keys: values.append(value))
-        texts = dict(self._write([*dict.fromkeys(value for value in values if isinstance(value, Leaf))]))
+        leaves = dict.fromkeys(value for value in values if isinstance(value, Leaf))
+        texts = dict(self._write(leaves, repeats))
         return map_values(document, lambda value, keys: texts[value] if isinstance(value, Leaf) else value)
 
-    def _write(self, leaves: list[Leaf]) -> Iterator[tuple[Leaf, str]]:
-        for attempt in range(1 + RETRIES):
-            temperature = max(self.temperature, RETRY_TEMPERATURE) if attempt else self.temperature
-            requests = [self._request(leaf, temperature, (self.seed, attempt, n)) for n, leaf in enumerate(leaves)]
-            blocked = []
-            for leaf, request, written in zip(leaves, requests, self.decode(requests), strict=True):
-                text = leaf.tidy(self.model.read_on(request.prompt, written), stopped=written[-1] in self.model.ends)
-                if self.guardrail and not self.guardrail.check(text):
-                    blocked.append(leaf)
-                else:
-                    yield leaf, text
-            if not (leaves := blocked):
-                return
-        log.warning(
-            "leaves left empty or unrevised, as the guardrail refused all that the model wrote: %d", len(leaves)
-        )
-        yield from ((leaf, leaf.original) for leaf in leaves)
+    def _write(self, leaves: Iterable[Leaf], repeats: Repeats | None) -> Iterator[tuple[Leaf, str]]:
+        """Write all leaves together, then those that were rejected, and so on.
 
-    def _request(self, leaf: Leaf, temperature: float, seed: Sequence[int]) -> Request:
+        They are judged in the document's order, not as they finish, so that drafts and batching cannot change the text.
+        """
+        attempts = [Attempt(leaf, self.temperature) for leaf in leaves]
+        for number in range(1 + RETRIES):
+            requests = [self._request(attempt, (self.seed, number, n)) for n, attempt in enumerate(attempts)]
+            retries = []
+            for attempt, request, written in zip(attempts, requests, self.decode(requests), strict=True):
+                answer = self.model.read_on(request.prompt, written)
+                text = attempt.leaf.tidy(answer, stopped=written[-1] in self.model.ends)
+                verdict = self._judge(attempt, text, repeats)
+                if isinstance(verdict, Attempt):
+                    retries.append(verdict)
+                else:
+                    yield attempt.leaf, verdict
+            attempts = retries
+            if not attempts:
+                return
+        for reason, count in Counter(attempt.reason for attempt in attempts).items():
+            log.warning("leaves left empty or unrevised, as %s: %d", reason, count)
+        yield from ((attempt.leaf, attempt.leaf.original) for attempt in attempts)
+
+    def _judge(self, attempt: Attempt, text: str, repeats: Repeats | None) -> str | Attempt:
+        """The text that stands, or else the next attempt."""
+        if self.guardrail and not self.guardrail.check(text):
+            return replace(attempt, temperature=max(self.temperature, RETRY_TEMPERATURE), reason=BLOCKED)
+        if repeats is None or not text:
+            return text
+        # The lead is ours, so it is no repetition. A pet phrase is mostly tacked on to a good answer, and can be cut.
+        answer = text.removeprefix(attempt.leaf.lead)
+        for shorter in [answer, *without_last_clauses(answer)]:
+            if not repeats.find(shorter):
+                repeats.add(shorter)
+                return attempt.leaf.lead + shorter
+        return replace(attempt, avoid=attempt.avoid | repeats.words_to_avoid(repeats.find(answer)), reason=REPEATED)
+
+    def _request(self, attempt: Attempt, seed: Sequence[int]) -> Request:
+        leaf = attempt.leaf
         model = self.model
-        prompt, source = (
-            model.chat(leaf.examples, leaf.question, leaf.lead),
-            model.encode(" ".join(leaf.original.split())),
-        )
+        prompt = model.chat(leaf.examples, leaf.question, leaf.lead)
+        source = model.encode(" ".join(leaf.original.split()))
         cap = leaf.cap + len(source)
         if len(prompt) + cap > model.context:
             raise RequestError(
@@ -121,4 +167,4 @@ class Writer:
         def finished(written: list[int]) -> bool:
             return written[-1] in model.ends or leaf.end(model.read_on(prompt, written)) is not None
 
-        return Request(prompt, cap, finished, temperature, seed, source)
+        return Request(prompt, cap, finished, attempt.temperature, seed, source, model.first_tokens(attempt.avoid))

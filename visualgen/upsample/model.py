@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +27,7 @@ PLAIN_CHAT = (  # for a model that was not tuned to chat
 )
 FILES = ["*.json", "*.jinja", "*.txt", "tokenizer.model", "model*.safetensors"]
 HOLE = "@@question@@"
-EXAMPLES = Path(__file__).with_name("examples.txt")  # the leaves of assets/prompts, which a wheel does not have
+EXAMPLES = Path(__file__).with_name("examples.txt")  # leaves of our example prompts, for the drafter
 
 
 class LanguageModel:
@@ -53,6 +53,15 @@ class LanguageModel:
 
     def decode(self, tokens: Sequence[int]) -> str:
         return self.tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+
+    def first_tokens(self, words: Iterable[str]) -> list[int]:
+        """The tokens with which these words begin, after a space or not, with a capital or not."""
+        spellings = {space + form for word in words for form in (word, word.capitalize()) for space in ("", " ")}
+        firsts: set[int] = set()
+        for spelling in spellings:
+            visible = [token for token in self.encode(spelling) if self.decode([token]).strip()]
+            firsts.update(visible[:1])
+        return sorted(firsts)
 
     def read_on(self, prompt: Sequence[int], written: Sequence[int]) -> str:
         """The text that `written` adds. Decoded alone, it would lose its first space with some tokenizers."""

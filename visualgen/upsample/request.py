@@ -12,3 +12,4 @@ class Request:
     temperature: float = 0.0
     seed: int | Sequence[int] = 0
     source: Sequence[int] = ()  # what the answer is likely to repeat: a hint for the drafter alone
+    banned: Sequence[int] = ()  # tokens that it may not write

@@ -1,6 +1,7 @@
 """Who or what a sentence is about. The model lists them, and only those that the sentence names are kept."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from visualgen.upsample.leaves import Leaf
@@ -29,9 +30,33 @@ def ask_for_subjects(sentence: str) -> Leaf:
     return Leaf(f"List the subjects: {sentence}", 20 * MOST, sentences=None, examples=EXAMPLES)
 
 
+def is_named(name: str, sentence: str) -> bool:
+    return bool(re.search(rf"\b{re.escape(name)}(e?s)?\b", sentence, re.IGNORECASE))
+
+
+def with_adjective(name: str, sentence: str, living: set[str]) -> str:
+    """Turn "car" into "red car" if the sentence has "a red car". Asked about "the car", a model may paint it silver."""
+    found = re.search(rf"\b(?:an?|the) ([\w-]+) {re.escape(name)}\b", sentence, re.IGNORECASE)
+    if found is None or found[1].lower() in living:  # "she gives the dog water"
+        return name
+    return f"{found[1]} {name}"
+
+
+def is_only_an_adjective(name: str, names: Iterable[str], sentence: str) -> bool:
+    """A model may list "red" beside "red car"."""
+    for other in names:
+        if other.startswith(f"{name} "):
+            sentence = sentence.lower().replace(other, "")
+    return not is_named(name, sentence)
+
+
 def read_subjects(answer: str, sentence: str) -> list[Subject]:
+    entries = ENTRY.findall(answer)
+    living = {name.lower() for _, name, kind, _, _ in entries if kind in ("person", "animal")}
     subjects: dict[str, Subject] = {}
-    for count, name, kind, arms, legs in ENTRY.findall(answer):
-        if re.search(rf"\b{re.escape(name)}(e?s)?\b", sentence, re.IGNORECASE):
+    for count, listed, kind, arms, legs in entries:
+        if is_named(listed, sentence):
+            name = with_adjective(listed, sentence, living)
             subjects.setdefault(name.lower(), Subject(name, int(count), kind == "person", int(arms), int(legs)))
-    return list(subjects.values())[:MOST] or [Subject()]
+    real = [subject for name, subject in subjects.items() if not is_only_an_adjective(name, subjects, sentence)]
+    return real[:MOST] or [Subject()]
