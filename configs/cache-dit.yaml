@@ -1,5 +1,5 @@
 # Reuse the later blocks' work while the first block's barely changes. It needs the cache-dit extra.
-# These values suit the pocket teacher's 35 steps, where the defaults lose to taking fewer steps.
+# These values suit the 35 steps of the model `pocket`, where the defaults lose to taking fewer steps.
 cache_config:
   cache_backend: cache_dit
   max_warmup_steps: 1

@@ -1,4 +1,4 @@
-# Cosmos3-Super, base or 4-step, on four 80 GB GPUs. Sized on a simulated device: it has not run on a GPU.
+# Cosmos3-Super, base or 4-step, on four 80 GB GPUs. docs/guides/memory.md gives its peak memory.
 # Pairs of GPUs share the weights, which FP8 halves again, and the two pairs share the tokens.
 quant_config:
   quant_algo: FP8

@@ -1,4 +1,4 @@
-# TeaCache for the pocket teacher. Coefficients belong to one model and one schedule:
+# Skip whole steps of the model `pocket`, by TeaCache. Coefficients belong to one model and one schedule:
 # visualgen tune MODEL --fit teacache finds yours.
 cache_config:
   cache_backend: teacache

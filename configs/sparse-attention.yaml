@@ -1,4 +1,5 @@
-# SOL on the INT8 kernel. It needs no training, and pays from some thousands of tokens.
+# Skip the faint blocks of attention, by SOL on the INT8 kernel.
+# It needs no training, and pays from some thousands of tokens.
 attention_config:
   backend: TRTLLM
   quant_attention_config: {qk_dtype: int8, q_block_size: 2, k_block_size: 16, v_block_size: 1, smooth_k: true}

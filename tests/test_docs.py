@@ -3,10 +3,12 @@
 import ast
 import re
 import runpy
+from collections import defaultdict
 from functools import cache
 from urllib.parse import unquote, urlsplit
 
 import pytest
+from markdown_it import MarkdownIt
 
 import visualgen as vg
 from tests import shell
@@ -20,6 +22,9 @@ SOURCES = sorted((ROOT / "visualgen").rglob("*.py"))
 OUR_PATH = (
     r"(?<![\w/.-])(?:\.\./)*(?:\.ci|\.github|assets|benchmarks|configs|cookbooks|docs|site|tests|visualgen)/[\w./*-]*"
 )
+INDEX = ROOT / "docs/README.md"
+MANUAL = sorted(set((ROOT / "docs").rglob("*.md")) - {INDEX})
+FIGURE = re.compile(r"(?<![\w.,])(\d[\d,]*(?:\.\d+)?)\s?(GB|MB|dB|ms|s|x|%)(?!\w)")
 OTHERS_FLAGS = {"nproc_per_node", "nnodes", "node_rank", "rdzv_endpoint"}  # torchrun's
 
 
@@ -47,7 +52,7 @@ def link_problems(page):
 
 
 def name_problems(code):
-    paths = [path.rstrip(".") for path in re.findall(OUR_PATH, code)]
+    paths = [path.rstrip(".") for path in re.findall(OUR_PATH, code) if "/outputs/" not in path]
     yield from (f"there is no {path}" for path in paths if not shell.exists(path))
     yield from (f"there is no vg.{name}" for name in re.findall(r"\bvg\.(\w+)", code) if name not in vg.__all__)
     for variable in re.findall(r"\bVISUALGEN_\w+", code):
@@ -137,9 +142,97 @@ def test_the_readme_says_how_a_fresh_shell_finds_the_commands():
     assert ".venv/bin/activate" in (ROOT / "README.md").read_text()
 
 
-def test_every_page_is_in_the_readme():
-    linked = {urlsplit(link).path for link in read_page(ROOT / "README.md").links}
-    assert {str(path.relative_to(ROOT)) for path in (ROOT / "docs").rglob("*.md")} - linked == set()
+def test_the_readme_leads_to_the_cookbook_and_to_each_group_of_the_index():
+    groups = {f"docs/README.md#{group}" for group in ("guides", "reference", "internals")}
+    assert {"cookbooks/README.md", *groups} <= set(read_page(ROOT / "README.md").links)
+
+
+def test_every_page_has_one_line_in_the_index_under_its_group():
+    listed = []
+    for section in INDEX.read_text().split("\n## ")[1:]:
+        group = section.partition("\n")[0].lower()
+        for link in re.findall(r"^- \[.+?\]\((.+?)\): \w", section, re.MULTILINE):
+            listed.append(INDEX.parent / link)
+            assert listed[-1].parent.name in (group, "docs"), link
+    assert sorted(listed) == MANUAL
+
+
+def opening_problems(text):
+    """A page says what it is for, and shows an example, before its first table or section."""
+    tokens = MarkdownIt().enable("table").parse(text)
+    parts = [token.type for token in tokens if token.level == 0 and token.nesting >= 0 and token.type != "html_block"]
+    if parts[:2] != ["heading_open", "paragraph_open"]:
+        yield "it does not open with a title and a paragraph"
+    landmarks = [part for part in parts[1:] if part in ("fence", "table_open", "heading_open")]
+    if landmarks[:1] != ["fence"]:
+        yield "it has no example before its first table or section"
+
+
+@pytest.mark.parametrize("path", MANUAL, ids=lambda path: path.name)
+def test_a_page_opens_with_its_purpose_and_an_example(path):
+    assert list(opening_problems(path.read_text())) == []
+
+
+@pytest.mark.parametrize(
+    ("text", "problem"),
+    [
+        ("# A\n\n```bash\nmake\n```\n\nWhy.", "a title and a paragraph"),
+        ("# A\n\nWhy.\n\n| a |\n|---|\n| b |\n\n```bash\nmake\n```", "no example"),
+        ("# A\n\nWhy.\n\n## B\n\n```bash\nmake\n```", "no example"),
+    ],
+)
+def test_a_poor_opening_would_be_found(text, problem):
+    (found,) = opening_problems(text)
+    assert problem in found
+
+
+def figures_in(text):
+    """Each number with a unit and three digits that count. Rounder ones, such as 80 GB or 1.9x, recur by chance."""
+    found = FIGURE.findall(text)
+    return {f"{number} {unit}" for number, unit in found if len(re.sub(r"\D", "", number).strip("0")) >= 3}
+
+
+def test_figures_are_told_from_sizes_and_round_numbers():
+    text = "129\nGB on an 80 GB card: 2.33x, 1.9x or 96.5%, at 1280x720 for 189 steps and 1,800 s"
+    assert figures_in(text) == {"129 GB", "2.33 x", "96.5 %"}
+
+
+def test_a_figure_is_stated_in_one_place():
+    places = defaultdict(list)
+    for path in [*PAGES, *(ROOT / "configs").glob("*.yaml")]:
+        if path != ROOT / "README.md":
+            for figure in figures_in(path.read_text()):
+                places[figure].append(str(path.relative_to(ROOT)))
+    repeated = {figure: paths for figure, paths in places.items() if len(paths) > 1}
+    assert places and not repeated, "state each beside its method, and link to it from elsewhere"
+
+
+def test_each_headline_figure_is_on_the_page_that_it_links_to():
+    rows = re.findall(r"^\| \[.+?\]\((docs/[^#)]+).*\| (.+) \|$", (ROOT / "README.md").read_text(), re.MULTILINE)
+    assert rows
+    for page, headline in rows:
+        stated = [float(number.replace(",", "")) for number in re.findall(r"\d[\d,]*\.?\d*", (ROOT / page).read_text())]
+        for number, _ in FIGURE.findall(headline):
+            decimals = len(number.partition(".")[2])  # the README may round
+            assert float(number.replace(",", "")) in {round(each, decimals) for each in stated}, (page, number)
+
+
+def python_examples(path):
+    return [text for text, language in read_page(path).blocks if language == "python"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "path",
+    [path for path in MANUAL if python_examples(path) and path.name != "upsample.md"],  # that one downloads a model
+    ids=lambda path: path.name,
+)
+def test_a_pages_python_examples_run_in_a_folder_that_init_made(path, tmp_path, monkeypatch):
+    shell.CLI.main(["init", str(tmp_path)], standalone_mode=False)
+    monkeypatch.chdir(tmp_path)
+    names = {}
+    for example in python_examples(path):
+        exec(example, names)
 
 
 def test_the_pages_and_files_that_the_package_and_the_configs_cite_exist():

@@ -54,10 +54,15 @@ class Recipe:
         return self.model == STILLS or self.config.get("compilation_config", {}).get("num_frames") == [1]
 
 
+def without_comments(text):
+    """One spelling for a config, so that a page which quotes a file does not cost a second run."""
+    return yaml.safe_dump(yaml.safe_load(text))
+
+
 def config_recipes():
     for path in sorted((ROOT / "configs").glob("*.yaml")):
         model, card = MEANT_FOR.get(path.name, (NANO, "H100"))
-        yield Recipe(model, path.read_text(), path.name, card)
+        yield Recipe(model, without_comments(path.read_text()), path.name, card)
 
 
 def command_recipe(words, page):
@@ -69,14 +74,14 @@ def command_recipe(words, page):
     if "--visual_gen_args" not in words:
         return Recipe(models[0], "", f"{page.name}: {models[0]}")
     path = words[words.index("--visual_gen_args") + 1]
-    return Recipe(models[0], (ROOT / path).read_text(), f"{page.name}: {models[0]} with {path}")
+    return Recipe(models[0], without_comments((ROOT / path).read_text()), f"{page.name}: {models[0]} with {path}")
 
 
 def documented_recipes():
     for page in PAGES:
         for text, language in read_page(page).blocks:
             if language == "yaml":
-                yield Recipe(NANO, text, f"{page.name}: {text.partition(':')[0]}")
+                yield Recipe(NANO, without_comments(text), f"{page.name}: {text.partition(':')[0]}")
             elif language == "bash":
                 yield from filter(None, (command_recipe(words, page) for words in split_commands(text)))
 
