@@ -14,7 +14,14 @@ _HOMES = {
     "choose_model": "notebook.choice",
     "dim_skipped": "notebook.blocks",
     "draw_accepted": "notebook.drafts",
+    "draw_against_fewer_steps": "notebook.caches",
+    "draw_computed_steps": "notebook.caches",
+    "draw_formats": "notebook.charts",
+    "draw_heat_maps": "notebook.charts",
+    "draw_layer_errors": "notebook.charts",
+    "draw_memory": "notebook.charts",
     "draw_rewording": "notebook.rewording",
+    "draw_speed_ups": "notebook.charts",
     "draw_tree": "notebook.drafts",
     "estimate": "notebook.planning",
     "filmstrip": "notebook.pictures",
@@ -31,8 +38,12 @@ _HOMES = {
     "sample": "notebook.samples",
     "save_gif": "notebook.pictures",
     "sheet": "media.sheet",
+    "show_differences": "notebook.differences",
+    "show_kept": "notebook.blocks",
     "start_server": "notebook.servers",
     "use_small_blocks": "notebook.blocks",
+    "warn_once_per_cell": "notebook.notices",
+    "work_in_steps": "notebook.caches",
 }
 __all__ = list(_HOMES)
 

@@ -1,6 +1,6 @@
 """What a model really hands to attention."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from visualgen.errors import ConfigError
 from visualgen.request.params import VisualGenParams
@@ -12,6 +12,14 @@ if TYPE_CHECKING:
     from visualgen.models.pipeline import Pipeline
 
 
+class AttentionCall(NamedTuple):
+    """Each is (batch, heads, tokens, channels)."""
+
+    q: "Tensor"
+    k: "Tensor"
+    v: "Tensor"
+
+
 def pipeline_of(engine: "VisualGen") -> "Pipeline":
     from visualgen.engine.runner import Runner
 
@@ -20,13 +28,15 @@ def pipeline_of(engine: "VisualGen") -> "Pipeline":
     return runner.pipeline
 
 
-def record_attention(engine: "VisualGen", prompt: str, params: VisualGenParams) -> list[tuple["Tensor", ...]]:
+def record_attention(engine: "VisualGen", prompt: str, params: VisualGenParams) -> list[AttentionCall]:
     """(q, k, v) of each layer in each step, as float32 on the CPU. Only the first KV head and its queries are kept."""
-    pipeline, calls = pipeline_of(engine), []
+    pipeline = pipeline_of(engine)
     attention = pipeline.attention
+    calls = []
 
     def record(q: "Tensor", k: "Tensor", v: "Tensor", **options: Any) -> "Tensor":
-        calls.append(tuple(x[:, : x.shape[1] // k.shape[1]].float().cpu() for x in (q, k, v)))
+        first_head = (x[:, : x.shape[1] // k.shape[1]] for x in (q, k, v))
+        calls.append(AttentionCall(*(x.float().cpu() for x in first_head)))
         return attention(q, k, v, **options)
 
     pipeline.attention = record
