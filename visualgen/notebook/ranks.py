@@ -28,10 +28,12 @@ class Ran(NamedTuple):
 
 
 def run_on_ranks(ranks: int, cases: Mapping[str, Case]) -> dict[str, Ran]:
+    """Start `ranks` CPU processes once, and generate each case on them."""
     from visualgen.engine.local_ranks import torchrun
 
     with tempfile.TemporaryDirectory(prefix="visualgen-") as name:
-        (file := Path(name, "cases.pickle")).write_bytes(pickle.dumps(dict(cases)))
+        file = Path(name, "cases.pickle")
+        file.write_bytes(pickle.dumps(dict(cases)))
         with torchrun(ranks, Path(name), __name__, stderr=subprocess.PIPE) as process:
             assert process.stderr
             said = process.stderr.read().decode(errors="replace")  # an interrupt closes stdin, and so ends the ranks
