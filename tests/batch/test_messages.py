@@ -7,7 +7,10 @@ import pty
 import subprocess
 import sys
 
+import pytest
+
 from tests.helpers import run_cli
+from visualgen.batch.dispatch import Dispatch
 
 BAR = "from visualgen.cli.common import progress_bar; print(progress_bar().console.is_terminal)"
 
@@ -23,7 +26,7 @@ def test_a_blocked_negative_prompt_is_explained_in_plain_text_though_colour_is_f
     page = html.unescape((tmp_path / "out/index.html").read_text())
     for text in (result.stderr, entry["error"], page):
         assert "category 'sexual-content'" in text
-        assert "simply drop these words" in text
+        assert "simply drop the refused words" in text
 
 
 def test_a_real_terminal_still_gets_a_live_bar():
@@ -34,3 +37,17 @@ def test_a_real_terminal_still_gets_a_live_bar():
         os.close(ours)
         os.close(theirs)
     assert answer.strip() == "True"
+
+
+def test_the_bar_gets_a_row_that_finished_just_before_ctrl_c(monkeypatch):
+    dispatch = Dispatch(["a row", "another"], None, {}, 1, print)
+
+    def finish_one_and_interrupt(*arguments):
+        dispatch._count()
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("visualgen.batch.dispatch.wait", finish_one_and_interrupt)
+    rows_left = []
+    with pytest.raises(KeyboardInterrupt):
+        dispatch.run([], rows_left.append, print)
+    assert rows_left == [1]

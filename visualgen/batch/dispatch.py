@@ -81,6 +81,7 @@ class Dispatch:
                     saved = time.monotonic()
         finally:
             self._stopped.set()
+            on_progress(self._left)  # after Ctrl-C too, so that the bar agrees with the summary
 
     def _serve(self, server: Server) -> None:
         failures, said = 0, None  # in a row: a server that fails everything quickly must not take every row

@@ -9,7 +9,7 @@ from visualgen.hints import quote
 # Guidance mixes the two prompts' predictions as negative + scale * (prompt - negative).
 NEGATIVE_NOTE = (
     "Negative prompts are checked too, as on trtllm-serve: with a guidance_scale below 1, a model draws what they name."
-    " They only list what to avoid, so you can simply drop these words from yours"
+    " They only list what to avoid, so you can simply drop the refused words"
 )
 
 
