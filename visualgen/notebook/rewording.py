@@ -2,10 +2,12 @@
 
 import difflib
 from collections.abc import Iterator
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from matplotlib.font_manager import findfont
 from PIL import Image, ImageDraw, ImageFont, ImageOps
 
 from visualgen.files import read_text
@@ -28,9 +30,8 @@ class Word(NamedTuple):
 def compare_words(old: str, new: str) -> Iterator[Word]:
     old_words = old.split()
     new_words = new.split()
-    for change, old_start, old_end, new_start, new_end in difflib.SequenceMatcher(
-        None, old_words, new_words
-    ).get_opcodes():
+    changes = difflib.SequenceMatcher(None, old_words, new_words).get_opcodes()
+    for change, old_start, old_end, new_start, new_end in changes:
         if change != "equal":
             yield from (Word(word, "removed") for word in old_words[old_start:old_end])
         yield from (Word(word, "kept" if change == "equal" else "added") for word in new_words[new_start:new_end])
@@ -42,9 +43,9 @@ def read_values(path: Path) -> list[str]:
 
 
 def paragraphs(before: Path, after: Path) -> Iterator[list[Word]]:
-    for path in sorted(before.glob("*.*"), key=lambda path: path.stem != "prompt"):
+    for path in sorted(before.glob("[!.]*.*"), key=lambda path: path.stem != "prompt"):
         yield [Word(f"{path.name}:", "label")]
-        for old, new in zip(read_values(path), read_values(after / path.name), strict=True):
+        for old, new in zip_longest(read_values(path), read_values(after / path.name), fillvalue=""):
             yield list(compare_words(old, new))
 
 
@@ -73,7 +74,7 @@ def draw_line(pen: ImageDraw.ImageDraw, line: list[Word], top: int, font: Any) -
 
 def draw_rewording(before: Path, after: Path, pixels: Any) -> Image.Image:
     """Draw the prompt files of two folders with old words struck out and new ones in green, and `pixels` below."""
-    font = ImageFont.load_default(26)
+    font = ImageFont.truetype(findfont("DejaVu Sans"), 23)  # Pillow's own has no accents
     lines = [line for words in paragraphs(before, after) for line in wrap(words, font)]
     if len(lines) > MOST_LINES:
         lines[MOST_LINES:] = [[Word(f"({len(lines) - MOST_LINES} more lines)", "label")]]
@@ -83,5 +84,5 @@ def draw_rewording(before: Path, after: Path, pixels: Any) -> Image.Image:
     pen = ImageDraw.Draw(page)
     for number, line in enumerate(lines):
         draw_line(pen, line, MARGIN + LINE * number, font)
-    page.paste(picture, (MARGIN, picture_top))
+    page.paste(picture, ((WIDTH - picture.width) // 2, picture_top))
     return page
