@@ -1,119 +1,105 @@
-import os
-import secrets
+"""The playground from Python. tests/test_playground_in_browser.py works it as a reader does."""
+
+import io
 import shutil
-import socket
 import subprocess
 import sys
-from datetime import datetime
+import threading
+from contextlib import closing
 from pathlib import Path
 
 import pytest
-import requests
+from PIL import Image
 
 import visualgen as vg
-from tests.helpers import FIRST_FRAME, ROOT, wait_until
+from tests.helpers import FIRST_FRAME, file_bytes, wait_until
 from visualgen.notebook import Playground
+from visualgen.notebook.snippets import FormRequest, as_curl
 
-BROWSER = shutil.which("google-chrome") or shutil.which("chromium")
-QUIET = ["--disable-quic", "--disable-background-networking", "--disable-component-update", "--disable-sync"]
+needs_curl = pytest.mark.skipif(not shutil.which("curl"), reason="needs curl")
 
 
-@pytest.mark.skipif(not shutil.which("curl"), reason="needs curl")
-def test_both_copied_forms_give_the_playgrounds_clip_whatever_the_text(student_server, tmp_path):
-    name = 'a "frame"; it\'s $(one).png'
-    shutil.copy(FIRST_FRAME, tmp_path / name)
-    playground = Playground(vg.Client(student_server.url), '@the car; it\'s "$(jumping)" `<b>`\\ \xe9')
-    file = {
-        "name": name,
-        "type": "image/png",
-        "size": 0,
-        "content": FIRST_FRAME.read_bytes(),
-        "last_modified": datetime.now(),
-    }
-    playground.upload.value, playground.seed.value = (file,), 3
+@pytest.fixture
+def playground(student_server, tmp_path, monkeypatch):
+    folder = tmp_path / 'my "project"; it\'s $(one)'
+    folder.mkdir()
+    monkeypatch.chdir(folder)
+    with closing(Playground(vg.Client(student_server.url), "a red car drives right")) as form:
+        yield form
+
+
+def run_shell(script, folder):
+    return subprocess.run(["sh", "-c", script], cwd=folder, capture_output=True, text=True)
+
+
+@needs_curl
+def test_both_copied_forms_give_the_playgrounds_clip_whatever_the_text(playground, tmp_path):
+    playground.prompt.value = '@the car; it\'s "$(jumping)" {curl} `<b>`\\ \xe9'
+    playground.seed.value = 3
+    playground.first_frame.use('../a "frame"; <i>.webp', file_bytes(Image.open(FIRST_FRAME), "WEBP"))
+    assert playground.first_frame.path.parent == Path("outputs/uploads").absolute()
+    assert Image.open(playground.first_frame.path).format == "PNG"  # trtllm-serve reads no WebP
     playground.generate.click()
     wanted = playground.wait().data
-    assert "<b>" not in playground.output.value
+    assert "<b>" not in playground.output.value and "<i>" not in playground.first_frame.preview.value
     for command in ([sys.executable, "-c", playground.python.value], ["sh", "-c", playground.curl.value]):
         subprocess.run(command, cwd=tmp_path, check=True, capture_output=True)
         assert (tmp_path / "clip.mp4").read_bytes() == wanted
         (tmp_path / "clip.mp4").unlink()
     playground.kind.value = "Image"
     playground.generate.click()
-    subprocess.run(["sh", "-c", playground.curl.value], cwd=tmp_path, check=True, capture_output=True)
+    assert run_shell(playground.curl.value, tmp_path).returncode == 0
     assert (tmp_path / "image.png").read_bytes() == playground.wait().data
+    assert not list(tmp_path.glob("*.part"))
 
 
-def test_an_error_is_shown_as_text_and_the_form_works_again(student_server):
-    playground = Playground(vg.Client(student_server.url), "a decapitated man")
+@needs_curl
+def test_a_failed_curl_leaves_the_shell_open(student_server, tmp_path):
+    script = as_curl(student_server.url, FormRequest("a decapitated man", 0, False, None), keyed=False)
+    assert run_shell(f"{script}echo status $?", tmp_path).stdout == "status 1\n"
+
+
+def test_an_error_is_shown_as_text_and_the_form_works_again(playground):
+    playground.prompt.value = "a decapitated man"
     playground.generate.click()
     assert playground.wait() is None and "&#x27;decapitated&#x27;" in playground.status.value
-    playground.prompt.value, playground.kind.value = "a car", "Image"
+    playground.prompt.value = "a car"
+    playground.kind.value = "Image"
     playground.generate.click()
     assert playground.wait().pixels.shape == (64, 96, 3)
 
 
-@pytest.fixture
-def lab(tmp_path):
-    """The URL of notebook 07 in a JupyterLab of its own."""
-    (tmp_path / "cookbooks").mkdir()
-    shutil.copy(ROOT / "cookbooks/07_playground.ipynb", tmp_path / "cookbooks")
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port, token = free.getsockname()[1], secrets.token_hex()
-    flags = ["--no-browser", "--allow-root", "--ip=127.0.0.1", f"--port={port}", f"--IdentityProvider.token={token}"]
-    flags += ["--LabApp.news_url=", "--LabApp.extension_manager=readonly"]
-    flags += ["--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate"]
-    private = {name: str(tmp_path / name) for name in ("JUPYTER_CONFIG_DIR", "JUPYTER_DATA_DIR", "JUPYTER_RUNTIME_DIR")}
-    command = [Path(sys.executable).with_name("jupyter-lab"), *flags]
-    with subprocess.Popen(command, cwd=tmp_path, env=os.environ | private) as process:
-        try:
-            wait_until(lambda: answers(port))
-            yield f"http://127.0.0.1:{port}/lab/tree/cookbooks/07_playground.ipynb?token={token}"
-        finally:
-            process.terminate()
+def test_two_uploads_of_one_name_are_both_kept(playground):
+    paths = []
+    for colour in ("red", "blue"):
+        playground.first_frame.use("image.jpg", file_bytes(Image.new("RGB", (96, 64), colour), "JPEG"))
+        paths.append(playground.first_frame.path)
+    assert [Image.open(io.BytesIO(path.read_bytes())).getpixel((0, 0))[0] > 200 for path in paths] == [True, False]
 
 
-def answers(port):
-    try:
-        return requests.get(f"http://127.0.0.1:{port}/api").ok
-    except requests.ConnectionError:
-        return False
+def test_no_clip_is_made_from_part_of_an_upload(playground):
+    def send(buffers=(), **message):
+        playground.upload._handle_custom_msg(message, buffers)
+
+    data = FIRST_FRAME.read_bytes()
+    send(event="start", name="car.png", size=len(data))
+    send([data[:100]], event="piece")
+    playground.generate.click()
+    assert playground.wait() is None and "still uploading" in playground.status.value
+    send(event="end")
+    assert playground.first_frame.path is None and "only part of it arrived" in playground.first_frame.message.value
 
 
-@pytest.mark.slow
-@pytest.mark.skipif(not BROWSER, reason="needs Chromium")
-def test_it_works_in_jupyterlab(lab):
-    """It leaves outputs/playground.png, for `make gallery`."""
-    from playwright.sync_api import expect, sync_playwright
+def test_a_seed_that_the_form_cannot_hold_is_refused(playground):
+    with pytest.raises(vg.RequestError, match=r"from 0 to 9007199254740991 \(got -1\)"):
+        Playground(playground.client, seed=-1)
+    assert not playground.generate.disabled
 
-    expect.set_options(timeout=240_000)
-    with sync_playwright() as playwright:
-        page = playwright.chromium.launch(executable_path=BROWSER, args=QUIET).new_page()
-        page.set_default_timeout(240_000)
-        page.set_viewport_size({"width": 1250, "height": 1440})
-        page.goto(lab)
-        expect(page.get_by_text("Python 3 (ipykernel) | Idle")).to_be_visible()
-        page.locator(".jp-toast-button", has_text="No").click()  # to Jupyter's news
-        page.locator(".jp-MarkdownCell").first.click()
-        for _ in range(4):
-            page.keyboard.press("Shift+Enter")
-        form = page.locator(".widget-vbox").first
-        generate, cancel = (form.get_by_role("button", name=name) for name in ("Generate", "Cancel"))
 
-        form.get_by_label("Prompt").fill("the red car drives right")
-        with page.expect_file_chooser() as chooser:
-            form.locator(".widget-upload").click()
-        chooser.value.set_files(FIRST_FRAME)
-        expect(form.get_by_text("Remove red_car.png")).to_be_visible()
-        generate.click()
-        expect(form.get_by_text("Generating: ")).to_be_visible()
-        cancel.click()
-        expect(form.get_by_text("Cancelled")).to_be_visible()
-
-        generate.click()
-        expect(form.get_by_text("Done, with seed 0")).to_be_visible()
-        page.wait_for_function("document.querySelector('.widget-vbox video').currentTime > 0")
-        assert "image='red_car.png', seed=0" in form.locator(".widget-tab-contents textarea").first.input_value()
-        form.locator("video").evaluate("video => { video.pause(); video.controls = false; video.currentTime = 0.5 }")
-        page.wait_for_function("!document.querySelector('.widget-vbox video').seeking")
-        page.screenshot(path=ROOT / "outputs/playground.png")
+def test_closing_ends_the_threads_and_the_job(playground):
+    before = {job.id for job in playground.client.jobs()}
+    playground.generate.click()
+    playground.close()
+    wait_until(lambda: not any(thread.name.startswith("playground") for thread in threading.enumerate()))
+    assert {job.id for job in playground.client.jobs()} <= before
+    assert playground.generate.disabled and "closed" in playground.notice.value

@@ -1,71 +1,91 @@
 """A form that sends requests to a server, and stays usable while they run."""
 
-import html
+import contextlib
 import secrets
 import threading
+from dataclasses import dataclass
 from typing import Any
 
 import ipywidgets as widgets
+from IPython import get_ipython
 
 from visualgen.client import Client
 from visualgen.client.jobs import Job
 from visualgen.client.results import Clip, Picture
-from visualgen.errors import VisualGenError
-from visualgen.notebook.snippets import as_curl, as_python
+from visualgen.errors import RequestError, VisualGenError
+from visualgen.notebook.buttons import CopyButton
+from visualgen.notebook.first_frame import FirstFrame, as_text
+from visualgen.notebook.snippets import FormRequest, as_curl, as_python
 
 LARGEST_SEED = 2**53 - 1  # a browser holds no larger whole number exactly
+HEALTH_SECONDS = 2  # between two looks at the server
+WRAPPING = {"flex_flow": "row wrap"}
+NARROW_LABEL = {"description_width": "50px"}
 
 
 class CancelledError(Exception):
-    pass
+    """Ends the wait for a job."""
 
 
-def as_text(text: str) -> str:
-    return f'<div style="white-space: pre-wrap; line-height: 1.4">{html.escape(text)}</div>'
+@dataclass(frozen=True)
+class CellRun:
+    """One run of one notebook cell. Front ends that do not name their cells leave `cell` as None."""
+
+    cell: str | None
+    run: str
+
+
+def current_run() -> CellRun:
+    """The run that the kernel is executing now. Outside a kernel, each call counts as a new run."""
+    request = getattr(get_ipython(), "parent_header", None)
+    if not request:
+        return CellRun(None, secrets.token_hex())
+    return CellRun(request["metadata"].get("cellId"), request["header"]["msg_id"])
+
+
+# Jupyter keeps every value that a cell has shown, so a form that has been replaced is never collected.
+_open_forms: dict["Playground", CellRun] = {}
+
+
+def close_earlier_forms(now: CellRun) -> None:
+    """Close the forms that earlier runs of this cell made. Those of other cells go on."""
+    for form, made in list(_open_forms.items()):
+        if made.cell == now.cell and made.run != now.run:
+            form.close()
+
+
+def copy_button(code: widgets.Textarea, label: str) -> CopyButton:
+    """A button that copies whatever the box holds."""
+    button = CopyButton(description=label)
+    widgets.dlink((code, "value"), (button, "text"))
+    return button
 
 
 class Playground:
-    """Display it in a cell. `result` is the last picture or clip."""
+    """Display it in a cell. `result` is the last picture or clip. Running the cell again closes the old form."""
 
-    def __init__(self, client: Client, prompt: str = "") -> None:
+    def __init__(self, client: Client, prompt: str = "", *, seed: int = 0) -> None:
+        if not 0 <= seed <= LARGEST_SEED:
+            raise RequestError(f"the playground's seed must be from 0 to {LARGEST_SEED} (got {seed})")
         self.client = client
         self.result: Picture | Clip | None = None
         self._worker: threading.Thread | None = None
         self._cancelled = threading.Event()
-
-        self.prompt = widgets.Textarea(prompt, description="Prompt", layout={"width": "600px", "height": "60px"})
-        self.kind = widgets.Dropdown(options=("Clip", "Image"), description="Make", layout={"width": "180px"})
-        self.seed = widgets.BoundedIntText(0, max=LARGEST_SEED, description="Seed", layout={"width": "210px"})
-        self.upload = widgets.FileUpload(accept="image/*", description="First frame")
-        self.remove = widgets.Button(description="No first frame", layout={"width": "auto", "max_width": "300px"})
-        self.shuffle = widgets.Button(description="New seed", icon="random")
-        self.generate = widgets.Button(description="Generate", button_style="primary", icon="play")
-        self.cancel = widgets.Button(description="Cancel", icon="stop", disabled=True)
-        self.progress = widgets.IntProgress(layout={"width": "200px"})
-        self.status, self.output = widgets.HTML(), widgets.HTML()
-        self.python, self.curl = (widgets.Textarea(layout={"width": "98%", "height": "110px"}) for _ in range(2))
-        code = widgets.Tab(
-            [self.python, self.curl], titles=("Copy as Python", "Copy as curl"), layout={"width": "604px"}
-        )
-        indent = {"margin": "0 0 0 88px"}
-        self._box = widgets.VBox(
-            [
-                self.prompt,
-                widgets.HBox([self.kind, self.seed, self.shuffle]),
-                widgets.HBox([self.upload, self.remove], layout=indent),
-                widgets.HBox([self.generate, self.cancel, self.progress], layout=indent),
-                widgets.VBox([self.status, self.output], layout=indent),
-                code,
-            ]
-        )
+        self._closed = threading.Event()
+        self._make_fields(prompt, seed)
+        self._box = self._lay_out()
 
         self.generate.on_click(self._start)
         self.cancel.on_click(lambda _: self._cancelled.set())
-        self.remove.on_click(lambda _: setattr(self.upload, "value", ()))
-        self.shuffle.on_click(lambda _: setattr(self.seed, "value", secrets.randbelow(1_000_000)))
-        for field in (self.prompt, self.kind, self.seed, self.upload):
+        self.shuffle.on_click(self._shuffle)
+        for field in (self.prompt, self.kind, self.seed):
             field.observe(self._refresh, "value")
         self._refresh()
+
+        now = current_run()
+        close_earlier_forms(now)
+        _open_forms[self] = now
+        threading.Thread(target=self._watch_server, name="playground-health", daemon=True).start()
 
     def wait(self) -> Picture | Clip | None:
         """Block until the request ends. The result is None if it failed or was cancelled."""
@@ -73,52 +93,139 @@ class Playground:
             self._worker.join()
         return self.result
 
+    def close(self) -> None:
+        """Cancel the form's job, and end its threads."""
+        _open_forms.pop(self, None)
+        self._closed.set()
+        self._cancelled.set()
+        self.generate.disabled = True
+        self.notice.value = as_text("This form is closed. Run its cell again for a new one.")
+
     def _repr_mimebundle_(self, **options: Any) -> Any:
         return self._box._repr_mimebundle_(**options) | {"text/plain": "The playground needs a running kernel."}
 
-    def _first_frame(self) -> Any:
-        return self.upload.value[0] if self.upload.value and self.kind.value == "Clip" else None
+    def _make_fields(self, prompt: str, seed: int) -> None:
+        self.prompt = widgets.Textarea(prompt, description="Prompt", style=NARROW_LABEL, layout={"width": "98%"})
+        self.kind = widgets.Dropdown(
+            options=("Clip", "Image"), description="Make", style=NARROW_LABEL, layout={"width": "148px"}
+        )
+        self.seed = widgets.BoundedIntText(
+            seed, max=LARGEST_SEED, description="Seed", style=NARROW_LABEL, layout={"width": "148px"}
+        )
+        self.shuffle = widgets.Button(description="New seed", icon="random")
+        self.first_frame = FirstFrame(self._refresh)
+        self.upload = self.first_frame.upload
+        self.remove = self.first_frame.remove
+        self.generate = widgets.Button(description="Generate", button_style="primary", icon="play")
+        self.cancel = widgets.Button(description="Cancel", icon="stop", disabled=True)
+        self.progress = widgets.IntProgress(layout={"width": "148px"})
+        self.notice = widgets.HTML()  # about the server, where `status` is about the last request
+        self.status = widgets.HTML()
+        self.output = widgets.HTML()
+        self.python = widgets.Textarea(rows=6, layout={"width": "98%"})
+        self.curl = widgets.Textarea(rows=7, layout={"width": "98%"})
+
+    def _lay_out(self) -> widgets.VBox:
+        copy_buttons = [copy_button(self.python, "Copy as Python"), copy_button(self.curl, "Copy as curl")]
+        rows = [
+            self.prompt,
+            widgets.HBox([self.kind, self.seed, self.shuffle], layout=WRAPPING),
+            self.first_frame.box,
+            widgets.HBox([self.generate, self.cancel, self.progress], layout=WRAPPING),
+            self.notice,
+            self.status,
+            self.output,
+            widgets.HBox(copy_buttons, layout=WRAPPING),
+            self.python,
+            self.curl,
+        ]
+        return widgets.VBox(rows, layout={"max_width": "600px"})
+
+    def _request(self) -> FormRequest:
+        still = self.kind.value == "Image"
+        first_frame = None if still else self.first_frame.path
+        return FormRequest(self.prompt.value, self.seed.value, still, first_frame)
 
     def _refresh(self, change: object = None) -> None:
-        still, frame = self.kind.value == "Image", self._first_frame()
-        self.upload.disabled, self.remove.disabled = still, frame is None
-        self.remove.description = f"Remove {frame['name']}" if frame else "No first frame"
-        request = (self.client.url, self.prompt.value, frame and frame["name"], {"seed": self.seed.value})
-        self.python.value = as_python(*request, still=still)
-        self.curl.value = as_curl(*request, still=still, keyed=bool(self.client._transport.key))
+        """Bring the code boxes up to date, and hide the first frame while it would not be used."""
+        request = self._request()
+        keyed = bool(self.client._transport.key)
+        self.first_frame.box.layout.display = "none" if request.still else None
+        self.python.value = as_python(self.client.url, request, keyed=keyed)
+        self.curl.value = as_curl(self.client.url, request, keyed=keyed)
+
+    def _shuffle(self, button: object) -> None:
+        self.seed.value = secrets.randbelow(1_000_000)
+
+    def _watch_server(self) -> None:
+        """Show a notice for as long as the server does not answer, until the form is closed."""
+        warning = as_text(
+            f"The server at {self.client.url} is not answering: it has stopped, or is loading its model. "
+            "If it has stopped, run the notebook's cells again, from the one that starts it."
+        )
+        notice = f'<strong role="alert" style="color: var(--jp-error-color1, #d32f2f)">{warning}</strong>'
+        while not self._closed.wait(HEALTH_SECONDS):
+            healthy = self.client.health()
+            if not self._closed.is_set():
+                self.notice.value = "" if healthy else notice
 
     def _start(self, button: object) -> None:
         if self.generate.disabled:  # a double click arrives before the browser knows
             return
-        still, frame = self.kind.value == "Image", self._first_frame()
+        request = self._request()
+        self.result = None
+        self.output.value = ""
+        self.progress.value = 0
+        if self.upload.arriving and not request.still:
+            self.status.value = "The first frame is still uploading: press Generate again when you see it"
+            return
         self._cancelled.clear()
-        self.generate.disabled, self.cancel.disabled = True, still  # only clips are jobs
-        self.result, self.output.value, self.progress.value, self.status.value = None, "", 0, "Sending"
+        self.generate.disabled = True
+        self.cancel.disabled = request.still  # only clips are jobs
+        self.status.value = "Sending"
         # The kernel must stay free, or it would not see the click on Cancel.
-        request = (self.prompt.value, frame and bytes(frame["content"]), self.seed.value, still)
-        self._worker = threading.Thread(target=self._run, args=request, daemon=True)
+        self._worker = threading.Thread(target=self._run, args=(request,), name="playground-request", daemon=True)
         self._worker.start()
 
-    def _run(self, prompt: str, image: bytes | None, seed: int, still: bool) -> None:
+    def _run(self, request: FormRequest) -> None:
+        """Make the picture or clip, and show it or the reason why there is none."""
         try:
-            self.result = self.client.image(prompt, seed=seed) if still else self._make_clip(prompt, image, seed)
-            self.output.value, self.progress.value = self.result._repr_html_(), 100
-            self.status.value = f"Done, with seed {seed}"
+            if request.still:
+                self.result = self.client.image(request.prompt, seed=request.seed)
+            else:
+                self.result = self._make_clip(request)
+            self.output.value = self.result._repr_html_() or as_text(repr(self.result))
+            self.progress.value = 100
+            self.status.value = f"Done, with seed {request.seed}"
         except CancelledError:
-            self.progress.value, self.status.value = 0, "Cancelled"
+            self.progress.value = 0
+            self.status.value = "Cancelled"
         except VisualGenError as error:
+            self.progress.value = 0
             self.status.value = as_text(f"Error: {error}")
         finally:
-            self.generate.disabled, self.cancel.disabled = False, True
+            self.cancel.disabled = True
+            self.generate.disabled = self._closed.is_set()
 
-    def _make_clip(self, prompt: str, image: bytes | None, seed: int) -> Clip:
-        def show(job: Job) -> None:
-            if self._cancelled.is_set():
+    def _make_clip(self, request: FormRequest) -> Clip:
+        """Run a job, and leave nothing of it on the server."""
+        job = self.client.submit(request.prompt, image=request.first_frame, seed=request.seed)
+        try:
+            return job.result(on_progress=self._show_progress)
+        finally:
+            with contextlib.suppress(VisualGenError):  # the clip, or the first error, matters more
                 job.cancel()
-                raise CancelledError
-            self.progress.value = job.progress or 0
-            self.status.value = (
-                "Queued" if job.status == "queued" else f"Generating: {job.progress}%" if job.progress else "Generating"
-            )
 
-        return self.client.submit(prompt, image=image, seed=seed).result(on_progress=show)
+    def _show_progress(self, job: Job) -> None:
+        if self._cancelled.is_set():
+            job.cancel()  # if this fails, the form must not say "Cancelled"
+            raise CancelledError
+        self.progress.value = job.progress or 0
+        if self.notice.value:  # a job outlives a dropped connection, and the restart of a server with --storage
+            self.status.value = "Waiting for the server to come back. Cancel gives up"
+        elif job.status == "queued":
+            self.status.value = "Queued"
+        elif job.progress:
+            self.status.value = f"Generating: {job.progress}%"
+        else:
+            self.status.value = "Generating"

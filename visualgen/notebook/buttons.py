@@ -1,0 +1,150 @@
+"""Two buttons that ipywidgets lacks, as they need JavaScript. anywidget ships it to the page, with no CDN."""
+
+from collections.abc import Callable
+from typing import Any
+
+import anywidget
+import traitlets
+
+PIECE_BYTES = 1 << 20
+
+
+class UploadButton(anywidget.AnyWidget):
+    """Sends a file to the kernel in pieces. Jupyter drops the connection on a message of more than 10 MiB.
+
+    `on_file` gets the name and bytes of a whole file, and `on_status` a sentence on progress or failure.
+    """
+
+    description = traitlets.Unicode().tag(sync=True)
+    disabled = traitlets.Bool(False).tag(sync=True)
+    limit_bytes = traitlets.Int().tag(sync=True)
+    piece_bytes = traitlets.Int(PIECE_BYTES).tag(sync=True)
+
+    _esm = """
+    async function upload(model, file, isLatest) {
+      model.send({ event: "start", name: file.name, size: file.size });
+      if (file.size > model.get("limit_bytes")) return;  // the kernel says so
+      try {
+        const content = await file.arrayBuffer();
+        if (!isLatest()) return;
+        const step = model.get("piece_bytes");
+        for (let start = 0; start < content.byteLength; start += step) {
+          model.send({ event: "piece" }, undefined, [content.slice(start, start + step)]);
+        }
+      } catch (error) {
+        console.error(error);  // the kernel will find that bytes are missing
+      }
+      if (isLatest()) model.send({ event: "end" });
+    }
+
+    function render({ model, el }) {
+      const input = Object.assign(document.createElement("input"), { type: "file", accept: "image/*", hidden: true });
+      const button = document.createElement("button");
+      button.className = "jupyter-widgets jupyter-button widget-button";
+      button.textContent = model.get("description");
+      button.onclick = () => input.click();
+
+      let latest;
+      input.onchange = () => {
+        const file = input.files[0];
+        input.value = "";  // or choosing the same file again would do nothing
+        if (!file) return;
+        latest = file;
+        upload(model, file, () => latest === file);
+      };
+
+      const showDisabled = () => (button.disabled = model.get("disabled"));
+      model.on("change:disabled", showDisabled);
+      showDisabled();
+      el.append(button, input);
+    }
+
+    export default { render };
+    """
+
+    def __init__(self, on_file: Callable[[str, bytes], None], on_status: Callable[[str], None], **traits: Any) -> None:
+        super().__init__(**traits)
+        self._on_file = on_file
+        self._on_status = on_status
+        self.arriving: str | None = None  # the name of the file that is on its way
+        self._size = 0
+        self._content = bytearray()
+        self.on_msg(self._receive)
+
+    def abandon(self) -> None:
+        """Forget the file that is on its way, and ignore the rest of it."""
+        self.arriving = None
+        self._content = bytearray()
+
+    def _receive(self, widget: object, message: dict[str, Any], buffers: list[memoryview]) -> None:
+        if message["event"] == "start":
+            self._begin(message["name"], message["size"])
+        elif self.arriving and message["event"] == "piece":
+            self._content += buffers[0]
+            self._on_status(f"Uploading {self.arriving}: {len(self._content) / self._size:.0%}")
+        elif self.arriving:
+            self._finish(self.arriving)
+
+    def _begin(self, name: str, size: int) -> None:
+        self.abandon()
+        if size > self.limit_bytes:
+            self._on_status(f"{name} was not used: it is larger than the limit of {self.limit_bytes >> 20} MiB")
+            return
+        self.arriving = name
+        self._size = size
+        self._on_status(f"Uploading {name}")
+
+    def _finish(self, name: str) -> None:
+        try:
+            if len(self._content) == self._size:
+                self._on_file(name, bytes(self._content))
+            else:
+                self._on_status(f"{name} was not used: only part of it arrived. Choose it again")
+        finally:
+            self.abandon()
+
+
+class CopyButton(anywidget.AnyWidget):
+    """Puts `text` on the clipboard of the browser's machine, and says whether it could."""
+
+    description = traitlets.Unicode().tag(sync=True)
+    text = traitlets.Unicode().tag(sync=True)
+
+    _esm = """
+    // navigator.clipboard exists only on https and localhost, and Jupyter is often reached by plain http.
+    function copyBySelection(text, parent) {
+      const area = Object.assign(document.createElement("textarea"), { value: text });
+      area.style = "position: fixed; opacity: 0";
+      parent.append(area);
+      area.select();
+      const copied = document.execCommand("copy");
+      area.remove();
+      return copied;
+    }
+
+    async function copy(text, parent) {
+      try {
+        await navigator.clipboard.writeText(text);
+        return true;
+      } catch {
+        return copyBySelection(text, parent);
+      }
+    }
+
+    function render({ model, el }) {
+      const button = document.createElement("button");
+      button.className = "jupyter-widgets jupyter-button widget-button";
+      button.textContent = model.get("description");
+      const outcome = Object.assign(document.createElement("div"), { role: "status" });
+      outcome.style = "max-width: 148px; margin-left: 4px; color: var(--jp-widgets-color)";
+
+      button.onclick = async () => {
+        const copied = await copy(model.get("text"), el);
+        outcome.textContent = copied ? "Copied" : "Could not copy: select the code below and press Ctrl+C";
+      };
+      model.on("change:text", () => (outcome.textContent = ""));
+      el.append(button, outcome);
+    }
+
+    export default { render };
+    """
