@@ -3,6 +3,7 @@
 import json
 import logging
 import weakref
+from dataclasses import asdict
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from typer.testing import CliRunner
 
 from visualgen.bench import ladder
 from visualgen.cli import app
+from visualgen.cli.bench import ladder_table
 
 FLAGS = ["--only", "ladder", "--model", "pocket-4step", "--num_frames", "5", "--size", "48x32", "--json"]
 
@@ -52,3 +54,15 @@ def test_the_guardrails_log_level_is_put_back(caplog, tmp_path):
     caplog.set_level(logging.INFO, "visualgen.guardrail")
     assert CliRunner().invoke(app, ["bench", "--only", "ladder", "--model", str(tmp_path)]).exit_code != 0
     assert logging.getLogger("visualgen.guardrail").level == logging.INFO
+
+
+def test_each_round_has_its_own_speed_up_which_leaves_out_decoding():
+    def loader(read_prompt, denoising, decode):
+        rounds = ({"read_prompt": read_prompt, "denoise": each, "decode": decode} for each in denoising)
+        return lambda: lambda: (torch.zeros(1, dtype=torch.uint8), next(rounds))
+
+    loaders = {ladder.STOCK: loader(0, [8, 12, 6], 100), "ours": loader(1, [3, 2, 3], 1)}
+    stock, ours = ladder.climb(ladder.Ladder(loaders, in_turns=True), 3, lambda: None)
+    assert (stock.speed_ups, ours.speed_ups, ours.speed_up) == ([1, 1, 1], [2, 4, 1.5], 2)
+    *_, row, note = ladder_table([asdict(stock), asdict(ours)])
+    assert "2.00x  1.50-4.00" in row and "3 round(s)" in note and "without decoding" in note

@@ -23,7 +23,6 @@ from visualgen.engine.runner import Runner
 from visualgen.errors import CheckpointError
 from visualgen.guardrail.policy import make_policy
 from visualgen.kernels.gpu.targets import sm_of
-from visualgen.kernels.measure import speed_up
 from visualgen.media.compare import psnr
 from visualgen.models.cosmos3.pipeline import Cosmos3Pipeline
 from visualgen.models.device import choose_device, dtype_on
@@ -66,6 +65,7 @@ class Rung:
     speed_up: float  # of reading the prompt and denoising: the median of the rounds' ratios
     psnr: float | None  # against stock; None if the pixels are the same
     largest_difference: int
+    speed_ups: list[float]  # each round's ratio, which shows the spread
 
 
 def save_default_model(folder: Path) -> Path:
@@ -194,5 +194,6 @@ def climb(ladder: Ladder, rounds: int, progress: Callable[[], object]) -> list[R
         largest = int((ours.frames.short() - stock.frames).abs().max())
         medians = {stage: statistics.median(row[stage] for row in ours.rounds) for stage in ours.rounds[0]}
         quality = psnr(ours.frames, stock.frames) if largest else None
-        rungs.append(Rung(name, medians, speed_up(stock.denoising(), ours.denoising()), quality, largest))
+        ratios = [theirs / mine for theirs, mine in zip(stock.denoising(), ours.denoising(), strict=True)]
+        rungs.append(Rung(name, medians, statistics.median(ratios), quality, largest, ratios))
     return rungs

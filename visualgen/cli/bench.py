@@ -25,11 +25,14 @@ def kernel_table(rows: list[dict[str, Any]]) -> Iterator[str]:
 
 
 def ladder_table(rungs: list[dict[str, Any]]) -> Iterator[str]:
-    yield f"{'seconds':18}  prompt  denoise   decode  speed-up  against stock"
+    yield f"{'seconds':18}  prompt  denoise   decode  speed-up  {'its range':12}  against stock"
     for rung in rungs:
         stages = "{read_prompt:8.2f}{denoise:9.2f}{decode:9.2f}".format_map(rung["seconds"])
         quality = "{psnr:.1f} dB, {largest_difference} levels at most".format_map(rung) if rung["psnr"] else "the same"
-        yield f"{rung['name']:18}{stages}{rung['speed_up']:9.2f}x  {quality}"
+        spread = f"{min(rung['speed_ups']):.2f}-{max(rung['speed_ups']):.2f}"
+        yield f"{rung['name']:18}{stages}{rung['speed_up']:9.2f}x  {spread:12}  {quality}"
+    rounds = len(rungs[0]["speed_ups"])
+    yield f"Medians of {rounds} round(s). The speed-up is of the prompt and denoising together, without decoding."
 
 
 @contextmanager
