@@ -55,6 +55,7 @@ def test_for_an_absent_gpu_it_gives_quality_and_no_speed_and_its_config_reproduc
 def test_here_it_times_the_kernel_and_says_when_dense_wins(tune):
     result, report = tune("--min_psnr", "99", "--num_inference_steps", "3", model="pocket")
     assert "Dense wins: no recipe keeps 99 dB" in result.stdout and report["winner"] is None
+    assert " 100% " in result.stderr
     assert [(row["kernel"][:8], row["speed_up"] > 0, len(row["layer_errors"])) for row in report["results"]] == [
         ("int8-cpu", True, 3)
     ] * 2

@@ -42,11 +42,13 @@ def run_trials(runner: Runner, plans: Sequence[Plan], candidates: Sequence[Candi
         except ConfigError as error:
             result.failure = str(error)
     pairs = [(candidate, result) for candidate, result in pairs if not result.failure]
-    done, warnings = 0, dict.fromkeys(each.kernel.fallback for each, _ in pairs if each.timed and each.kernel.fallback)
+    runs = 1 + len(plans) * (2 + len(pairs))
+    done = 0
+    warnings = dict.fromkeys(each.kernel.fallback for each, _ in pairs if each.timed and each.kernel.fallback)
 
     def run(plan: Plan, attention: Attention, on_step: OnStep | None = None) -> tuple[Tensor, float]:
         nonlocal done
-        progress(done, 1 + len(plans) * (2 + len(pairs)))
+        progress(done, runs)
         done += 1
         runner.pipeline.attention = attention
         frames, receipt = runner.run(plan, on_step)
@@ -70,6 +72,7 @@ def run_trials(runner: Runner, plans: Sequence[Plan], candidates: Sequence[Candi
                 result.psnr.append(min(psnr(frames, wanted), IDENTICAL_DB))
                 seconds[candidate.label].append(taken)
         noise_floor.append(min(psnr(run(plan, dense_in_reverse)[0], wanted), IDENTICAL_DB))
+    progress(done, runs)
 
     for candidate, result in pairs:
         result.layer_errors = [] if result.failure else probe.errors[candidate.label]
