@@ -2,9 +2,10 @@
 
 import math
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
-from matplotlib.ticker import MaxNLocator
+import numpy as np
+from matplotlib.axes import Axes
 
 from visualgen.media.compare import psnr
 from visualgen.notebook.charts import WIDTH
@@ -12,6 +13,11 @@ from visualgen.notebook.plots import plt
 
 if TYPE_CHECKING:
     from visualgen.engine.output import VisualGenOutput
+
+
+class Point(NamedTuple):
+    work: int  # in steps' worth
+    psnr: float
 
 
 def steps_of(output: "VisualGenOutput") -> int:
@@ -39,32 +45,41 @@ def draw_computed_steps(cached: Mapping[str, "VisualGenOutput"]) -> None:
     figure.legend([dark, light], ["computed in full", "reuses earlier work"], loc="outside lower center", ncols=2)
 
 
-def draw_against_fewer_steps(
-    cached: Mapping[str, "VisualGenOutput"], shorter: Mapping[int, "VisualGenOutput"], full: "VisualGenOutput"
-) -> None:
-    """Plot each picture's PSNR against `full`, by the work that it took. `shorter` has plain runs, by their steps."""
-    figure, axis = plt.subplots(figsize=(WIDTH, 4.4))
-    curve = {steps: psnr(shorter[steps].image, full.image) for steps in sorted(shorter)}
-    axis.plot(list(curve), list(curve.values()), "o-", color="0.5", label="no cache, fewer steps")
-    below = {"xytext": (5, -11), "textcoords": "offset points", "color": "0.35", "fontsize": 9}
-    for steps, level in curve.items():
-        if math.isfinite(level):
-            axis.annotate(f"{steps} steps", (steps, level), **below)
+def label_points(axis: Axes, points: Mapping[str, Point]) -> None:
+    """Write each name to the left of its point, raised where it would cover the name below."""
+    bottom, top = axis.get_ylim()
+    line_height = 0.06 * (top - bottom)
+    height = -math.inf
+    for name, point in sorted(points.items(), key=lambda item: item[1].psnr):
+        height = max(point.psnr, height + line_height)
+        leader = {"arrowstyle": "-", "color": "C0", "linewidth": 0.6, "relpos": (1, 0.5)}
+        axis.annotate(name, point, (point.work - 1, height), color="C0", ha="right", va="center", arrowprops=leader)
 
-    legend: str | None = "a cache"
-    for name, output in cached.items():
-        level = psnr(output.image, full.image)
-        if math.isinf(level):
+
+def draw_against_fewer_steps(
+    pairs: Mapping[str, tuple["VisualGenOutput", "VisualGenOutput"]], full: "VisualGenOutput"
+) -> None:
+    """Plot PSNR against `full` by work, for pairs of a picture made with a cache and one made in fewer steps."""
+    caches = {}
+    rivals = []
+    for name, (output, rival) in pairs.items():
+        point = Point(work_in_steps(output), psnr(output.image, full.image))
+        if math.isinf(point.psnr):
             print(f"{name} is not drawn: it changed no pixel.")
             continue
-        work = work_in_steps(output)
-        axis.plot(work, level, "D", color="C0", label=legend)
-        axis.annotate(name, (work, level), xytext=(-5, 5), textcoords="offset points", color="C0", ha="right")
-        legend = None
+        caches[name] = point
+        rivals.append(Point(work_in_steps(rival), psnr(rival.image, full.image)))
+    if not caches:
+        return
 
-    axis.margins(x=0.12, y=0.12)
+    figure, axis = plt.subplots(figsize=(WIDTH, 4.4))
+    axis.plot(*np.transpose(sorted(rivals)), "o-", color="0.5", label="no cache, in that many steps")
+    axis.plot(*np.transpose(list(caches.values())), "D", color="C0", label="a cache")
+    axis.margins(y=0.15)
     axis.set_xlim(left=0)
-    axis.xaxis.set_major_locator(MaxNLocator(integer=True))
+    label_points(axis, caches)
+    axis.set_xticks([0, *(rival.work for rival in rivals)])
+    axis.grid(axis="x", color="0.92")
     axis.set_xlabel("work: the transformer blocks that ran, in steps' worth")
     axis.set_ylabel(f"PSNR against all {steps_of(full)} steps, dB")
     axis.set_title("Above the grey line, a cache beats fewer steps")

@@ -62,14 +62,12 @@ def draw_speed_ups(speed_ups: Mapping[str, Sequence[float]], *, against: str, ti
     """Draw each row's repeats as dots, and their median as a bar that is labelled with its own length."""
     _, axis = plt.subplots(figsize=(WIDTH, 1.4 + 0.45 * len(speed_ups)))
     medians = [statistics.median(repeats) for repeats in speed_ups.values()]
-    bars = axis.barh(list(speed_ups), medians, color="C5")
+    labels = [f"{name}: {median:.2f}x" for name, median in zip(speed_ups, medians, strict=True)]
+    bars = axis.barh(labels, medians, color="C5")
     for row, repeats in enumerate(speed_ups.values()):
         (dots,) = axis.plot(repeats, [row] * len(repeats), "o", color="black", markersize=4, alpha=0.6)
-        end = (max(*repeats, 1), row)  # clear of the dots, and of the line at 1
-        axis.annotate(f"{medians[row]:.2f}x", end, xytext=(8, 0), textcoords="offset points", va="center")
     line = axis.axvline(1, color="black", linestyle=":", linewidth=1)
-    fastest = max(max(*repeats, 1) for repeats in speed_ups.values())
-    axis.set(xlim=(0, 1.2 * fastest), xlabel=f"times as fast as {against}", title=title)
+    axis.set(xlabel=f"times as fast as {against}", title=title)
     axis.invert_yaxis()
     axis.figure.legend([bars, dots, line], ["median", "one repeat", "no gain"], loc="outside lower center", ncols=3)
 
@@ -77,14 +75,13 @@ def draw_speed_ups(speed_ups: Mapping[str, Sequence[float]], *, against: str, ti
 def draw_memory(needs: Mapping[str, "Estimate"], gpu_gb: float) -> None:
     """Draw each estimate as a bar of its three parts, labelled with their total, against a GPU's memory."""
     _, axis = plt.subplots(figsize=(WIDTH, 1.4 + 0.45 * len(needs)))
-    totals = np.zeros(len(needs))
+    labels = [f"{name}: {need.total / 1e9:.0f} GB" for name, need in needs.items()]
+    drawn = np.zeros(len(needs))
     for part in ("weights", "prompts", "activations"):
         sizes = [getattr(need, part) / 1e9 for need in needs.values()]
-        bars = axis.barh(list(needs), sizes, left=totals, label=part)
-        totals = totals + sizes
+        axis.barh(labels, sizes, left=drawn, label=part)
+        drawn = drawn + sizes
     axis.axvline(gpu_gb, color="black", linestyle=":", linewidth=1, label=f"a GPU of {gpu_gb:g} GB")
-    backing = {"facecolor": "white", "edgecolor": "none", "pad": 1}  # the line may pass behind a label
-    axis.bar_label(bars, [f"{total:.0f} GB" for total in totals], padding=8, bbox=backing)
-    axis.set(xlim=(0, 1.15 * max(gpu_gb, *totals)), xlabel="estimated GPU memory, GB", title="What one clip needs")
+    axis.set(xlabel="estimated GPU memory, GB", title="What one clip needs")
     axis.invert_yaxis()
     axis.figure.legend(loc="outside lower center", ncols=4)

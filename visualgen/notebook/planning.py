@@ -4,11 +4,15 @@ from visualgen.check.layouts import Layout, plan_layouts
 from visualgen.checkpoint.memory import Estimate, estimate_memory
 from visualgen.checkpoint.reader import open_checkpoint
 from visualgen.config.args import ConfigLike, load_config
+from visualgen.errors import CheckpointError
 from visualgen.files import PathLike
 
 
 def estimate(model: PathLike, config: ConfigLike) -> Estimate:
+    """The memory that a Cosmos3 model needs on one GPU with this config. No weights are read."""
     checkpoint = open_checkpoint(model)
+    if not checkpoint.is_cosmos3:
+        raise CheckpointError(f"the memory estimate is built for Cosmos3, and {model} is {checkpoint.family.name}")
     return estimate_memory(checkpoint, load_config(config), checkpoint.profile.video.shape)
 
 
