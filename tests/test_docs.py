@@ -25,6 +25,7 @@ OUR_PATH = (
 INDEX = ROOT / "docs/README.md"
 MANUAL = sorted(set((ROOT / "docs").rglob("*.md")) - {INDEX})
 FIGURE = re.compile(r"(?<![\w.,])(\d[\d,]*(?:\.\d+)?)\s?(GB|MB|dB|ms|s|x|%)(?!\w)")
+EQUAL_BY_CHANCE = {"1.15 x"}  # different measurements that came out the same
 OTHERS_FLAGS = {"nproc_per_node", "nnodes", "node_rank", "rdzv_endpoint"}  # torchrun's
 
 
@@ -203,7 +204,7 @@ def test_a_figure_is_stated_in_one_place():
         if path != ROOT / "README.md":
             for figure in figures_in(path.read_text()):
                 places[figure].append(str(path.relative_to(ROOT)))
-    repeated = {figure: paths for figure, paths in places.items() if len(paths) > 1}
+    repeated = {figure: paths for figure, paths in places.items() if paths[1:] and figure not in EQUAL_BY_CHANCE}
     assert places and not repeated, "state each beside its method, and link to it from elsewhere"
 
 
