@@ -6,25 +6,26 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 INSTALLED := .venv/installed
 EXECUTE := $(BIN)/jupyter nbconvert --execute --to notebook --output-dir outputs/notebooks
 NOTEBOOKS := $(wildcard cookbooks/*.ipynb)
-FIRST_NOTEBOOKS := $(wildcard cookbooks/0[1-6]_*.ipynb)
 # pip would take minutes to compile all bytecode on one core. Tests compile what they import; `install`, the rest.
 PIP := $(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable
 unexport PYTHONDONTWRITEBYTECODE
 # The models are small, so tests gain more from processes than from threads. A GPU is for test-gpu.
 PYTEST := CUDA_VISIBLE_DEVICES= OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses auto --maxprocesses 4 --dist worksteal
 
-.PHONY: demo lab test quick-tests test-slow slow-packages slow-tools test-gpu gpu-wheels test-lowest lint notebooks first-notebooks other-notebooks site gallery install
+.PHONY: demo lab test quick-tests test-slow slow-packages slow-tools test-gpu gpu-wheels test-lowest lint notebooks site gallery install
 
 demo: install
 	$(EXECUTE) cookbooks/0[123]_*.ipynb
-	@echo "Made outputs/blue_robot.png and outputs/drive.mp4. The executed notebooks are in outputs/notebooks."
+	@echo "Made image.png and clip.mp4 in cookbooks/outputs. The executed notebooks are in outputs/notebooks."
 
+# In a container, add LAB_FLAGS="--ip 0.0.0.0".
 lab: $(INSTALLED)
 	test -x $(BIN)/jupyter-lab || $(PIP) ".[lab]"
-	$(BIN)/jupyter lab --ServerApp.root_dir=. --FileContentsManager.preferred_dir=cookbooks
+	$(BIN)/jupyter lab --allow-root --ServerApp.root_dir=. --FileContentsManager.preferred_dir=cookbooks $(LAB_FLAGS)
 
+# The quick tests run every notebook, and leave its executed copy in outputs/notebooks.
 test: $(INSTALLED)
-	OMP_NUM_THREADS=1 $(MAKE) --jobs 2 notebooks quick-tests lint
+	$(MAKE) --jobs 2 quick-tests lint
 
 quick-tests: $(INSTALLED)
 	$(PYTEST)
@@ -62,14 +63,8 @@ lint: $(INSTALLED)
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
-# In two halves, which can run side by side. nbconvert takes seconds to start.
-notebooks: first-notebooks other-notebooks
-
-first-notebooks: $(INSTALLED)
-	$(EXECUTE) $(FIRST_NOTEBOOKS)
-
-other-notebooks: $(INSTALLED)
-	$(EXECUTE) $(filter-out $(FIRST_NOTEBOOKS),$(NOTEBOOKS))
+notebooks: $(INSTALLED)
+	$(EXECUTE) $(NOTEBOOKS)
 
 # Executes only the notebooks that are newer than their copies in outputs/notebooks.
 site: $(NOTEBOOKS:cookbooks/%=outputs/notebooks/%) $(INSTALLED)

@@ -65,6 +65,15 @@ def teacher_server():
         yield server
 
 
+@pytest.fixture(scope="session")
+def installed_wheel(tmp_path_factory):
+    """The bin folder of an environment that has our wheel, and does not know of the checkout."""
+    from tests.installing import install_wheel_once
+
+    base = tmp_path_factory.getbasetemp()
+    return install_wheel_once((base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "wheel")
+
+
 VARIANTS = {
     "base": {"sound_gen": True, "sound_dim": 8, "action_gen": True, "action_dim": 4},
     "distilled": {},

@@ -1,13 +1,8 @@
-"""The package as users install it, with pip and outside the checkout. Only its libraries are not installed anew."""
+"""The package as users install it, with pip and outside the checkout."""
 
 import json
-import os
 import shutil
-import subprocess
-import sys
-import sysconfig
 import tomllib
-import venv
 from pathlib import Path
 
 import pytest
@@ -15,77 +10,57 @@ from packaging.requirements import Requirement
 from PIL import Image
 
 from tests.helpers import INT8, ROOT
+from tests.installing import committed_files, copy_source, install, run
 from visualgen.media.video import decode_video
 
 pytestmark = pytest.mark.slow
 NO_COMPILER = {"CC": "absent-cc", "CXX": "absent-c++"}
+COOKBOOK = ("assets/", "configs/", "cookbooks/", "docs/")
 
 
-def run(*command, cwd, variables=None):
-    environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"} | (variables or {})
-    result = subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True, timeout=600)
-    assert result.returncode == 0, result.stdout[-3000:] + result.stderr[-3000:]
-    return result.stdout
+def files_in(folder):
+    return {path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()}
 
 
-@pytest.fixture
-def source(tmp_path):
-    """What a commit of the working tree would hold."""
-    listed = run("git", "ls-files", "-z", "--cached", "--others", "--exclude-standard", cwd=ROOT).split("\0")
-    for name in (name for name in listed if (ROOT / name).is_file()):
-        (tmp_path / "source" / name).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copy(ROOT / name, tmp_path / "source" / name)
-    return tmp_path / "source"
+def check_it_is_whole(programs, folder):
+    found = Path(run(programs / "python", "-c", "import visualgen; print(visualgen.__path__[0])", cwd=folder).strip())
+    assert found.is_relative_to(programs.parent)
+    wanted = [name for name in committed_files() if name.startswith("visualgen/") and "/csrc/" not in name]
+    assert [name for name in wanted if not (found.parent / name).is_file()] == []
+    run(programs / "visualgen", "init", "book", cwd=folder)
+    assert files_in(folder / "book") == {name for name in committed_files() if name.startswith(COOKBOOK)}
 
 
-def wheel_from_sdist(source, variables):
-    run(sys.executable, "-m", "build", "--outdir", source.parent, cwd=source, variables=variables)
-    return next(source.parent.glob("*.whl"))
+def check_it_generates(programs, folder, kernel, files):
+    for name in files:
+        flags = ["--seed", "0", "--receipt", "receipt.json", "--visual_gen_args", INT8]
+        run(programs / "visualgen", "generate", "a red car drives right", "-o", name, *flags, cwd=folder)
+        receipt = json.loads((folder / "receipt.json").read_text())
+        assert receipt["kernels"]["attention"].startswith(kernel) and not receipt["flags"]
+        assert any("was not built" in warning for warning in receipt["warnings"]) == (kernel == "sdpa")
+    assert decode_video((folder / "car.mp4").read_bytes()).shape == (17, 64, 96, 3)
+    assert "car.png" not in files or Image.open(folder / "car.png").size == (96, 64)
 
 
-def git_url(source, variables):
-    git = ["git", "-c", "user.name=test", "-c", "user.email=test@example.com", "-c", "commit.gpgsign=false"]
-    for command in (["init"], ["add", "."], ["commit", "--message", "All"]):
-        run(*git, *command, cwd=source)
-    return f"git+{source.as_uri()}"
-
-
-def install(requirement, folder, variables):
-    venv.create(folder, symlinks=True)
-    pip = [sys.executable, "-m", "pip", "--python", folder / "bin/python"]
-    run(*pip, "install", "--no-deps", "--no-cache-dir", requirement, cwd=folder, variables=variables)
-    # This lends it our libraries, but does not run their folder's .pth files, one of which leads to the checkout.
-    (next(folder.glob("lib/*/site-packages")) / "libraries.pth").write_text(sysconfig.get_path("purelib"))
-    return folder / "bin"
-
-
-def files_in(package):
-    return {path.relative_to(package) for path in package.rglob("*.*") if "csrc" not in path.parts}
+def test_a_wheel_from_the_sdist_generates(installed_wheel, tmp_path):
+    check_it_is_whole(installed_wheel, tmp_path)
+    check_it_generates(installed_wheel, tmp_path, "int8-cpu", ["car.png", "car.mp4"])
 
 
 @pytest.mark.parametrize(
-    ("package", "variables", "kernel", "files"),
-    [
-        (wheel_from_sdist, {}, "int8-cpu", ["car.png", "car.mp4"]),
-        (git_url, {}, "int8-cpu", ["car.png", "car.mp4"]),
-        (git_url, NO_COMPILER, "sdpa", ["car.mp4"]),
-    ],
-    ids=["a wheel from the sdist", "a git URL", "no compiler"],
+    ("variables", "kernel", "files"),
+    [({}, "int8-cpu", ["car.png", "car.mp4"]), (NO_COMPILER, "sdpa", ["car.mp4"])],
+    ids=["with a compiler", "without one"],
 )
-def test_an_installed_copy_generates(source, tmp_path, package, variables, kernel, files):
-    wanted = files_in(source / "visualgen")
-    programs = install(package(source, variables), tmp_path / "venv", variables)
+def test_a_copy_from_a_git_url_generates(tmp_path, variables, kernel, files):
+    source = copy_source(tmp_path / "source")
+    git = ["git", "-c", "user.name=test", "-c", "user.email=test@example.com", "-c", "commit.gpgsign=false"]
+    for command in (["init"], ["add", "."], ["commit", "--message", "All"]):
+        run(*git, *command, cwd=source)
+    programs = install(f"git+{source.as_uri()}", tmp_path / "venv", variables)
     shutil.rmtree(source)
-    found = run(programs / "python", "-c", "import visualgen; print(visualgen.__path__[0])", cwd=tmp_path).strip()
-    assert found.startswith(str(tmp_path / "venv")) and wanted - files_in(Path(found)) == set()
-    for name in files:
-        flags = ["--seed", "0", "--receipt", "receipt.json", "--visual_gen_args", INT8]
-        run(programs / "visualgen", "generate", "a red car drives right", "-o", name, *flags, cwd=tmp_path)
-        receipt = json.loads((tmp_path / "receipt.json").read_text())
-        assert receipt["kernels"]["attention"].startswith(kernel) and not receipt["flags"]
-        assert any("was not built" in warning for warning in receipt["warnings"]) == (kernel == "sdpa")
-    assert decode_video((tmp_path / "car.mp4").read_bytes()).shape == (17, 64, 96, 3)
-    assert "car.png" not in files or Image.open(tmp_path / "car.png").size == (96, 64)
+    check_it_is_whole(programs, tmp_path)
+    check_it_generates(programs, tmp_path, kernel, files)
 
 
 @pytest.mark.parametrize(

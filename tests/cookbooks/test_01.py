@@ -1,5 +1,3 @@
-import re
-
 import visualgen as vg
 from visualgen.pocket.judge import judge
 
@@ -17,7 +15,7 @@ def test_claims(notebook):
     assert "did you mean 'backend'" in notebook.text("backnd")
     log = notebook.text("server.logs")
     assert "Distilled Cosmos3 checkpoint: fixed 4-step schedule" in log
-    assert "int8" in log and re.search("warm", log, re.IGNORECASE) and "POST /v1/images/generations" in log
+    assert "int8" in log and "Warmed up" not in log and "POST /v1/images/generations" in log
 
     (first,) = notebook.servers()
     notebook.rerun("start_server(")

@@ -1,5 +1,6 @@
 """`visualgen init`."""
 
+import os
 import shlex
 from importlib.util import find_spec
 from pathlib import Path
@@ -26,7 +27,8 @@ def print_next_steps(folder: Path) -> None:
         typer.echo(missing_extra("Some of the notebooks", missing, "notebooks"))
     if find_spec("jupyterlab") is None:
         typer.echo('For JupyterLab, and all that the notebooks need: pip install "visualgen[lab]"')
-    typer.echo(f"Open them with: cd {printable(shlex.quote(str(folder.absolute())))} && jupyter lab")
+    lab = "jupyter lab --allow-root" if os.geteuid() == 0 else "jupyter lab"
+    typer.echo(f"Open them with: cd {printable(shlex.quote(str(folder.absolute())))} && {lab}")
     typer.echo("Start with cookbooks/01_start_a_server.ipynb.")
 
 

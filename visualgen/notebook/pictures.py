@@ -1,12 +1,14 @@
 """Clips as Pillow images, which Jupyter shows by itself, and as GIF files."""
 
 from collections.abc import Mapping
+from io import BytesIO
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from PIL import Image
 
+from visualgen.files import PathLike, write_atomically
 from visualgen.media.sheet import sheet
 
 
@@ -16,8 +18,9 @@ def filmstrip(clips: Mapping[str, Any], count: int = 5) -> Image.Image:
     return sheet({label: [clip[n] for n in chosen] for label, clip in clips.items()}, [f"frame {n}" for n in chosen])
 
 
-def save_gif(clips: Mapping[str, Any], path: Path, frame_rate: float = 12) -> Path:
+def save_gif(clips: Mapping[str, Any], path: PathLike, frame_rate: float = 12) -> Path:
     """Clips side by side, for pages that cannot play MP4."""
     first, *rest = (sheet({"": frames}, list(clips)) for frames in zip(*clips.values(), strict=True))
-    first.save(path, save_all=True, append_images=rest, duration=1000 / frame_rate, loop=0)
-    return path
+    gif = BytesIO()
+    first.save(gif, "GIF", save_all=True, append_images=rest, duration=1000 / frame_rate, loop=0)
+    return write_atomically(path, gif.getvalue())

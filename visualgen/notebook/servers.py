@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 
 from visualgen.checkpoint.reader import open_checkpoint
 from visualgen.client import Client
-from visualgen.config.args import ConfigLike, load_config
+from visualgen.config.args import ConfigLike, changed_keys, load_config
 from visualgen.files import MAX_TEXT_BYTES, PathLike
 from visualgen.launch import serve
 from visualgen.notebook.choice import find_replacement
@@ -38,6 +38,9 @@ def stamp_files(path: PathLike | None) -> dict[Path, object]:
 def describe_setup(model: PathLike, config: ConfigLike, options: dict[str, Any]) -> dict[str, Any]:
     """All that a server reads as it starts. It raises for a wrong model or config."""
     args = load_config(config)
+    if "compilation_config" not in changed_keys(args):
+        # The default warm-up is a whole clip of the default size, which this notebook may never ask for.
+        args.compilation_config.skip_warmup = True
     adapter = args.runtime_lora_config
     return {
         "model": model,
@@ -109,6 +112,7 @@ def start_server(
     """`vg.serve` for a cell that may run many times. With a `url`, it uses that server and starts none.
 
     The kernel has one server. It is kept if nothing that it read has changed, and is otherwise replaced.
+    It warms up only if the config has a `compilation_config`.
     """
     global _own
     if setting := find_replacement(model, url or "", task, ("URL", "MODEL")):
