@@ -4,12 +4,15 @@ The cell tagged `gallery` gives the picture that opens its notebook, and the one
 """
 
 import base64
+from io import BytesIO
 from pathlib import Path
 
 import nbformat
+from PIL import Image
 
 ROOT = Path(__file__).parents[1]
 GALLERY = ROOT / "assets/gallery"
+LEAST_WIDTH = 480  # as a notebook shows the pocket model's pictures
 
 
 def picture_in(cell: nbformat.NotebookNode, kind: str) -> bytes:
@@ -17,12 +20,20 @@ def picture_in(cell: nbformat.NotebookNode, kind: str) -> bytes:
     return base64.b64decode(encoded)
 
 
+def save_picture(png: bytes, path: Path) -> None:
+    picture = Image.open(BytesIO(png))
+    if picture.width < LEAST_WIDTH:
+        height = round(picture.height * LEAST_WIDTH / picture.width)
+        picture = picture.resize((LEAST_WIDTH, height), Image.Resampling.LANCZOS)
+    picture.save(path, optimize=True)
+
+
 def main() -> None:
     for source in sorted((ROOT / "cookbooks").glob("*.ipynb")):
         for cell in nbformat.read(ROOT / "outputs/notebooks" / source.name, 4).cells:
             tags = cell.metadata.get("tags", [])
             if "gallery" in tags:
-                (GALLERY / f"{source.name[:2]}.png").write_bytes(picture_in(cell, "image/png"))
+                save_picture(picture_in(cell, "image/png"), GALLERY / f"{source.name[:2]}.png")
             if "animation" in tags:
                 (GALLERY / "clips.gif").write_bytes(picture_in(cell, "image/gif"))
 
