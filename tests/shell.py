@@ -18,7 +18,7 @@ from tests.helpers import ROOT
 from visualgen.cli import app
 
 CLI = typer.main.get_command(app)
-SYSTEM = {"cd", "export", "source", ".", "curl", "git", "make", "cp", "cat", "mkdir", "sleep", "nvidia-smi"}
+SYSTEM = {"cd", "export", "source", ".", "curl", "git", "make", "cp", "cat", "mkdir", "printf", "sleep", "nvidia-smi"}
 TRTLLM_FLAGS = {"--host", "--port", "--log_level", "--visual_gen_args", "--enable_visual_gen"}
 OUTPUT_FLAGS = {"-o", ">", "--output", "--out", "--report", "--receipt", "--storage", "--work", "--local-dir"}
 SUFFIX = r"\.(ya?ml|json|jsonl|txt|md|csv|png|jpg|gif|mp4|py|sh|ipynb|safetensors)$"
@@ -148,14 +148,19 @@ def file_problems(words, folder, made):
 def script_problems(text):
     """For all of a page's shell blocks, in order: a later command may use what an earlier one has made or set."""
     folder, made, variables = ROOT, {"outputs", ".venv"}, {"HOME", "PWD", "PATH"}
+    copies = set()  # the folders that `visualgen init` wrote, which have the clone's layout
     for words in split_commands(text):
         used = re.findall(r"\$\{?([A-Za-z_]\w*)", " ".join(words))
         yield from (f"${name} is not set" for name in used if name not in variables)
         command = words[words[0] == "export" :]
         while command and re.match(r"\w+=", command[0]):
             variables.add(command.pop(0).partition("=")[0])
+        if command[:2] == ["visualgen", "init"]:
+            copies.update(folder / name for name in command[2:3])
         if command[:1] == ["cd"]:
             folder /= command[-1]
+        if folder in copies:
+            folder = ROOT
         if command:
             yield from program_problems(command)
             yield from file_problems(command, folder, made)

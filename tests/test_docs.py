@@ -139,6 +139,12 @@ def test_a_mistake_would_be_found(text, problem):
     assert problem in found
 
 
+def test_a_folder_that_init_made_has_the_clones_files():
+    script = "cd book && visualgen check configs/quick-start.yaml"
+    assert list(shell.script_problems(script)) == ["there is no configs/quick-start.yaml"]
+    assert list(shell.script_problems(f"visualgen init book && {script}")) == []
+
+
 def test_the_readme_says_how_a_fresh_shell_finds_the_commands():
     assert ".venv/bin/activate" in (ROOT / "README.md").read_text()
 
