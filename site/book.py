@@ -1,52 +1,53 @@
 """A Sphinx extension that makes a book of the repository as it is, with no list of pages to keep."""
 
 import os
+import re
 import shutil
 from pathlib import Path
 
 import nbformat
 from docutils import nodes
+from notebook_pages import read_executed
+from pygments.lexers.special import TextLexer
 from sphinx import addnodes
 from sphinx.application import Sphinx
-from sphinx.errors import SphinxError
 
-CONTENTS = """
-```{toctree}
-:caption: Notebooks
-:hidden:
-:glob:
-cookbooks/README
-cookbooks/*
-```
-
-```{toctree}
-:caption: Manual
-:hidden:
-:glob:
-docs/*
-```
-"""
-WIDGET = "application/vnd.jupyter.widget-view+json"
-IN_PLACE_OF_A_WIDGET = {
-    "text/html": "<p><em>A widget stands here. It needs a kernel: run <code>make lab</code>.</em></p>"
-}
+DOC_GROUPS = ("guides", "reference", "internals")
 
 
-def read_executed(path: Path) -> str:
-    if not path.is_file():
-        raise SphinxError(f"there is no {path}: run `make notebooks`")
-    notebook = nbformat.read(path, 4)
-    notebook.metadata.pop("widgets", None)
-    for output in (output for cell in notebook.cells for output in cell.get("outputs", [])):
-        if WIDGET in output.get("data", {}):
-            output.data = IN_PLACE_OF_A_WIDGET
-    return nbformat.writes(notebook)
+def toctree(caption: str, entries: list[str]) -> str:
+    if not entries:
+        return ""
+    lines = "\n".join(entries)
+    return f"\n```{{toctree}}\n:caption: {caption}\n:hidden:\n{lines}\n```\n"
+
+
+def numbered_entry(path: Path) -> str:
+    """A notebook's line in the sidebar: its number, which the prose refers to, and then its title."""
+    title = nbformat.read(path, 4).cells[0].source.splitlines()[0].removeprefix("# ")
+    return f"{path.name[:2]} {title} <cookbooks/{path.stem}>"
+
+
+def write_sidebar(root: Path) -> str:
+    """The notebooks in order, and then each folder of docs/ in the order of docs/README.md.
+
+    A page that the index leaves out is in no toctree, and Sphinx warns of it.
+    """
+    notebooks = [numbered_entry(path) for path in sorted(root.glob("cookbooks/*.ipynb"))]
+    sidebar = toctree("Notebooks", ["cookbooks/README", *notebooks])
+    loose = [f"docs/{path.stem}" for path in sorted(root.glob("docs/*.md"))]
+    sidebar += toctree("Manual", loose)
+    listed = re.findall(r"\]\(([\w/-]+)\.md\)", (root / "docs/README.md").read_text())
+    for group in DOC_GROUPS:
+        names = [name for name in dict.fromkeys(listed) if name.startswith(f"{group}/")]
+        sidebar += toctree(group.capitalize(), [f"docs/{name}" for name in names])
+    return sidebar
 
 
 def read_page(app: Sphinx, name: str, source: list[str]) -> None:
     path = app.env.doc2path(name)
     if name == app.config.root_doc:
-        source[0] += CONTENTS
+        source[0] += write_sidebar(app.srcdir)
     elif path.suffix == ".ipynb":
         source[0] = read_executed(app.srcdir / app.config.executed_notebooks / path.name)
 
@@ -68,6 +69,7 @@ def add_front_page(app: Sphinx, error: Exception | None) -> None:
 
 def setup(app: Sphinx) -> None:
     app.add_config_value("executed_notebooks", "outputs/notebooks", "env")
+    app.add_lexer("csv", TextLexer)  # GitHub knows it, and Pygments does not
     app.connect("source-read", read_page)
     app.connect("doctree-read", link_folders)
     app.connect("build-finished", add_front_page)

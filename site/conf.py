@@ -6,10 +6,10 @@ from pathlib import Path
 sys.path.append(str(Path(__file__).parent))
 
 project = html_title = "visualgen"
-extensions = ["myst_nb", "book"]
+extensions = ["myst_nb", "book", "message_search", "small_screens"]
 
 root_doc = "README"
-include_patterns = ["README.md", "cookbooks/*.ipynb", "cookbooks/README.md", "docs/*.md"]
+include_patterns = ["README.md", "cookbooks/*.ipynb", "cookbooks/README.md", "docs/**.md"]
 exclude_patterns = [".*", "build", "outputs"]
 
 myst_heading_anchors = 4

@@ -17,8 +17,8 @@ playground.cancel.click()
 def test_claims(notebook):
     assert judge(notebook.value("result.frames")).matches(subject="truck", colour="blue", time="sunset")
     assert notebook.value("playground.progress.value") == 100, notebook.value("playground.status.value")
-    assert "client.video('a blue truck drives left at sunset', seed=0)" in notebook.text("python.value")
-    assert "'prompt=a blue truck drives left at sunset'" in notebook.text("curl.value")
+    assert "client.video('a blue truck drives right at sunset', seed=0)" in notebook.text("python.value")
+    assert "'prompt=a blue truck drives right at sunset'" in notebook.text("curl.value")
     assert "was last seen" in notebook.text("timeout=0.1")
     assert "not found" in notebook.text("job.cancel()")
     assert notebook.value("len(client.jobs())") == 0
