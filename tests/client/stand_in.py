@@ -87,7 +87,10 @@ class Handler(BaseHTTPRequestHandler):
         params = vg.VisualGenParams(
             **settings, extra_params=extras, image_reference=image and vg.MediaRef(image, "bytes")
         )
-        out = self.server.engine.generate(fields["prompt"], params)
+        try:
+            out = self.server.engine.generate(fields["prompt"], params)
+        except vg.GuardrailError:
+            raise Refusal(500, f"{kind.capitalize()} generation failed") from None
         if kind == "image":
             return encode(out.image.numpy(), "png", None)
         return encode(out.video[0].numpy(), "mp4" if self.server.has_ffmpeg else "avi", 24)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from visualgen.errors import ConfigError, GuardrailError
+from visualgen.guardrail.findings import NEGATIVE_NOTE
 from visualgen.guardrail.policy import BLOCKED, failed
 from visualgen.optimize.offload import Offload
 from visualgen.request.plan import Plan
@@ -55,7 +56,8 @@ class Networks:
             except Exception as error:
                 raise failed("text-model", error) from None
             if not safe:
-                raise GuardrailError(f"{BLOCKED}:\n  - {field}: {reason} (rule: text model)")
+                note = f"\n  - {NEGATIVE_NOTE}" if field == "negative_prompt" else ""
+                raise GuardrailError(f"{BLOCKED}:\n  - {field}: {reason} (rule: text model){note}")
         return {"stage": "text-model", "model": TEXT_MODEL}
 
     def blur_faces(self, frames: Tensor) -> tuple[Tensor, dict[str, Any]]:
