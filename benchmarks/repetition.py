@@ -18,7 +18,7 @@ from visualgen.upsample.model import LanguageModel
 from visualgen.upsample.repeats import Repeats
 from visualgen.upsample.request import Request
 
-# None of these was used in choosing the check's rules, and none is like the upsampler's own examples.
+# The check's rules were chosen on other sentences, and the upsampler's own examples are unlike these.
 SENTENCES = [
     ("a welder repairs a steel beam in a shipyard", "video"),
     ("a bowl of ramen on a wooden table", "image"),

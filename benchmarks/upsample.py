@@ -1,6 +1,6 @@
 """Times one whole prompt under each way of decoding it, and checks that all of them write the same tokens.
 
-python -m benchmarks.upsample [fresh] [sampled] [revision] [--model M] [--from PROMPT.json]
+python -m benchmarks.upsample [fresh] [sampled] [revision] [--model M] [--from PROMPT.json] [--first_answers]
 """
 
 import argparse
@@ -14,6 +14,7 @@ from pathlib import Path
 import torch
 from transformers import AutoModelForCausalLM
 
+from benchmarks.repetition import UncheckedWriter
 from tests.upsample.plain import SMALL_MODEL, generate
 from visualgen.kernels.measure import device_name
 from visualgen.upsample.api import read_source
@@ -31,7 +32,7 @@ Answers = list[list[int]]
 Method = Callable[[Rounds], tuple[Answers, str]]  # with a note on the work that it took
 
 
-def record(model: LanguageModel, job: str, source: Path) -> tuple[Rounds, Answers]:
+def record(model: LanguageModel, job: str, source: Path, writer: type[Writer]) -> tuple[Rounds, Answers]:
     """What a real call asks of its decoder, and gets. This also warms the model up."""
     rounds: Rounds = []
     answers: Answers = []
@@ -42,9 +43,9 @@ def record(model: LanguageModel, job: str, source: Path) -> tuple[Rounds, Answer
         return answers[-len(requests) :]
 
     if job == "revision":
-        revise(Writer(model, decode), CHANGE, read_source(source))
+        revise(writer(model, decode), CHANGE, read_source(source))
     else:
-        expand(Writer(model, decode, temperature=float(job == "sampled")), SENTENCE, "image")
+        expand(writer(model, decode, temperature=float(job == "sampled")), SENTENCE, "image")
     return rounds, answers
 
 
@@ -81,7 +82,7 @@ def compare(
         seconds[name].append(clock() - start)
         print(f"  ({name}: {seconds[name][-1]:.2f} s)", file=sys.stderr)
         same = sum(answer == right for answer, right in zip(answers, wanted, strict=True))
-        notes[name] = f"{note}, {same} of {len(wanted)} leaves the same"
+        notes[name] = f"{note}, {same} of {len(wanted)} answers the same"
     medians = {name: statistics.median(times) for name, times in seconds.items()}
     for name, median in medians.items():
         gain = medians[name.removesuffix(", drafts")] / median
@@ -95,16 +96,17 @@ def main() -> None:
     parser.add_argument("--model", default=SMALL_MODEL)
     parser.add_argument("--from", dest="source", type=Path, default=Path("assets/prompts/drive.json"))
     parser.add_argument("--only_batched", action="store_true")
+    parser.add_argument("--first_answers", action="store_true", help="do not write leaves again that repeat others")
     parser.add_argument("--turns", type=int, default=3, help="of the batched runs, whose median counts")
     parser.add_argument("--cpu_time", action="store_true", help="for one thread on a machine that has other work")
     options = parser.parse_args()
     model = LanguageModel(options.model, "cpu")
     print(f"{options.model} on {device_name('cpu')}, {torch.get_num_threads()} threads")
     for job in options.jobs:
-        rounds, answers = record(model, job, options.source)
+        rounds, answers = record(model, job, options.source, UncheckedWriter if options.first_answers else Writer)
         everything = [[token for answer in answers for token in answer]]
         print(
-            f"{job}: {len(answers)} leaves, {len(everything[0])} tokens; repetition {repetition(answers):.1%} "
+            f"{job}: {len(answers)} answers, {len(everything[0])} tokens; repetition {repetition(answers):.1%} "
             f"within a leaf, {repetition(everything):.1%} within the prompt"
         )
         if job == "revision":  # a model that only copies is easy to draft for, too

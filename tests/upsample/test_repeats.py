@@ -41,6 +41,7 @@ def test_a_copy_is_written_again_without_its_words(tiny, copy):
     assert written == [LAKE, "an open field"]
     assert tiny.first_tokens(["lake", "pines"]) and set(tiny.first_tokens(["lake", "pines"])) <= set(asked[-1].banned)
     assert tiny.encode(" a")[0] not in asked[-1].banned
+    assert [SENTENCE in tiny.decode(request.prompt) for request in asked] == [False, False, True]
 
 
 def test_the_banned_tokens_are_those_that_begin_the_word(tiny):

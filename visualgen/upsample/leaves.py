@@ -22,6 +22,7 @@ RETRIES = 4  # for a leaf that has a listed word, or repeats others
 RETRY_TEMPERATURE = 0.7  # after a listed word
 BLOCKED = "the guardrail refused what the model wrote"
 REPEATED = "the model kept repeating itself"
+REMINDER = " Remember that it shows {}."
 # A comma at which a sentence could have ended: not the one in "a long, gleaming car" or in "red, green, and blue".
 CLAUSE_END = re.compile(
     r";\s|,\s(?=(?:with|which|where|while|as|but|like|its|their|(?:and|\w+ing) (?:an?|the|its?|their|them))\b)"
@@ -95,6 +96,7 @@ class Attempt:
     leaf: Leaf
     temperature: float
     avoid: frozenset[str] = frozenset()  # words that it may not use, since an earlier try repeated them
+    reminder: str = ""  # follows the question. Denied its first answer, a model would drift to another scene
     reason: str = ""  # why the try before it was rejected
 
 
@@ -150,12 +152,13 @@ class Writer:
             if not repeats.find(shorter):
                 repeats.add(shorter)
                 return attempt.leaf.lead + shorter
-        return replace(attempt, avoid=attempt.avoid | repeats.words_to_avoid(repeats.find(answer)), reason=REPEATED)
+        avoid = attempt.avoid | repeats.words_to_avoid(repeats.find(answer))
+        return replace(attempt, avoid=avoid, reminder=REMINDER.format(repeats.sentence.rstrip(".")), reason=REPEATED)
 
     def _request(self, attempt: Attempt, seed: Sequence[int]) -> Request:
         leaf = attempt.leaf
         model = self.model
-        prompt = model.chat(leaf.examples, leaf.question, leaf.lead)
+        prompt = model.chat(leaf.examples, leaf.question + attempt.reminder, leaf.lead)
         source = model.encode(" ".join(leaf.original.split()))
         cap = leaf.cap + len(source)
         if len(prompt) + cap > model.context:

@@ -40,6 +40,7 @@ class Repeats:
 
     def __init__(self, sentence: str, caption: str) -> None:
         """`sentence` is the user's. `caption` is what the model added to it, which one leaf may take up again."""
+        self.sentence = sentence
         self._given = PLAIN_WORDS | set(split_words(sentence))
         self._phrases = Counter(set(self._phrases_in(split_words(caption))))
         self._passages: set[Run] = set()
