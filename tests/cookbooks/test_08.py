@@ -1,5 +1,8 @@
 import math
 import re
+from fractions import Fraction
+
+import pytest
 
 from visualgen.media.compare import psnr
 
@@ -10,6 +13,7 @@ EDITS = {
         "most skipped": {"algorithm": "vsa", "vsa_sparsity": 0.9},
     },
     "THRESHOLDS": [0.001, 5],
+    "PICTURES": 1,
 }
 
 
@@ -26,29 +30,28 @@ def check_sparse_attention(notebook):
 
 
 def check_caches(notebook):
-    pairs = notebook.value("pairs")
-    full = notebook.value("full")
-    assert full.receipt["request"]["num_inference_steps"] == 35
-    margins = {}
-    rivals_steps = {}
-    for name, (output, rival) in pairs.items():
-        skipped = output.receipt["skipped"]
-        steps = rival.receipt["request"]["num_inference_steps"]
-        assert steps == math.ceil(35 * (1 - skipped["blocks"] / skipped["of_blocks"]) - 1e-9) < 35
-        assert rival.receipt["skipped"]["blocks"] == 0
-        rivals_steps[name] = steps
-        margins[name] = psnr(output.image, full.image) - psnr(rival.image, full.image)
-    assert rivals_steps["TeaCache 0.1"] > rivals_steps["TeaCache 0.2"] > rivals_steps["TeaCache 0.4"]
-    assert margins["Cache-DiT defaults"] < -5
-
-    verdicts = re.findall(r"^(.*?) +[\d.]+ dB, .*: the cache (.*)$", notebook.text("verdict ="), re.MULTILINE)
-    assert dict(verdicts) == {name: "wins" if margin > 0 else "does not win" for name, margin in margins.items()}
+    cached = notebook.value("cached")
+    references = notebook.value("references")
+    gains = notebook.value("gains")
+    assert [each.receipt["request"]["num_inference_steps"] for each in references] == [35] * 3
+    rows = iter(re.findall(r"against ([\d.]+) dB in (\d+) plain", notebook.text("gains = {}")))
+    work = {}
+    for name, outputs in cached.items():
+        for output, reference, gain in zip(outputs, references, gains[name], strict=True):
+            skipped = output.receipt["skipped"]
+            rivals_level, rivals_steps = next(rows)
+            work[name] = math.ceil(35 * (1 - Fraction(skipped["blocks"], skipped["of_blocks"])))
+            assert int(rivals_steps) == work[name] < 35
+            assert gain == pytest.approx(psnr(output.image, reference.image) - float(rivals_level), abs=0.051)
+    assert work["TeaCache 0.1"] > work["TeaCache 0.4"]
+    assert max(gains["Cache-DiT defaults"]) < -5
+    assert min(gains["TeaCache 0.4"]) < 0 < max(gains["TeaCache 0.4"])
 
     # A cached step of Cache-DiT still runs one block of the five.
-    defaults = pairs["Cache-DiT defaults"][0].receipt["skipped"]
+    defaults = cached["Cache-DiT defaults"][0].receipt["skipped"]
     assert defaults["blocks"] == 4 * sum(map(len, defaults["steps"].values()))
     assert min(defaults["steps"]["prompt"]) == 5
-    assert max(pairs["Cache-DiT tuned"][0].receipt["skipped"]["steps"]["prompt"]) < 34
+    assert max(cached["Cache-DiT tuned"][0].receipt["skipped"]["steps"]["prompt"]) < 34
 
 
 def test_claims(notebook):

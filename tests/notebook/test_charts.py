@@ -1,12 +1,11 @@
 """The aids of notebooks 05, 08 and 09: what a plot says must be what it draws."""
 
-import itertools
 import logging
+import math
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from matplotlib.text import Text
 
 import visualgen as vg
 from tests.helpers import IMAGE, QUICK
@@ -25,13 +24,6 @@ def no_figures():
 
 def row_labels(axis):
     return [label.get_text() for label in axis.get_yticklabels()]
-
-
-def picture(*, blocks_run, level, steps=10):
-    """An output whose pixels are all `level`, from a model of 5 blocks."""
-    skipped = {"blocks": 5 * steps - blocks_run, "of_blocks": 5 * steps}
-    receipt = {"request": {"num_inference_steps": steps}, "skipped": skipped}
-    return SimpleNamespace(image=np.full((1, 2, 2, 3), level, np.uint8), receipt=receipt)
 
 
 @pytest.mark.parametrize(("small", "scale"), [(1, (0, 8)), (-1, (-8, 8))])
@@ -68,24 +60,17 @@ def test_another_family_gets_no_estimate(family):
         aids.estimate(family("Wan2.1-T2V-1.3B"), {})
 
 
-def test_each_cache_is_named_above_or_below_its_rival_and_no_name_covers_another(capsys):
-    rival = picture(steps=5, blocks_run=25, level=10)
-    full = picture(blocks_run=50, level=0)
-    pairs = {
-        "better": (picture(blocks_run=21, level=1), rival),
-        "as good": (picture(blocks_run=25, level=1), rival),
-        "worse": (picture(blocks_run=25, level=100), rival),
-        "idle": (full, full),
-    }
-    aids.draw_against_fewer_steps(pairs, full)
-    axis = plt.gca()
-    assert "idle is not drawn" in capsys.readouterr().out
-    points = {text.get_text(): (text.xy[0], round(text.xy[1])) for text in axis.texts}
-    assert points == {"better": (5, 48), "as good": (5, 48), "worse": (5, 8)}
-    assert {(work, round(level)) for work, level in axis.lines[0].get_xydata()} == {(5, 28)}
-    axis.figure.canvas.draw()
-    boxes = [Text.get_window_extent(text) for text in axis.texts]  # without the lines that lead to the points
-    assert not any(one.overlaps(other) for one, other in itertools.combinations(boxes, 2))
+def test_each_cache_is_named_and_one_that_saved_nothing_is_reported(capsys):
+    aids.draw_gains({"good": [5, -1, 7], "idle": [math.nan], "nearly idle": [3, -math.inf], "poor": [-12]})
+    assert row_labels(plt.gca()) == ["good: +5.0 dB", "poor: -12.0 dB"]
+    assert [bar.get_width() for bar in plt.gca().patches] == [5, -12]
+    assert capsys.readouterr().out.count("idle is not drawn") == 2
+
+
+@pytest.mark.parametrize(("skipped", "steps"), [(0, 35), (9, 35), (10, 34), (175, 18), (280, 7)])
+def test_work_is_rounded_up_to_whole_steps(skipped, steps):
+    receipt = {"request": {"num_inference_steps": 35}, "skipped": {"blocks": skipped, "of_blocks": 350}}
+    assert aids.work_in_steps(SimpleNamespace(receipt=receipt)) == steps
 
 
 def test_a_difference_is_brightened_and_does_not_wrap_around():

@@ -57,7 +57,7 @@ def record_kept(engine: "VisualGen", prompt: str, params: VisualGenParams, query
 
     pipeline.watch = note
     try:
-        output = engine.generate(prompt, params)
+        output: Any = engine.generate(prompt, params)
     finally:
         pipeline.watch = None
     if calls:

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
 from visualgen.notebook.plots import plt
@@ -58,18 +59,24 @@ def draw_layer_errors(report: Mapping[str, Any]) -> None:
     draw_heat_maps(maps, x="layer", y="step", colour="attention error, %", first_row=1)
 
 
-def draw_speed_ups(speed_ups: Mapping[str, Sequence[float]], *, against: str, title: str) -> None:
-    """Draw each row's repeats as dots, and their median as a bar that is labelled with its own length."""
-    _, axis = plt.subplots(figsize=(WIDTH, 1.4 + 0.45 * len(speed_ups)))
-    medians = [statistics.median(repeats) for repeats in speed_ups.values()]
-    labels = [f"{name}: {median:.2f}x" for name, median in zip(speed_ups, medians, strict=True)]
-    bars = axis.barh(labels, medians, color="C5")
-    for row, repeats in enumerate(speed_ups.values()):
-        (dots,) = axis.plot(repeats, [row] * len(repeats), "o", color="black", markersize=4, alpha=0.6)
-    line = axis.axvline(1, color="black", linestyle=":", linewidth=1)
-    axis.set(xlabel=f"times as fast as {against}", title=title)
+def draw_spread(rows: Mapping[str, Sequence[float]], *, number_format: str, no_gain: float, dot: str) -> Axes:
+    """Draw each row's values as dots, and their median as a bar that is labelled with its own length."""
+    figure, axis = plt.subplots(figsize=(WIDTH, 1.4 + 0.45 * len(rows)))
+    medians = {name: statistics.median(values) for name, values in rows.items()}
+    labels = [f"{name}: {number_format.format(median)}" for name, median in medians.items()]
+    bars = axis.barh(labels, list(medians.values()), color="C5")
+    for row, values in enumerate(rows.values()):
+        (dots,) = axis.plot(values, [row] * len(values), "o", color="black", markersize=4, alpha=0.6)
+    line = axis.axvline(no_gain, color="black", linestyle=":", linewidth=1)
     axis.invert_yaxis()
-    axis.figure.legend([bars, dots, line], ["median", "one repeat", "no gain"], loc="outside lower center", ncols=3)
+    figure.legend([bars, dots, line], ["median", dot, "no gain"], loc="outside lower center", ncols=3)
+    return axis
+
+
+def draw_speed_ups(speed_ups: Mapping[str, Sequence[float]], *, against: str, title: str) -> None:
+    """Draw each row's speed-up in every repeat, and the median."""
+    axis = draw_spread(speed_ups, number_format="{:.2f}x", no_gain=1, dot="one repeat")
+    axis.set(xlabel=f"times as fast as {against}", title=title)
 
 
 def draw_memory(needs: Mapping[str, "Estimate"], gpu_gb: float) -> None:
