@@ -78,5 +78,6 @@ def read_executed(path: Path) -> str:
                 output.data = {"text/html": f'<div class="widget">{form}</div>{NOT_LIVE if "<button" in form else ""}'}
             elif alt and "text/html" in data:
                 data["text/html"] = describe_media(data["text/html"], alt)
-    notebook.cells[0].source += "\n\n" + DOWNLOAD.format(name=path.name)
+    title, _, opening = notebook.cells[0].source.partition("\n")
+    notebook.cells[0].source = f"{title}\n\n{DOWNLOAD.format(name=path.name)}\n{opening}"
     return nbformat.writes(notebook)

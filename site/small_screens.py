@@ -8,9 +8,10 @@ from PIL import Image
 from sphinx.application import Sphinx
 
 LONG_CELL = 30  # characters: a longer cell is prose, and may wrap
-MOST_STACKED_COLUMNS = 3
+SENTENCE = 60  # characters
+FEW_COLUMNS = 3
 PIXELS_PER_INCH = 100  # at which Jupyter shows a plot
-WIDEST_FITTED = 850  # pixels: a wider picture would be illegible at a phone's width, so it scrolls in its own box
+WIDEST_FITTED = 900  # pixels: a wider picture would be illegible at a phone's width, so it scrolls in its own box
 SCROLLED_SCALE = 0.6
 
 
@@ -19,12 +20,13 @@ def raw_html(text: str) -> nodes.raw:
 
 
 def mark_table(table: nodes.table) -> None:
-    """A narrow table of prose is stacked on a phone, each cell under its column's name. Any other one scrolls."""
+    """A table of prose is stacked on a phone, each cell with its column's name. One of figures scrolls."""
     heading, *rows = table.findall(nodes.row)
     long_cells = [cell for row in rows for cell in row.children if len(cell.astext()) > LONG_CELL]
     for cell in long_cells:
         cell["classes"].append("prose")
-    if not long_cells or len(heading.children) > MOST_STACKED_COLUMNS:
+    longest_allowed = LONG_CELL if len(heading.children) <= FEW_COLUMNS else SENTENCE
+    if all(len(cell.astext()) <= longest_allowed for cell in long_cells):
         return
     table["classes"].append("stacked")
     for row in rows:
@@ -37,7 +39,8 @@ def mark_picture(app: Sphinx, image: nodes.image) -> None:
     """Keep a cell's picture from shrinking too far. Sphinx links any image that has a width to its full-size file."""
     with Image.open(app.srcdir / image["uri"]) as file:
         dots_per_inch = file.info.get("dpi", [PIXELS_PER_INCH])[0]
-        width = round(file.width * PIXELS_PER_INCH / dots_per_inch)
+        natural_width = round(file.width * PIXELS_PER_INCH / dots_per_inch)
+    width = int(image.get("width", "").removesuffix("px") or natural_width)  # the cell may have asked for one
     image["width"] = f"{width}px"
     image.attributes.pop("height", None)
     opening = '<div class="picture"><div>'

@@ -67,7 +67,9 @@ def site(tmp_path_factory):
         if number == "01":
             clip = showing({"text/html": CLIP.format("its prompt")}, "A clip, for the test")
             printed = new_code_cell("...", outputs=[new_output("stream", name="stdout", text=PRINTED_TABLE)])
-            notebook.cells += [plot(7), plot(14), clip, printed]
+            enlarged = plot(1)
+            enlarged.outputs[0].metadata = {"image/png": {"width": 300}}
+            notebook.cells += [plot(7), plot(14), enlarged, clip, printed]
         nbformat.write(notebook, folder / path.name)
     result = build(ROOT, folder / "site", "--define", f"executed_notebooks={folder}")
     assert result.returncode == 0, result.stderr
@@ -142,6 +144,7 @@ def test_on_a_phone_a_plot_fills_the_screen_or_scrolls_and_opens_at_full_size(vi
     box = usual.bounding_box()
     assert box["x"] >= 0 and box["width"] >= 378 and box["x"] + box["width"] <= 390
     assert wide.bounding_box()["width"] >= 2 * 378
+    assert page.get_by_alt_text("A plot of 1 inches").bounding_box()["width"] == 300
     usual.click()
     page.wait_for_url("**/*.png")
 
