@@ -76,10 +76,11 @@ site: $(NOTEBOOKS:cookbooks/%=outputs/notebooks/%) $(INSTALLED)
 outputs/notebooks/%.ipynb: cookbooks/%.ipynb | $(INSTALLED)
 	$(EXECUTE) $<
 
-# The pictures in the README and the docs. The screenshot needs what `make test-slow` installs.
-gallery: demo
-	$(BIN)/pytest -q -m slow tests/test_playground.py
-	cp outputs/contact_sheet.png outputs/clips.gif outputs/playground.png assets/gallery/
+# The pictures that open the notebooks and the README. The screenshot needs what `make test-slow` installs.
+gallery: notebooks
+	$(BIN)/python site/gallery.py
+	$(BIN)/pytest -q -m slow tests/test_playground_in_browser.py -k elsewhere
+	cp outputs/playground.png assets/gallery/
 
 install: $(INSTALLED)
 	@$(BIN)/python -m compileall -qq -j0 .venv/lib visualgen || true  # some packages ship files that do not compile

@@ -41,7 +41,8 @@ def test_it_opens_with_a_title_and_a_picture_and_is_in_the_gallery(number):
     (picture,) = re.findall(r"!\[[^]]{20,}\]\((.*?)\)", opening)
     assert opening.startswith("# ") and (ROOT / "cookbooks" / picture).is_file()
     gallery = (ROOT / "cookbooks/README.md").read_text()
-    assert NOTEBOOKS[number].name in gallery and picture in gallery
+    title = opening.splitlines()[0].removeprefix("# ")
+    assert f"[{number} {title}]({NOTEBOOKS[number].name})" in gallery and picture in gallery
 
 
 def test_the_first_cell_holds_the_parameters_and_each_is_used(number):
