@@ -23,6 +23,13 @@ TORCH_CACHE = re.compile(r"torchinductor_\w+")  # torch makes it as it is import
 NOISE = re.compile(r"\x1b|Traceback \(most recent|\w+Warning: ")
 
 
+def skip_unless_it_can_run(number):
+    if number == "11":  # the only one that downloads anything
+        from tests.upsample.plain import fetch_small_model
+
+        fetch_small_model()
+
+
 def code_cells(document):
     return [cell for cell in document.cells if cell.cell_type == "code"]
 

@@ -5,7 +5,7 @@ import importlib
 import nbformat
 import pytest
 
-from tests.cookbooks.kernel import NOTEBOOKS, open_notebook, pasted, with_parameters
+from tests.cookbooks.kernel import NOTEBOOKS, open_notebook, pasted, skip_unless_it_can_run, with_parameters
 from tests.installing import run
 
 pytestmark = pytest.mark.slow
@@ -28,6 +28,7 @@ def cookbooks(installed_wheel, tmp_path):
 @pytest.mark.parametrize("number", NOTEBOOKS)
 def test_an_edited_notebook_runs_forwards_and_backwards(number, installed_wheel, cookbooks, tmp_path):
     """The first five are also pasted into a bare notebook, in an empty folder."""
+    skip_unless_it_can_run(number)
     document = with_parameters(nbformat.read(cookbooks / NOTEBOOKS[number].name, 4), edits_for(number))
     folder = cookbooks
     if number in PASTED:

@@ -10,7 +10,7 @@ import nbformat
 import pytest
 
 import visualgen as vg
-from tests.cookbooks.kernel import NOTEBOOKS, code_cells
+from tests.cookbooks.kernel import NOTEBOOKS, code_cells, skip_unless_it_can_run
 from tests.helpers import ROOT
 
 pytestmark = pytest.mark.parametrize("number", NOTEBOOKS)
@@ -87,6 +87,7 @@ def test_its_claims_have_a_test(number):
 
 @pytest.mark.slow
 def test_take_it_home_runs_in_an_empty_folder(number, tmp_path):
+    skip_unless_it_can_run(number)
     ending = read(number).cells[-1].source
     assert ending.startswith("## Take it home")
     (code,) = re.findall(r"```python\n(.*?)```", ending, re.DOTALL)

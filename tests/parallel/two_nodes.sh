@@ -12,7 +12,7 @@ for node in 0 1; do
   [ $node = 1 ] && enter=(nsenter --target $far --net)
   "${enter[@]}" sh -c "ip link set lo up && ip address add 192.0.2.$((node + 1))/24 dev cable && ip link set cable up"
   GLOO_SOCKET_IFNAME=cable "${enter[@]}" "$python" -m torch.distributed.run --nnodes 2 --node-rank $node \
-    --master-addr 192.0.2.1 -m visualgen serve pocket-4step --visual_gen_args two.yaml --storage storage &
+    --log-dir logs --master-addr 192.0.2.1 -m visualgen serve pocket-4step --visual_gen_args two.yaml --storage storage &
 done
 
 until "$python" -c "import visualgen as vg; exit(not vg.Client('http://127.0.0.1:8000').health())" 2>/dev/null; do sleep 2; done
