@@ -2,7 +2,7 @@ import re
 
 from visualgen.pocket.judge import judge
 
-EDITS = {"SUBJECTS": ["a tractor"], "TIMES": ["in fog", "at night"]}
+EDITS = {"PROMPT": {"caption": "a tractor at night"}, "SUBJECTS": ["a tractor"], "TIMES": ["in fog", "at night"]}
 
 
 def test_claims(notebook):

@@ -3,6 +3,7 @@ import re
 from PIL import Image
 
 from tests.helpers import ROOT
+from visualgen.media.video import decode_video
 from visualgen.pocket.judge import judge
 
 EDITS = {"ACTIONS": ["does a wheelie"], "IMAGE": str(ROOT / "assets/gallery/playground.png"), "NUM_FRAMES": 9}
@@ -34,6 +35,8 @@ def test_claims(notebook):
         "a yellow balloon, time day, motion left",
     ]
 
-    notebook.run("PROMPT = sample('assets/prompts/drive.json').read_text()")
-    notebook.rerun("clip = client.video")
-    assert judge(notebook.value("clip.frames")).matches(subject="car", colour="red", time="sunset", motion="right")
+    # As a form field, a dict would be sent as its keys, and the last would be taken for the prompt.
+    notebook.run("PROMPT = json.loads(sample('assets/prompts/drive.json').read_text())")
+    notebook.rerun("requests.post")
+    frames = decode_video(notebook.value("reply.content"))
+    assert judge(frames).matches(subject="car", colour="red", time="sunset", motion="right")

@@ -68,3 +68,8 @@ def test_claims(notebook):
     assert (stage["stage"], stage["lists"], stage["entries"]) == ("blocklist", "default", 80)
     assert "markings" in receipt["request"]["prompt"] and "smearing" in receipt["request"]["negative_prompt"]
     assert judge(notebook.value("image.pixels")).matches(subject="truck", colour="yellow", time="day")
+
+    notebook.run("NEGATIVE = None")
+    assert "negative.txt" not in notebook.rerun("*files")
+    assert "exit code 0" in notebook.rerun("--fix_positive")
+    notebook.rerun("draw_rewording(")

@@ -7,12 +7,18 @@ from PIL import Image
 
 import visualgen as vg
 from tests.helpers import FIRST_FRAME
-from visualgen.notebook import run_command, sample, save_gif
+from visualgen.notebook import filmstrip, run_command, sample, save_gif, sheet
 
 
 def test_a_gif_has_every_frame(tmp_path):
     clip = np.arange(5, dtype=np.uint8)[:, None, None, None] * np.full((64, 96, 3), 50, np.uint8)
     assert Image.open(save_gif({"a": clip, "b": clip}, tmp_path / "new/a.gif")).n_frames == 5
+
+
+@pytest.mark.parametrize(("show", "rows"), [(filmstrip, {}), (sheet, {}), (sheet, {"by day": []})])
+def test_an_empty_list_is_named_as_the_cause(show, rows):
+    with pytest.raises(ValueError, match="is one of your lists empty"):
+        show(rows)
 
 
 def test_samples_are_found_from_anywhere_and_a_wrong_name_gets_a_hint(tmp_path, monkeypatch):

@@ -81,6 +81,11 @@ def test_a_url_starts_nothing_and_is_never_stopped(started, capsys, monkeypatch)
     assert "the settings that it was started with" in said and "leaves that server running" in said
 
 
+def test_the_kernels_own_address_in_url_leaves_its_server_running(started):
+    start_server("pocket", url=start_server("pocket", config="").url.replace("127.0.0.1", "localhost"))
+    assert [server.running for server in started] == [True]
+
+
 def test_variables_replace_a_bundled_model_and_a_tasks_own_wins(started, monkeypatch, capsys):
     other_model = str(vg.checkpoint_path("pocket"))
     monkeypatch.setenv("VISUALGEN_URL", "http://127.0.0.1:8000/v1")

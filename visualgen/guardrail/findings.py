@@ -30,9 +30,9 @@ class Finding:
     entry: str  # the line of the word list that it matches
     rule: str
     suggestion: str | None  # a rewording, only where the phrase is known to be harmless
-    category: str  # the name of the file that holds the entry, without ".txt"
-    why_no_suggestion: str | None
-    note: str | None  # in a negative prompt: why that is checked, and what to do
+    category: str = ""  # the name of the file that holds the entry, without ".txt"
+    why_no_suggestion: str | None = None
+    note: str | None = None  # in a negative prompt: why that is checked, and what to do
 
     def __str__(self) -> str:
         line = describe(self)

@@ -16,6 +16,8 @@ def tile(pixels: Any) -> Image.Image:
 
 def sheet(rows: Mapping[str, Sequence[Any]], columns: Sequence[str] = ()) -> Image.Image:
     """Rows of uint8 (H, W, 3) pictures, each row labelled by its key, under optional column titles."""
+    if not rows or min(map(len, rows.values())) == 0:
+        raise ValueError("there are no pictures to show: is one of your lists empty?")
     tiles, font = [[tile(pixels) for pixels in row] for row in rows.values()], ImageFont.load_default(14)
     left = max(round(font.getlength(line)) for label in rows for line in label.split("\n")) + 3 * GAP * any(rows)
     top, across, down = LINE * bool(columns), TILE_WIDTH + GAP, tiles[0][0].height + GAP

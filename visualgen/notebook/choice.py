@@ -24,7 +24,7 @@ def read_variables(task: str, kinds: tuple[str, ...]) -> Setting | None:
 
 
 def find_replacement(model: PathLike, url: str, task: str, kinds: tuple[str, ...]) -> Setting | None:
-    """A variable replaces only a bundled model, so a reader's edit always wins. Either way, this says so."""
+    """The variable that takes the place of a bundled model. Any other model, or a URL, wins. It says which."""
     setting = read_variables(task, kinds)
     if setting is None or setting.value == (url or model):
         return None

@@ -14,6 +14,8 @@ from visualgen.media.sheet import sheet
 
 def filmstrip(clips: Mapping[str, Any], count: int = 5) -> Image.Image:
     """Evenly spaced frames of uint8 (T, H, W, 3) clips of one length."""
+    if not clips:
+        raise ValueError("there are no clips to show: is one of your lists empty?")
     chosen = np.linspace(0, len(next(iter(clips.values()))) - 1, count).round().astype(int)
     return sheet({label: [clip[n] for n in chosen] for label, clip in clips.items()}, [f"frame {n}" for n in chosen])
 

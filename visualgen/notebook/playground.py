@@ -10,9 +10,11 @@ import ipywidgets as widgets
 from IPython import get_ipython
 
 from visualgen.client import Client
+from visualgen.client.bodies import Prompt
 from visualgen.client.jobs import Job
 from visualgen.client.results import Clip, Picture
 from visualgen.errors import RequestError, VisualGenError
+from visualgen.files import compact
 from visualgen.notebook.buttons import CopyButton
 from visualgen.notebook.first_frame import FirstFrame, as_text
 from visualgen.notebook.snippets import FormRequest, as_curl, as_python
@@ -64,7 +66,7 @@ def copy_button(code: widgets.Textarea, label: str) -> CopyButton:
 class Playground:
     """Display it in a cell. `result` is the last picture or clip. Running the cell again closes the old form."""
 
-    def __init__(self, client: Client, prompt: str = "", *, seed: int = 0) -> None:
+    def __init__(self, client: Client, prompt: Prompt = "", *, seed: int = 0) -> None:
         if not 0 <= seed <= LARGEST_SEED:
             raise RequestError(f"the playground's seed must be from 0 to {LARGEST_SEED} (got {seed})")
         self.client = client
@@ -72,7 +74,7 @@ class Playground:
         self._worker: threading.Thread | None = None
         self._cancelled = threading.Event()
         self._closed = threading.Event()
-        self._make_fields(prompt, seed)
+        self._make_fields(compact(prompt), seed)
         self._box = self._lay_out()
 
         self.generate.on_click(self._start)

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
+from visualgen.checkpoint.locate import BUNDLED
 from visualgen.checkpoint.reader import open_checkpoint
 from visualgen.client import Client
 from visualgen.config.args import ConfigLike, changed_keys, load_config
@@ -120,16 +121,17 @@ def start_server(
             url = setting.value
         else:
             model = setting.value
-            if config == sample("configs/int8-attention.yaml"):
+            if model not in BUNDLED and config == sample("configs/int8-attention.yaml"):
                 print("It runs without the sample config: `visualgen tune` can choose its attention recipe.")
                 config = None
     if url:
         other = OtherServer(url, options.get("api_key"))
-        stop_own_server()
+        if not _own or urlsplit(_own.url).port != urlsplit(other.url).port:  # or it may be that very server
+            stop_own_server()
         print(f"Using the server at {other.url}, with the model and the settings that it was started with.")
         return other
 
-    setup = describe_setup(model, config, options)  # first, so that a typing mistake does not cost a warm server
+    setup = describe_setup(model, config or None, options)  # first, so that a typing mistake does not cost a server
     if _own and _own.setup == setup and Client(_own.url).health():
         return _own
     stop_own_server()
