@@ -7,6 +7,7 @@ from importlib import metadata
 
 import torch
 
+from visualgen.doctor.installation import check_driver
 from visualgen.kernels.measure import device_name
 
 PACKAGES = ("triton", "diffusers", "transformers")
@@ -29,6 +30,7 @@ if __name__ == "__main__":
         "versions": versions | {package: version_of(package) for package in PACKAGES},
     }
     if device == "cuda":
+        machine["driver"] = next(check_driver()).text
         machine["capability"] = torch.cuda.get_device_capability()
         machine["free_bytes"], machine["total_bytes"] = torch.cuda.mem_get_info()
     print(json.dumps(machine))
