@@ -25,7 +25,7 @@ def test_a_served_clip_is_made_again_here_byte_for_byte(student_server, tmp_path
     assert carried == clip.receipt | {"id": None, "created": None, "seconds": {}}
     replay = ["generate", "--replay", "a.mp4", "-o", "b.mp4"]
     assert "pass it as --image" in run_cli(*replay, cwd=tmp_path).stderr
-    assert "is another" in run_cli(*replay, "--image", ROOT / "assets/gallery/contact_sheet.png", cwd=tmp_path).stderr
+    assert "is another" in run_cli(*replay, "--image", ROOT / "assets/gallery/02.png", cwd=tmp_path).stderr
     result = run_cli(*replay, "--image", FIRST_FRAME, cwd=tmp_path)
     assert (tmp_path / "b.mp4").read_bytes() == clip.data and "may differ" not in result.stderr, result.stderr
 
