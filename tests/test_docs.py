@@ -160,7 +160,7 @@ def test_every_page_has_one_line_in_the_index_under_its_group():
         group = section.partition("\n")[0].lower()
         for link in re.findall(r"^- \[.+?\]\((.+?)\): \w", section, re.MULTILINE):
             listed.append(INDEX.parent / link)
-            assert listed[-1].parent.name in (group, "docs"), link
+            assert listed[-1].parent.name == group, link
     assert sorted(listed) == MANUAL
 
 
@@ -207,7 +207,7 @@ def test_figures_are_told_from_sizes_and_round_numbers():
 def test_a_figure_is_stated_in_one_place():
     places = defaultdict(list)
     for path in [*PAGES, *(ROOT / "configs").glob("*.yaml")]:
-        if path != ROOT / "README.md" and not path.is_relative_to(ROOT / "assets"):
+        if path != ROOT / "README.md":
             for figure in figures_in(path.read_text()):
                 places[figure].append(str(path.relative_to(ROOT)))
     repeated = {figure: paths for figure, paths in places.items() if paths[1:] and figure not in EQUAL_BY_CHANCE}
