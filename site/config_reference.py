@@ -13,15 +13,22 @@ from visualgen.config.quantization import BYTES_PER_WEIGHT, READ
 Schema = dict[str, Any]
 
 OPENING = """\
-# Config reference
+# Config keys
 
 <!-- Written by site/config_reference.py from the docstrings in visualgen/config. Edit those, and run it. -->
 
-Every key of a `--visual_gen_args` file. [Config](config.md) has the rules between keys.
+This page lists every key of a [config](config.md), the YAML file that says how a model is run. Each heading below is a
+section of that file, and its keys are indented under it:
 
-**Every run was on a CPU. No key has run on a GPU, on published weights or against a live `trtllm-serve`.** The Triton
-kernels that attention takes on a GPU have been compiled and interpreted only, and FP8 and FP4 arithmetic has been
-emulated. The last column of each table says where, and links to the test:
+```yaml
+compilation_config:
+  skip_warmup: true
+```
+
+A key is *idle* where it is accepted but changes nothing. A *rank* is one of the processes that share a request.
+
+Each entry ends with what the key has been run on in our CPU tests, and links to the test. None has run on a GPU, on
+published weights or against a live `trtllm-serve`.
 
 | Run on | Means |
 |---|---|
@@ -130,17 +137,17 @@ def where_run(key: Location) -> str:
     return next((RUNS[prefix] for prefix in prefixes if prefix in RUNS), NOT_RUN)
 
 
-def table(location: Location, schema: Schema) -> Iterator[str]:
+def entries(location: Location, schema: Schema) -> Iterator[str]:
     keys = schema["properties"]
     if location == ("quant_config",):
         keys = {key: (keys | MODELOPT_KEYS)[key] for key in (*READ, *keys)}
         keys["kv_cache_quant_algo"] = keys["kv_cache_quant_algo"] | {"anyOf": [{"type": "string"}]}
-    yield "| Key | Type | Default | What it does here | Run on |\n|---|---|---|---|---|"
     for name, key in keys.items():
         required = name in schema.get("required", ()) or "const" in key
-        default = "Required" if required else f"`{json.dumps(key.get('default', {}))}`"
-        cells = f"`{name}`", describe_type(key), default, key["description"], where_run((*location, name))
-        yield f"| {' | '.join(cells)} |"
+        default = "required" if required else f"default `{json.dumps(key.get('default', {}))}`"
+        run = where_run((*location, name))
+        evidence = run if run == NOT_RUN else f"Run on: {run}"
+        yield f"- **`{name}`** ({describe_type(key)}; {default}). {key['description']} *{evidence}.*"
 
 
 def write_page() -> str:
@@ -151,7 +158,7 @@ def write_page() -> str:
         tagged = location and not str(location[-1]).endswith("_config")
         title = f"`{location[-2]}`: {location[-1]}" if tagged else f"`{location[-1]}`" if location else "Top level"
         level = "###" if len(location) - bool(tagged) > 1 else "##"
-        parts.append(f"{level} {title}\n\n" + "\n".join(table(location, model.model_json_schema())) + "\n")
+        parts.append(f"{level} {title}\n\n" + "\n".join(entries(location, model.model_json_schema())) + "\n")
     return "\n".join(parts)
 
 

@@ -175,7 +175,7 @@ def opening_problems(text):
         yield "it has no example before its first table or section"
 
 
-@pytest.mark.parametrize("path", [path for path in MANUAL if path.name != "config-keys.md"], ids=lambda path: path.name)
+@pytest.mark.parametrize("path", MANUAL, ids=lambda path: path.name)
 def test_a_page_opens_with_its_purpose_and_an_example(path):
     assert list(opening_problems(path.read_text())) == []
 
@@ -254,7 +254,7 @@ def test_the_config_reference_is_current_and_leaves_no_key_out():
     assert page == (ROOT / "docs/reference/config-keys.md").read_text(), "run python site/config_reference.py"
     schema = vg.VisualGenArgs.model_json_schema()
     for key in [*READ, *(key for model in (schema, *schema["$defs"].values()) for key in model.get("properties", ()))]:
-        assert re.search(rf"^\| `{key}` \| .+ \| .+ \| .+\. \|", page, re.MULTILINE), key
+        assert re.search(rf"^- \*\*`{key}`\*\* \(.+; .+\)\. .+\. \*.+\*$", page, re.MULTILINE), key
 
 
 def messages_in(path):
