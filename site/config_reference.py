@@ -27,8 +27,8 @@ compilation_config:
 
 A key is *idle* where it is accepted but changes nothing. A *rank* is one of the processes that share a request.
 
-Each entry ends with what the key has been run on in our CPU tests, and links to the test, if there is one. None has run on
-a GPU, on published weights or against a live `trtllm-serve`.
+Each entry ends with what the key has been run on in our CPU tests, and links to the test, if there is one. None has
+run on a GPU, on published weights or against a live `trtllm-serve`.
 
 | Run on | Means |
 |---|---|
