@@ -24,7 +24,7 @@ def check_folders(folder: Path, names: list[Path]) -> None:
 def print_next_steps(folder: Path) -> None:
     missing = [module for module in NOTEBOOK_MODULES if find_spec(module) is None]
     if missing:
-        typer.echo(missing_extra("Some of the notebooks", missing, "notebooks"))
+        typer.echo(missing_extra("Some of the notebooks", missing))
     if find_spec("jupyterlab") is None:
         typer.echo('For JupyterLab, and all that the notebooks need: pip install "visualgen[lab]"')
     lab = "jupyter lab --allow-root" if os.geteuid() == 0 else "jupyter lab"

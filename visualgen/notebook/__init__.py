@@ -64,7 +64,7 @@ def __getattr__(name: str) -> Any:
         library = (error.name or "").partition(".")[0]
         if library not in NOTEBOOK_MODULES:
             raise
-        raise ModuleNotFoundError(missing_extra(name, [library], "notebooks")) from None
+        raise ModuleNotFoundError(missing_extra(name, [library])) from None
 
 
 def __dir__() -> list[str]:

@@ -6,6 +6,7 @@ from typing import Any
 
 from visualgen.errors import VisualGenError
 from visualgen.launch import Server, serve
+from visualgen.notebook.servers import key_headers
 
 
 def find_repository() -> Path:
@@ -27,8 +28,7 @@ class Target:
                 self.url, self.model = (url or "").rstrip("/").removesuffix("/v1"), model or self.model
                 break
         self.pocket = not self.url and self.model == "pocket-4step"
-        key = os.environ.get("VISUALGEN_API_KEY")
-        self.headers = {"Authorization": f"Bearer {key}"} if key else {}
+        self.headers = key_headers(None)
         # Any other model stays dense: its recipe is for `visualgen tune` to choose.
         self.config = find_repository() / "configs/int8-attention.yaml" if self.pocket else None
         self._server: Server | None = None
