@@ -77,6 +77,27 @@ def test_two_uploads_of_one_name_are_both_kept(playground):
     assert [Image.open(io.BytesIO(path.read_bytes())).getpixel((0, 0))[0] > 200 for path in paths] == [True, False]
 
 
+def test_a_program_sets_and_reads_the_upload_as_in_release_1(playground):
+    data = FIRST_FRAME.read_bytes()
+    playground.upload.value = ({"name": "car.png", "type": "image/png", "size": 0, "content": data},)
+    playground.generate.click()
+    wanted = playground.client.submit(playground.prompt.value, image=FIRST_FRAME, seed=0).result()
+    assert playground.wait().data == wanted.data
+
+    with pytest.raises(vg.RequestError):
+        playground.upload.value = ({"name": "notes.png", "content": b"not a picture"},)
+    assert playground.upload.value[0]["name"] == "car.png"
+
+    playground.upload.value = ()
+    playground.generate.click()
+    assert playground.wait().data != wanted.data
+
+    playground.first_frame.use("mine.png", data)
+    assert playground.upload.value[0].content.tobytes() == data
+    playground.remove.click()
+    assert playground.upload.value == () and playground.first_frame.path is None
+
+
 def test_no_clip_is_made_from_part_of_an_upload(playground):
     def send(buffers=(), **message):
         playground.upload._handle_custom_msg(message, buffers)

@@ -1,20 +1,29 @@
 """Two buttons that ipywidgets lacks, as they need JavaScript. anywidget ships it to the page, with no CDN."""
 
-from collections.abc import Callable
+import mimetypes
+from collections.abc import Callable, Mapping
+from datetime import UTC, datetime
 from typing import Any
 
 import anywidget
 import traitlets
+from traitlets.utils.bunch import Bunch
+
+from visualgen.errors import RequestError
 
 PIECE_BYTES = 1 << 20
+
+Files = tuple[Mapping[str, Any], ...]
 
 
 class UploadButton(anywidget.AnyWidget):
     """Sends a file to the kernel in pieces. Jupyter drops the connection on a message of more than 10 MiB.
 
-    `on_file` gets the name and bytes of a whole file, and `on_status` a sentence on progress or failure.
+    `value` holds the file as ipywidgets' FileUpload does, and a program may set it. `on_files` gets each new
+    value, and raises to refuse it. `on_status` gets a sentence on progress or failure.
     """
 
+    value = traitlets.Tuple()  # not synced: it would travel as one message
     description = traitlets.Unicode().tag(sync=True)
     disabled = traitlets.Bool(False).tag(sync=True)
     limit_bytes = traitlets.Int().tag(sync=True)
@@ -62,19 +71,39 @@ class UploadButton(anywidget.AnyWidget):
     export default { render };
     """
 
-    def __init__(self, on_file: Callable[[str, bytes], None], on_status: Callable[[str], None], **traits: Any) -> None:
+    def __init__(self, on_files: Callable[[Files], None], on_status: Callable[[str], None], **traits: Any) -> None:
         super().__init__(**traits)
-        self._on_file = on_file
+        self._on_files = on_files
         self._on_status = on_status
         self.arriving: str | None = None  # the name of the file that is on its way
         self._size = 0
         self._content = bytearray()
         self.on_msg(self._receive)
 
+    def choose(self, name: str, data: bytes) -> None:
+        """Make this file the value. If it is refused, say why, and keep the one from before."""
+        file = Bunch(
+            name=name,
+            type=mimetypes.guess_type(name)[0] or "",
+            size=len(data),
+            content=memoryview(data),
+            last_modified=datetime.now(UTC),
+        )
+        try:
+            self.value = (file,)
+        except (RequestError, OSError) as error:
+            self._on_status(f"{name} was not used: {error}")
+
     def abandon(self) -> None:
         """Forget the file that is on its way, and ignore the rest of it."""
         self.arriving = None
         self._content = bytearray()
+
+    @traitlets.validate("value")
+    def _offer(self, proposal: Bunch) -> Files:
+        """Runs before the value changes, where an observer would run too late to refuse it."""
+        self._on_files(proposal.value)
+        return proposal.value
 
     def _receive(self, widget: object, message: dict[str, Any], buffers: list[memoryview]) -> None:
         if message["event"] == "start":
@@ -97,7 +126,7 @@ class UploadButton(anywidget.AnyWidget):
     def _finish(self, name: str) -> None:
         try:
             if len(self._content) == self._size:
-                self._on_file(name, bytes(self._content))
+                self.choose(name, bytes(self._content))
             else:
                 self._on_status(f"{name} was not used: only part of it arrived. Choose it again")
         finally:

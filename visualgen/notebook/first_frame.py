@@ -10,10 +10,9 @@ from pathlib import Path
 import ipywidgets as widgets
 import numpy as np
 
-from visualgen.errors import RequestError
 from visualgen.files import write_atomically
 from visualgen.media.images import MAX_IMAGE_BYTES, encode_image, open_image, portable_image, to_rgb
-from visualgen.notebook.buttons import UploadButton
+from visualgen.notebook.buttons import Files, UploadButton
 
 UPLOADS = Path("outputs/uploads")
 PREVIEW_SIZE = (160, 120)
@@ -48,23 +47,27 @@ class FirstFrame:
     def __init__(self, on_change: Callable[[], None]) -> None:
         self.path: Path | None = None
         self._on_change = on_change
-        self.upload = UploadButton(self.use, self._say, description="Upload first frame", limit_bytes=MAX_IMAGE_BYTES)
+        self.upload = UploadButton(self._take, self._say, description="Upload first frame", limit_bytes=MAX_IMAGE_BYTES)
         self.remove = widgets.Button(description="Remove it", disabled=True)
         self.preview = widgets.HTML(as_text(NO_FRAME))
         self.message = widgets.HTML()
         buttons = widgets.HBox([self.upload, self.remove], layout={"flex_flow": "row wrap"})
         self.box = widgets.VBox([buttons, self.message, self.preview])
-        self.remove.on_click(self._clear)
+        self.remove.on_click(lambda _: setattr(self.upload, "value", ()))
 
     def use(self, name: str, data: bytes) -> None:
         """Make this picture the first frame. If it cannot be, say why, and keep the one from before."""
-        try:
-            data = portable_image(data)
-            preview = draw_preview(name, data)
-            self.path = keep_upload(name, data)
-        except (RequestError, OSError) as error:
-            self._say(f"{name} was not used: {error}")
+        self.upload.choose(name, data)
+
+    def _take(self, files: Files) -> None:
+        """Follow the button's new value. Raises, with nothing changed, if the picture cannot be used."""
+        if not files:
+            self._clear()
             return
+        name = files[0]["name"]
+        data = portable_image(bytes(files[0]["content"]))
+        preview = draw_preview(name, data)
+        self.path = keep_upload(name, data)
         self._on_change()
         self.remove.disabled = False
         self.message.value = ""
@@ -74,7 +77,7 @@ class FirstFrame:
         self.message.value = f"<strong>{as_text(text)}</strong>"
         self.remove.disabled = False  # it also gives up an upload that has stalled
 
-    def _clear(self, button: object) -> None:
+    def _clear(self) -> None:
         self.upload.abandon()
         self.path = None
         self._on_change()
