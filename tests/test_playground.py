@@ -36,7 +36,7 @@ def run_shell(script, folder):
 def test_both_copied_forms_give_the_playgrounds_clip_whatever_the_text(playground, tmp_path):
     playground.prompt.value = '@the car; it\'s "$(jumping)" {curl} `<b>`\\ \xe9'
     playground.seed.value = 3
-    playground.first_frame.use('../a "frame"; <i>.webp', file_bytes(Image.open(FIRST_FRAME), "WEBP"))
+    playground.upload.choose('../a "frame"; <i>.webp', file_bytes(Image.open(FIRST_FRAME), "WEBP"))
     assert playground.first_frame.path.parent == Path("outputs/uploads").absolute()
     assert Image.open(playground.first_frame.path).format == "PNG"  # trtllm-serve reads no WebP
     playground.generate.click()
@@ -72,7 +72,7 @@ def test_an_error_is_shown_as_text_and_the_form_works_again(playground):
 def test_two_uploads_of_one_name_are_both_kept(playground):
     paths = []
     for colour in ("red", "blue"):
-        playground.first_frame.use("image.jpg", file_bytes(Image.new("RGB", (96, 64), colour), "JPEG"))
+        playground.upload.choose("image.jpg", file_bytes(Image.new("RGB", (96, 64), colour), "JPEG"))
         paths.append(playground.first_frame.path)
     assert [Image.open(io.BytesIO(path.read_bytes())).getpixel((0, 0))[0] > 200 for path in paths] == [True, False]
 
@@ -92,7 +92,7 @@ def test_a_program_sets_and_reads_the_upload_as_in_release_1(playground):
     playground.generate.click()
     assert playground.wait().data != wanted.data
 
-    playground.first_frame.use("mine.png", data)
+    playground.upload.choose("mine.png", data)
     assert playground.upload.value[0].content.tobytes() == data
     playground.remove.click()
     assert playground.upload.value == () and playground.first_frame.path is None

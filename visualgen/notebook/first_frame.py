@@ -55,10 +55,6 @@ class FirstFrame:
         self.box = widgets.VBox([buttons, self.message, self.preview])
         self.remove.on_click(lambda _: setattr(self.upload, "value", ()))
 
-    def use(self, name: str, data: bytes) -> None:
-        """Make this picture the first frame. If it cannot be, say why, and keep the one from before."""
-        self.upload.choose(name, data)
-
     def _take(self, files: Files) -> None:
         """Follow the button's new value. Raises, with nothing changed, if the picture cannot be used."""
         if not files:
