@@ -27,8 +27,7 @@ from transformers import PreTrainedTokenizerFast
 import visualgen as vg
 from visualgen.client.results import Clip
 from visualgen.files import parse_yaml
-from visualgen.media.compare import psnr
-from visualgen.media.sheet import sheet
+from visualgen.media.compare import psnr, sheet
 from visualgen.pocket.export import save_checkpoint
 from visualgen.pocket.random_model import published_vae, random_transformer
 

@@ -17,7 +17,7 @@ import visualgen as vg
 from visualgen.config.quantization import BYTES_PER_WEIGHT
 from visualgen.models.cosmos3.pipeline import Cosmos3Pipeline
 from visualgen.models.vae import Autoencoder
-from visualgen.notebook.activations import pipeline_of
+from visualgen.notebook.attention import pipeline_of
 from visualgen.pocket.random_model import save_random_model
 
 MODEL = {"hidden_size": 4096, "intermediate_size": 12288, "num_hidden_layers": 6}  # a sixth of Nano

@@ -22,7 +22,7 @@ from tests.server.stub import Process
 from visualgen.engine.maker import Maker
 from visualgen.models.step import OnStep
 from visualgen.request.plan import Plan
-from visualgen.request.receipt import Receipt, start_receipt
+from visualgen.request.receipt import ReceiptJson, start_receipt
 from visualgen.request.service import Service
 
 WIDTH = 1280
@@ -44,9 +44,9 @@ class WaitingModel(Maker):
         grainy = (picture + np.random.default_rng(0).normal(0, 4, picture.shape)).clip(0, 255).astype(np.uint8)
         self.frames = torch.from_numpy(np.stack([np.roll(grainy, 3 * index, axis=1) for index in range(FRAMES)]))
 
-    def make_frames(self, plan: Plan, on_step: OnStep | None = None) -> tuple[Tensor, Receipt]:
+    def make_frames(self, plan: Plan, on_step: OnStep | None = None) -> tuple[Tensor, ReceiptJson]:
         time.sleep(DEVICE_SECONDS)
-        return self.frames, start_receipt(plan, self.checkpoint, self.fingerprint)
+        return self.frames, start_receipt(plan, self.checkpoint, self.fingerprint).to_json()
 
     def close(self) -> None:
         """There are no other ranks."""

@@ -14,15 +14,14 @@ from torch import Tensor
 
 import visualgen as vg
 from visualgen.attention import attend
-from visualgen.attention.context import Context
 from visualgen.attention.select import select_kernel
-from visualgen.attention.sparse.method import Tally
+from visualgen.attention.sparse import Context, Tally
 from visualgen.config import AttentionConfig
 from visualgen.config.attention import HOPPER_RECIPE
 from visualgen.kernels import measure as m
 from visualgen.kernels.dense import dense_attention
 from visualgen.media.compare import psnr
-from visualgen.notebook.blocks import use_small_blocks
+from visualgen.notebook.attention import use_small_blocks
 from visualgen.pocket.evaluate import clip_request, looks, unseen_scenes
 from visualgen.pocket.judge import judge
 
@@ -58,7 +57,7 @@ def speed() -> None:
     print("tokens  head size  method        skipped  against SDPA  against dense INT8")
     for grid, head_size in (((8, 32, 32), 64), ((8, 32, 32), 128), ((16, 32, 32), 128)):
         tokens = grid[0] * grid[1] * grid[2]
-        plain = m.draw("gaussian", m.Shape(tokens, tokens, head_size))
+        plain = m.draw("gaussian", m.AttentionShape(tokens, tokens, head_size))
         cases = [(plain, section("vsa", vsa_sparsity=share)) for share in (0.5, 0.75)]
         cases += [(plain, section("sol_attn", tau=tau)) for tau in (0.03, 0.72)]
         cases += [(with_faint_keys(*plain), section("skip_softmax", threshold_scale_factor=0.1 * tokens))]

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from visualgen.config import QuantConfig, VisualGenArgs
-from visualgen.config.explain import Location, sections
+from visualgen.config.args import Location, sections
 from visualgen.config.quantization import BYTES_PER_WEIGHT, READ
 
 Schema = dict[str, Any]

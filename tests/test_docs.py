@@ -15,7 +15,7 @@ from tests import shell
 from tests.helpers import ROOT
 from tests.pages import PAGES, parse_page, read_page
 from visualgen.config.quantization import READ
-from visualgen.config.support import refuse_unsupported
+from visualgen.execution.rules import refuse_unsupported
 from visualgen.files import parse_yaml
 
 SOURCES = sorted((ROOT / "visualgen").rglob("*.py"))

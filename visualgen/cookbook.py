@@ -1,5 +1,6 @@
 """Where the cookbook's own files are: its notebooks, configs, samples and manual."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 FOLDERS = ("cookbooks", "configs", "assets", "docs")
@@ -18,3 +19,10 @@ def cookbook_files() -> list[Path]:
     root = cookbook_root()
     found = [path.relative_to(root) for folder in FOLDERS for path in (root / folder).rglob("*") if path.is_file()]
     return sorted(path for path in found if set(path.parts).isdisjoint(LEFT_BY_RUNS))
+
+
+NOTEBOOK_MODULES = ("IPython", "anywidget", "cache_dit", "ipykernel", "ipywidgets", "matplotlib", "nbconvert")
+
+
+def missing_extra(user: str, modules: Sequence[str]) -> str:
+    return f'{user} cannot run without {", ".join(modules)}: pip install "visualgen[notebooks]"'

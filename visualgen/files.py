@@ -14,7 +14,7 @@ from typing import Any
 
 import yaml
 
-from visualgen.hints import quote, suggest
+from visualgen.errors import quote, suggest
 
 MAX_TEXT_BYTES = 1 << 20
 MAX_DEPTH = 32

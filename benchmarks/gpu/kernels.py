@@ -14,16 +14,14 @@ from torch import Tensor
 
 from benchmarks.gpu.part import Part
 from tests.gpu.stand_ins import triton_on
-from visualgen.attention.context import Context
 from visualgen.attention.select import Kernel, on_gpu
-from visualgen.attention.sparse.method import Tally
+from visualgen.attention.sparse import Context, Tally
 from visualgen.config import SolAttentionConfig
 from visualgen.kernels import measure
 from visualgen.kernels.__main__ import find_peers
-from visualgen.kernels.arithmetic import SAMPLES, WIDE
+from visualgen.kernels.arithmetic import SAMPLES, WIDE, native
 from visualgen.kernels.dense import dense_attention
 from visualgen.kernels.gpu.launch import DENSE_TILINGS
-from visualgen.kernels.gpu.targets import native
 
 HEAD_SIZE = 128
 INT8 = SAMPLES[0]
@@ -35,7 +33,7 @@ class Bench:
     def __init__(self, part: Part) -> None:
         size = part.size
         self.part = part
-        self.shape = measure.Shape(
+        self.shape = measure.AttentionShape(
             size.attention_tokens, size.prompt_tokens + size.attention_tokens, HEAD_SIZE, size.heads, size.kv_heads
         )
         self.inputs = measure.draw("gaussian", self.shape, part.device, torch.bfloat16)

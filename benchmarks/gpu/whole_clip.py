@@ -8,8 +8,8 @@ import torch
 from benchmarks.gpu.part import Part
 from benchmarks.gpu.random_model import load_model, plan_clip, write_model
 from tests.gpu.stand_ins import compiler_on
-from visualgen.checkpoint.memory import estimate_memory
 from visualgen.checkpoint.profile import Shape
+from visualgen.execution.memory import estimate_memory
 from visualgen.models.step import Step
 
 

@@ -7,9 +7,7 @@ import pytest
 import torch
 from torch.overrides import TorchFunctionMode
 
-from visualgen.attention.context import Context
-from visualgen.attention.sparse.layout import Sizes
-from visualgen.attention.sparse.method import Sparsity, Tally
+from visualgen.attention.sparse import Context, Sizes, Sparsity, Tally
 from visualgen.config import SkipSoftmaxAttentionConfig, SolAttentionConfig, VideoSparseAttentionConfig
 from visualgen.kernels.arithmetic import SAMPLES
 

@@ -18,8 +18,8 @@ from visualgen.checkpoint.reader import open_checkpoint
 from visualgen.config import SkipSoftmaxAttentionConfig
 from visualgen.config.attention import HOPPER_RECIPE
 from visualgen.kernels import int8, library
-from visualgen.kernels.blocks import Blocks, cut
 from visualgen.kernels.dense import dense_attention
+from visualgen.kernels.inputs import Blocks, cut
 
 GRID, TEXT = (5, 6, 11), 37
 TOKENS = math.prod(GRID)

@@ -11,8 +11,8 @@ from typer.testing import CliRunner
 import visualgen as vg
 from tests.helpers import FIRST_FRAME, INT8, ROOT, copy_model, run_cli, write_lists
 from visualgen.checkpoint.families.cosmos3 import DEFAULTS
-from visualgen.checkpoint.memory import tower_bytes
 from visualgen.cli import app
+from visualgen.execution.memory import tower_bytes
 from visualgen.models.cosmos3.transformer import Cosmos3Transformer
 from visualgen.request.prompts import read_prompt
 

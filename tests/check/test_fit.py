@@ -7,7 +7,7 @@ from typer.testing import CliRunner
 
 from tests.helpers import ROOT
 from visualgen.cli import app
-from visualgen.config.gpus import find_gpu
+from visualgen.execution.devices import find_gpu
 
 SUPER = ROOT / "assets/super-outline"
 OFFLOADED_FP8 = ROOT / "configs/cosmos3-super-1gpu.yaml"

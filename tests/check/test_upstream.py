@@ -3,7 +3,7 @@ import pytest
 from tests.helpers import INT8
 from visualgen.check.configs import check_config
 from visualgen.checkpoint.reader import open_checkpoint
-from visualgen.config.gpus import find_gpu
+from visualgen.execution.devices import find_gpu
 
 EFFECTIVE, IDLE, REFUSED, UNKNOWN = "effective", "accepted but idle", "refused", "could not tell"
 

@@ -14,7 +14,7 @@ from tests.checkpoint.mock_hub import REPO
 from tests.helpers import IMAGE, QUICK, copy_model, run_cli
 from visualgen.check.configs import check_config
 from visualgen.checkpoint.reader import open_checkpoint
-from visualgen.config.gpus import find_gpu
+from visualgen.execution.devices import find_gpu
 
 PLAIN = "diffusion_pytorch_model.safetensors"
 WEIGHTS = {f"transformer/{PLAIN}", f"vae/{PLAIN}"}

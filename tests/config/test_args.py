@@ -8,7 +8,7 @@ from tests.helpers import INT8
 from visualgen.config import AttentionConfig, QuantConfig, SolAttentionConfig, TeaCacheConfig
 from visualgen.config.args import load_config
 from visualgen.config.quantization import Scheme, asked_scheme
-from visualgen.config.support import idle_keys, refuse_unsupported
+from visualgen.execution.rules import idle_keys, refuse_unsupported
 
 SAGE = "quant_attention_config: {qk_dtype: int8, q_block_size: 1, k_block_size: 16, v_block_size: 1}"
 

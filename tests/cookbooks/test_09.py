@@ -5,7 +5,7 @@ import torch
 
 from tests.helpers import ROOT
 from visualgen.checkpoint.reader import open_checkpoint
-from visualgen.config.gpus import RESERVE
+from visualgen.execution.devices import RESERVE
 from visualgen.media.compare import psnr
 
 EDITS = {"GPU_GB": 24, "FORMATS": ["FP8_BLOCK_SCALES"], "LORA_SCALES": [-1, 0], "REPEATS": 1}

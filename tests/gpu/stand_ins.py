@@ -5,7 +5,7 @@ from contextlib import contextmanager
 import pytest
 import torch
 
-from visualgen.kernels.gpu.targets import sm_of
+from visualgen.kernels.measure import sm_of
 
 H100 = 90
 

@@ -8,9 +8,8 @@ from visualgen.attention.select import on_gpu, select_kernel
 from visualgen.attention.self_test import self_test
 from visualgen.checkpoint.family import Heads
 from visualgen.config import AttentionConfig
-from visualgen.kernels.arithmetic import SAMPLES, WIDE
-from visualgen.kernels.gpu.targets import native
-from visualgen.kernels.measure import Shape, draw, find_error, most_error
+from visualgen.kernels.arithmetic import SAMPLES, WIDE, native
+from visualgen.kernels.measure import AttentionShape, draw, find_error, most_error
 from visualgen.kernels.reference import emulated_attention
 from visualgen.optimize.linear import QuantizedLinear
 from visualgen.optimize.weight_formats import FORMATS, pack_weight
@@ -34,7 +33,9 @@ def test_a_masked_call_agrees_with_the_reference(device, sm, heads, how, record_
     if not native(how, sm):
         pytest.skip(f"sm_{sm} has no such kernel")
     kernel = on_gpu(how, sm, HEAD_SIZE)
-    q, k, v = draw("gaussian", Shape(200, 277, HEAD_SIZE, heads.queries, heads.key_values), device, torch.bfloat16)
+    q, k, v = draw(
+        "gaussian", AttentionShape(200, 277, HEAD_SIZE, heads.queries, heads.key_values), device, torch.bfloat16
+    )
     options = {"is_causal": True, "attn_mask": torch.arange(277, device=device) % 3 < 2}
     error = find_error(kernel.run(q, k, v, **options), emulated_attention(q, k, v, kernel.how, **options))
     record_property("relative_l1", error.relative_l1)

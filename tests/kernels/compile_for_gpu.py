@@ -16,10 +16,9 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from visualgen.kernels.arithmetic import SAMPLES, WIDE
-from visualgen.kernels.blocks import Blocks, cut
+from visualgen.kernels.arithmetic import SAMPLES, WIDE, native
 from visualgen.kernels.gpu.launch import triton_attention
-from visualgen.kernels.gpu.targets import native
+from visualgen.kernels.inputs import Blocks, cut
 from visualgen.tune.candidates import every_recipe
 
 

@@ -32,7 +32,7 @@ def test_gaussian_inputs_agree_with_float64(path, dim):
 @pytest.mark.parametrize("kind", ["sharp", "offset", "outliers"])
 @pytest.mark.parametrize("dim", [64, 128])
 def test_hard_inputs_stay_within_five_percent(kind, dim):
-    q, k, v = measure.draw(kind, measure.Shape(256, 32768, dim, 2, 1))
+    q, k, v = measure.draw(kind, measure.AttentionShape(256, 32768, dim, 2, 1))
     assert l1(int8_attention(q, k, v), exact(q, k, v)[0]) <= 0.05
 
 
@@ -164,7 +164,7 @@ def test_refusals(tensors, options, message):
 
 
 def test_it_is_a_well_formed_custom_op():
-    assert set(torch.library.opcheck(library.run, (*draw(20, 30), None, False, 0.1, True)).values()) == {"SUCCESS"}
+    assert set(torch.library.opcheck(int8.run, (*draw(20, 30), None, False, 0.1, True)).values()) == {"SUCCESS"}
 
 
 def test_without_the_library_it_warns_and_stays_right(monkeypatch):

@@ -15,9 +15,8 @@ from hypothesis import strategies as st
 
 from tests.helpers import ROOT
 from tests.kernels.oracle import draw, exact, l1
-from visualgen.kernels.arithmetic import SAMPLES, WIDE
-from visualgen.kernels.blocks import Blocks, cut
-from visualgen.kernels.gpu.targets import native
+from visualgen.kernels.arithmetic import SAMPLES, WIDE, native
+from visualgen.kernels.inputs import Blocks, cut
 from visualgen.kernels.measure import most_error
 from visualgen.kernels.reference import emulated_attention
 from visualgen.tune.candidates import every_recipe

@@ -8,8 +8,7 @@ import visualgen as vg
 from tests.helpers import QUICK, levels_apart
 from visualgen.errors import OutOfMemoryError
 from visualgen.models.tiles import cut_into_tiles
-from visualgen.models.vae import Autoencoder, to_bytes
-from visualgen.optimize.wan_vae import adapt_to_gpu
+from visualgen.models.vae import Autoencoder, adapt_to_gpu, to_bytes
 
 PUBLISHED = {"is_residual": True, "in_channels": 12, "out_channels": 12, "patch_size": 2}
 

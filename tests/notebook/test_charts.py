@@ -11,7 +11,7 @@ import visualgen as vg
 from tests.helpers import IMAGE, QUICK
 from visualgen import notebook as aids
 from visualgen.notebook import notices, plt
-from visualgen.notebook.blocks import typical_head
+from visualgen.notebook.attention import typical_head
 from visualgen.notebook.differences import difference
 
 

@@ -8,7 +8,7 @@ import torch
 
 import visualgen as vg
 from tests.helpers import IMAGE, QUICK, levels_apart
-from visualgen.optimize.teacache import TeaCache
+from visualgen.optimize.caches import TeaCache
 
 TEA = {"cache_backend": "teacache", "coefficients": [0.07]}  # every step adds 0.07
 DIT = {"cache_backend": "cache_dit"}
@@ -90,7 +90,7 @@ def test_coefficients_are_the_users_or_published_or_asked_for(family):
 @pytest.mark.parametrize(("retained", "width"), [(False, 64), (True, 6 * 64)])
 def test_wans_ret_steps_watch_the_time_projection(family, monkeypatch, retained, width):
     seen = set()
-    monkeypatch.setattr("visualgen.optimize.teacache.relative_change", lambda now, _: seen.add(now.shape[-1]) or 0)
+    monkeypatch.setattr("visualgen.optimize.caches.relative_change", lambda now, _: seen.add(now.shape[-1]) or 0)
     clip = vg.VisualGenParams(width=32, height=32, num_frames=1, num_inference_steps=7, max_sequence_length=8)
     run(TEA | {"use_ret_steps": retained}, family("Wan2.1-T2V-1.3B"), clip)
     assert seen == {width}

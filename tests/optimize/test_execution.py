@@ -7,10 +7,10 @@ import yaml
 import visualgen as vg
 from tests.helpers import FIRST_FRAME, IMAGE, INT8, QUICK, levels_apart
 from visualgen.checkpoint.reader import open_checkpoint
+from visualgen.execution.rules import idle_model_keys
 from visualgen.media.compare import psnr
 from visualgen.models.pipeline import Pipeline, Setup
 from visualgen.optimize.graphs import Graphs, tensors_in
-from visualgen.request.compatibility import idle_model_keys
 
 CLIP = vg.VisualGenParams(seed=0, num_frames=5, image_reference=vg.MediaRef(FIRST_FRAME, "path"))
 STILL = vg.VisualGenParams(seed=0, extra_params=IMAGE)

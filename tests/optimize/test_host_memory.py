@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import visualgen as vg
-from visualgen.optimize import host_memory
+from visualgen.optimize import offload as host_memory
 
 
 @pytest.fixture

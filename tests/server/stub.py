@@ -51,7 +51,7 @@ class Model:
         self.fingerprint = fingerprint(service.checkpoint.location)
         self.broken = False
 
-    def make_frames(self, plan, on_step):
+    def generate(self, plan, on_step):
         for number in range(1, plan.num_inference_steps + 1):
             time.sleep(STEP_SECONDS)
             if number == 2:
@@ -67,15 +67,17 @@ class Model:
         frames = frames_for(plan.seed, plan.num_frames)
         if plan.image:
             frames[0] = plan.image.pixels
-        return frames, start_receipt(plan, self.checkpoint, self.fingerprint)
+        return plan, frames
 
-    def finish_file(self, plan, frames, receipt, format, embed_receipt):
+    def encode(self, generation, format, embed_receipt):
+        plan, frames = generation
         wait_at(plan.prompt, "encoding")
         if plan.prompt == "crash encoding":
             os.kill(os.getpid(), signal.SIGKILL)
         if plan.prompt == "fail encoding":
             raise ValueError("the encoder refused")
-        return encode(frames, format, plan.frame_rate if plan.output_type == "video" else None)
+        data = encode(frames, format, plan.frame_rate if plan.output_type == "video" else None)
+        return data, start_receipt(plan, self.checkpoint, self.fingerprint).to_json()
 
     def check_device(self, failure):
         if self.broken:

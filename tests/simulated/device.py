@@ -267,7 +267,7 @@ def simulated_cuda(*, sm=90, memory_gb=1000, host_gb=1000, taken_gb=0, compiler=
         "torch.compile": compile,
         "psutil.virtual_memory": lambda: SimpleNamespace(available=host_gb * 1e9),
         "psutil.swap_memory": lambda: SimpleNamespace(free=0),
-        "visualgen.optimize.host_memory.room_in_container": lambda: None,
+        "visualgen.optimize.offload.room_in_container": lambda: None,
         "visualgen.kernels.dense.can_use_flash_attention": lambda call: True,
         "visualgen.kernels.gpu.launch.quantize_key_values": Launch(),
         "visualgen.kernels.gpu.launch.attend_tile": Launch(),

@@ -14,12 +14,11 @@ from tests.helpers import IMAGE, ROOT, file_bytes
 from tests.pages import PAGES, read_page
 from tests.shell import split_commands
 from tests.simulated.device import simulated_cuda
-from visualgen.checkpoint.memory import KEPT_PROMPTS, estimate_memory
-from visualgen.config.gpus import find_gpu
 from visualgen.engine.runner import Runner
+from visualgen.execution.devices import find_gpu
+from visualgen.execution.memory import KEPT_PROMPTS, estimate_memory
 from visualgen.guardrail.policy import make_policy
-from visualgen.parallel.group import Group
-from visualgen.parallel.mesh import Mesh
+from visualgen.parallel.mesh import Group, Mesh
 from visualgen.request.service import open_service
 
 NANO = "nvidia/Cosmos3-Nano"

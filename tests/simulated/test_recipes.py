@@ -14,11 +14,11 @@ from tests.simulated.checkpoints import write_checkpoint
 from tests.simulated.device import simulated_cuda
 from tests.simulated.recipes import CLIPS, MEANT_FOR, NANO, PROMPT_TOKENS, RECIPES, simulate
 from visualgen.check.fit import find_fitting_config
-from visualgen.checkpoint.memory import estimate_memory
 from visualgen.checkpoint.reader import open_checkpoint
 from visualgen.cli import app
-from visualgen.config.gpus import RESERVE, find_gpu
 from visualgen.engine.runner import Runner
+from visualgen.execution.devices import RESERVE, find_gpu
+from visualgen.execution.memory import estimate_memory
 from visualgen.guardrail.policy import make_policy
 from visualgen.media.video import read_note
 from visualgen.request.service import open_service

@@ -12,7 +12,7 @@ from visualgen.checkpoint.calibration import calibrate
 from visualgen.checkpoint.reader import open_checkpoint
 from visualgen.cli import app
 from visualgen.config import SkipSoftmaxAttentionConfig
-from visualgen.config.gpus import find_gpu
+from visualgen.execution.devices import find_gpu
 from visualgen.kernels import int8, library
 from visualgen.media.compare import psnr
 from visualgen.tune.candidates import find_candidates

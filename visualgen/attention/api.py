@@ -6,9 +6,8 @@ from typing import Any
 
 from torch import Tensor
 
-from visualgen.attention.context import read_context
 from visualgen.attention.select import select_kernel
-from visualgen.attention.sparse.method import Tally
+from visualgen.attention.sparse import Tally, read_context
 from visualgen.config import AttentionConfig, SkipSoftmaxAttentionConfig
 from visualgen.config.args import load_config
 from visualgen.errors import ConfigError

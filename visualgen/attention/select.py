@@ -9,15 +9,14 @@ from typing import Any
 import torch
 from torch.nn.attention import SDPBackend
 
-from visualgen.attention.sparse.layout import Sizes
-from visualgen.attention.sparse.method import Sparsity
+from visualgen.attention.sparse import Sizes, Sparsity
 from visualgen.config import AttentionConfig
 from visualgen.config.attention import HOPPER_RECIPE, SparseConfig
 from visualgen.errors import ConfigError
-from visualgen.kernels import int8, library
+from visualgen.kernels import arithmetic, int8, library
 from visualgen.kernels.arithmetic import WIDE, Arithmetic
 from visualgen.kernels.dense import attention_on, dense_attention
-from visualgen.kernels.gpu import targets
+from visualgen.kernels.measure import sm_of
 from visualgen.kernels.reference import emulated_attention
 
 Attention = Callable[..., Any]
@@ -60,8 +59,9 @@ def emulated(how: Arithmetic) -> Kernel:
 def on_cpu(how: Arithmetic, head_size: int) -> Kernel:
     if how.qk != "int8":
         return emulated(how)
-    if head_size > int8.MAX_HEAD_SIZE:
-        raise ConfigError(f"the INT8 kernel takes head sizes up to {int8.MAX_HEAD_SIZE}, not {head_size}; {TO_EMULATE}")
+    if head_size > library.MAX_HEAD_SIZE:
+        limit = library.MAX_HEAD_SIZE
+        raise ConfigError(f"the INT8 kernel takes head sizes up to {limit}, not {head_size}; {TO_EMULATE}")
     if instructions := library.instruction_set():
         run, in_blocks = (partial(each, smooth_k=how.smooth_k) for each in (int8.int8_attention, int8.in_blocks))
         slow = library.SLOW_PATH if instructions == "portable" else ""
@@ -70,12 +70,12 @@ def on_cpu(how: Arithmetic, head_size: int) -> Kernel:
 
 
 def on_gpu(how: Arithmetic, sm: int, head_size: int) -> Kernel:
-    if (native := targets.native(how, sm)) is None:
-        there = f"the fast recipe there is TRTLLM {HOPPER_RECIPE}" if sm >= targets.LEAST_SM["int8"] else "none has"
+    if (native := arithmetic.native(how, sm)) is None:
+        there = f"the fast recipe there is TRTLLM {HOPPER_RECIPE}" if sm >= arithmetic.LEAST_SM["int8"] else "none has"
         raise ConfigError(f"{how} attention has no kernel for sm_{sm} ({there}); {TO_EMULATE}")
-    if head_size > targets.MAX_HEAD_SIZE:
+    if head_size > arithmetic.MAX_HEAD_SIZE:
         raise ConfigError(
-            f"the GPU kernels take head sizes up to {targets.MAX_HEAD_SIZE}, not {head_size}; {TO_EMULATE}"
+            f"the GPU kernels take head sizes up to {arithmetic.MAX_HEAD_SIZE}, not {head_size}; {TO_EMULATE}"
         )
     if not importlib.util.find_spec("triton"):
         raise ConfigError("quantized attention on a GPU needs Triton: pip install 'visualgen[gpu]'")
@@ -89,7 +89,7 @@ def select_kernel(config: AttentionConfig, device: torch.device | str, head_size
     how, on_cuda = arithmetic_of(config), torch.device(device).type == "cuda"
     if how is None and config.sparse_attention_config:
         if on_cuda and not emulate:
-            wide = on_gpu(WIDE, targets.sm_of(device), head_size)
+            wide = on_gpu(WIDE, sm_of(device), head_size)
             return Kernel(wide.name, dense_attention, wide.how, in_blocks=wide.run)
         return Kernel("sdpa", dense_attention, fallback=SLOW_SPARSITY)
     if how is None:
@@ -99,5 +99,5 @@ def select_kernel(config: AttentionConfig, device: torch.device | str, head_size
     if emulate:
         return emulated(how)
     if on_cuda:
-        return on_gpu(how, targets.sm_of(device), head_size)
+        return on_gpu(how, sm_of(device), head_size)
     return on_cpu(how, head_size) if torch.device(device).type == "cpu" else emulated(how)

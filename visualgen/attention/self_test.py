@@ -9,9 +9,9 @@ from torch import Tensor
 from visualgen.attention.select import Kernel
 from visualgen.checkpoint.family import Heads
 from visualgen.errors import ConfigError
-from visualgen.kernels.blocks import Blocks, cut
 from visualgen.kernels.dense import dense_attention
-from visualgen.kernels.measure import Error, Shape, draw, exact_attention, find_error, most_error
+from visualgen.kernels.inputs import Blocks, cut
+from visualgen.kernels.measure import AttentionShape, Error, draw, exact_attention, find_error, most_error
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +46,7 @@ def check_lse(kernel: Kernel, q: Tensor, k: Tensor, v: Tensor) -> None:
 
 
 def self_test(kernel: Kernel, heads: Heads, device: str, dtype: torch.dtype, sparse: str | None = None) -> Error:
-    q, k, v = draw("gaussian", Shape(QUERIES, KEYS, *heads), device, dtype)
+    q, k, v = draw("gaussian", AttentionShape(QUERIES, KEYS, *heads), device, dtype)
     k, v = k.contiguous(), v.contiguous()  # as the model leaves them, when it puts the prompt in front
     where = f"{heads.queries} heads and {heads.key_values} KV heads of size {heads.size}, {dtype} on {device}"
     try:

@@ -4,8 +4,8 @@ import re
 from collections.abc import Callable
 from typing import Any
 
+from visualgen.errors import quote
 from visualgen.files import parse_json
-from visualgen.hints import quote
 from visualgen.request.extras import SPECS
 
 TRUTHS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}

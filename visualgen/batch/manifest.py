@@ -14,9 +14,8 @@ from typing import Any
 
 from visualgen.batch.rows import Row
 from visualgen.client.results import Result
-from visualgen.errors import RequestError
+from visualgen.errors import RequestError, quote
 from visualgen.files import remove_partial_files, write_atomically
-from visualgen.hints import quote
 
 FORMAT = 1
 MANIFEST, RETIRED, JOURNAL = "manifest.jsonl", "retired.jsonl", ".journal.jsonl"

@@ -12,8 +12,8 @@ from PIL.ImageOps import pad
 from visualgen.batch.manifest import Entry
 from visualgen.errors import RequestError
 from visualgen.files import write_atomically
+from visualgen.media.compare import sheet
 from visualgen.media.formats import CLIPS, STILLS, decode, format_of
-from visualgen.media.sheet import sheet
 
 SHEET, PAGE = "contact_sheet.png", "index.html"
 SHOWN, ACROSS, CELL = 24, 2, (192, 128)

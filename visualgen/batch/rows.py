@@ -13,9 +13,8 @@ from typing import Any
 from visualgen.batch.cells import read_cell
 from visualgen.batch.table import Record, Table, column_name
 from visualgen.client.bodies import image_body, video_body
-from visualgen.errors import RequestError
+from visualgen.errors import RequestError, quote, suggest
 from visualgen.files import compact, read_bytes
-from visualgen.hints import quote, suggest
 from visualgen.media.formats import CLIPS, STILLS, check_format
 from visualgen.media.images import MAX_IMAGE_BYTES, open_image
 from visualgen.request import extras

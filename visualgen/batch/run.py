@@ -14,9 +14,8 @@ from visualgen.batch.manifest import MANIFEST, RETIRED, Manifest
 from visualgen.batch.overview import PAGE, SHEET, write_overview
 from visualgen.batch.rows import Row
 from visualgen.batch.servers import Model, OwnServer, Server, check_same_model
-from visualgen.errors import RequestError, ServerError
-from visualgen.hints import printable
-from visualgen.request.receipt import Receipt
+from visualgen.errors import RequestError, ServerError, printable
+from visualgen.request.receipt import ReceiptJson
 from visualgen.request.service import Service
 from visualgen.server.wire import ImageBody, VideoBody, validate
 
@@ -80,7 +79,7 @@ def own_folder(folder: Path) -> Iterator[None]:
         raise RequestError(f"another batch is writing to {folder}") from None
 
 
-def warnings_in(receipt: Receipt) -> list[str]:
+def warnings_in(receipt: ReceiptJson) -> list[str]:
     return [*receipt["warnings"], *(receipt["runtime"] or {}).get("config_notes", [])]
 
 

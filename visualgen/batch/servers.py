@@ -7,8 +7,7 @@ from typing import Any
 from visualgen import launch
 from visualgen.batch.rows import Row
 from visualgen.client.http import IMAGES, SYNC
-from visualgen.client.replies import read_clip, read_picture
-from visualgen.client.results import Result
+from visualgen.client.results import Result, read_clip, read_picture
 from visualgen.client.transport import Transport, raise_for_error
 from visualgen.errors import CheckpointError, RequestError, ServerError
 from visualgen.media.formats import decode

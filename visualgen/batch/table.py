@@ -11,9 +11,8 @@ from itertools import islice, zip_longest
 from pathlib import Path
 from typing import Any
 
-from visualgen.errors import RequestError
+from visualgen.errors import RequestError, quote
 from visualgen.files import decode, find_encoding, parse_json, read_bytes
-from visualgen.hints import quote
 
 MAX_TABLE_BYTES, MAX_ROWS = 256 << 20, 100_000
 HEADER_WITHIN = 20  # lines: titles and notes may stand above it

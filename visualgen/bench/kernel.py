@@ -37,7 +37,7 @@ def describe_machine() -> dict[str, str | int]:
 
 
 def measure(tokens: int, head_size: int, repeats: int) -> Row:
-    q, k, v = m.draw("gaussian", m.Shape(tokens, tokens, head_size, HEADS, KV_HEADS))
+    q, k, v = m.draw("gaussian", m.AttentionShape(tokens, tokens, head_size, HEADS, KV_HEADS))
     error = m.find_error(m.checked_rows(int8_attention(q, k, v)), m.exact_attention(m.checked_rows(q), k, v))
     calls = {"sdpa": lambda: dense_attention(q, k, v), "int8": lambda: int8_attention(q, k, v)}
     sdpa, int8 = m.time_in_turns(calls, repeats).values()

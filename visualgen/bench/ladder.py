@@ -14,15 +14,15 @@ import diffusers
 import torch
 from torch import Tensor
 
-from visualgen.checkpoint.memory import estimate_memory
 from visualgen.checkpoint.weight_files import choose_set
 from visualgen.config.attention import HOPPER_RECIPE
 from visualgen.config.quantization import has_fast_product
 from visualgen.engine.room import check_room, free_device_memory
 from visualgen.engine.runner import Runner
 from visualgen.errors import CheckpointError
+from visualgen.execution.memory import estimate_memory
 from visualgen.guardrail.policy import make_policy
-from visualgen.kernels.gpu.targets import sm_of
+from visualgen.kernels.measure import sm_of
 from visualgen.media.compare import psnr
 from visualgen.models.cosmos3.pipeline import Cosmos3Pipeline
 from visualgen.models.device import choose_device, dtype_on

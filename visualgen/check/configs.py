@@ -10,11 +10,10 @@ from visualgen.checkpoint.families.cosmos3 import DEFAULTS
 from visualgen.checkpoint.profile import Shape
 from visualgen.checkpoint.reader import Checkpoint, open_checkpoint
 from visualgen.config import VisualGenArgs
-from visualgen.config.gpus import Gpu
-from visualgen.config.support import idle_keys, refuse_unsupported
 from visualgen.errors import CheckpointError, ConfigError
+from visualgen.execution.devices import Gpu
+from visualgen.execution.rules import idle_keys, idle_model_keys, refuse_incompatible, refuse_unsupported
 from visualgen.files import MAX_TEXT_BYTES, find_encoding, parse_yaml, read_bytes, read_text
-from visualgen.request.compatibility import idle_model_keys, refuse_incompatible
 from visualgen.request.warm_up import plan_warm_up
 
 

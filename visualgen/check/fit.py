@@ -7,16 +7,15 @@ from typing import Any
 import yaml
 
 from visualgen.check.report import Section, amount
-from visualgen.checkpoint.memory import Estimate, estimate_memory
 from visualgen.checkpoint.profile import Shape
 from visualgen.checkpoint.reader import Checkpoint
 from visualgen.config import VisualGenArgs
 from visualgen.config.args import changed_keys
-from visualgen.config.gpus import LEAST_SM, OLD_GPU, RESERVE, Gpu
 from visualgen.config.quantization import choose_scheme, has_fast_product
-from visualgen.config.support import refuse_unsupported
 from visualgen.errors import ConfigError
-from visualgen.request.compatibility import refuse_incompatible
+from visualgen.execution.devices import LEAST_SM, OLD_GPU, RESERVE, Gpu
+from visualgen.execution.memory import Estimate, estimate_memory
+from visualgen.execution.rules import refuse_incompatible, refuse_unsupported
 from visualgen.request.warm_up import warm_up_shapes
 
 Keys = dict[str, Any]

@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 
 from visualgen.check.report import Section, amount
 from visualgen.checkpoint.families.cosmos3 import DEFAULTS
-from visualgen.checkpoint.memory import estimate_memory
 from visualgen.checkpoint.profile import Shape
 from visualgen.checkpoint.reader import Checkpoint
 from visualgen.config import ParallelConfig, VisualGenArgs
-from visualgen.config.gpus import Gpu
 from visualgen.config.quantization import choose_scheme
-from visualgen.config.shares import share_out
-from visualgen.request.compatibility import layout_problems
+from visualgen.config.sections import share_out
+from visualgen.execution.devices import Gpu
+from visualgen.execution.memory import estimate_memory
+from visualgen.execution.rules import layout_problems
 from visualgen.request.resolve import defaults_for, split_problems
 
 

@@ -2,11 +2,11 @@
 
 from visualgen.check.fit import check_memory, state_memory
 from visualgen.check.report import Section, amount
-from visualgen.checkpoint.memory import estimate_memory
 from visualgen.checkpoint.profile import Shape
 from visualgen.checkpoint.reader import Checkpoint
 from visualgen.config import VisualGenArgs
-from visualgen.config.gpus import Gpu
+from visualgen.execution.devices import Gpu
+from visualgen.execution.memory import estimate_memory
 from visualgen.request.resolve import defaults_for
 
 

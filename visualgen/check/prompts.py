@@ -10,18 +10,15 @@ from pathlib import Path
 
 from visualgen.check.report import Section
 from visualgen.checkpoint.reader import Checkpoint
-from visualgen.errors import RequestError
+from visualgen.errors import RequestError, quote
 from visualgen.files import MAX_TEXT_BYTES, decode, find_encoding, read_bytes, write_atomically
 from visualgen.guardrail import Guardrail
-from visualgen.guardrail.fields import KEY, split_fields
-from visualgen.guardrail.findings import Finding, describe, notes_of
+from visualgen.guardrail.findings import KEY, Finding, describe, notes_of, split_fields
 from visualgen.guardrail.rewording import reword
-from visualgen.hints import quote
 from visualgen.request.params import MediaRef, VisualGenParams
 from visualgen.request.prompt_files import Text, read_prompt_file, read_text_only, read_texts, unused_warning
-from visualgen.request.prompts import as_object, vocabulary_warnings
+from visualgen.request.prompts import as_object, object_or_none, vocabulary_warnings
 from visualgen.request.resolve import refuse, resolve, text_problems
-from visualgen.request.templates import object_or_none
 
 Find = Callable[[str, str], list[Finding]]  # (the prompt's text, its field name)
 

@@ -12,8 +12,8 @@ from visualgen.check.report import Section
 from visualgen.checkpoint.profile import Shape
 from visualgen.checkpoint.reader import Checkpoint
 from visualgen.config import VisualGenArgs
-from visualgen.config.gpus import Gpu
 from visualgen.errors import CheckpointError, ConfigError, RequestError
+from visualgen.execution.devices import Gpu
 from visualgen.files import parse_json, read_bytes, read_text
 from visualgen.guardrail import Guardrail
 from visualgen.guardrail.lists import GATED, load_lists

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from visualgen.config import AttentionConfig, QuantAttentionConfig, VisualGenArgs
-from visualgen.config.gpus import Gpu
 from visualgen.config.quantization import read_group
-from visualgen.config.support import non_default
+from visualgen.execution.devices import Gpu
+from visualgen.execution.rules import non_default
 
 EFFECTIVE, IDLE, REFUSED, UNKNOWN = "effective", "accepted but idle", "refused", "could not tell"
 NEVER = "idle or refused"

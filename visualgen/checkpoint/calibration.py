@@ -9,8 +9,7 @@ from typing import Any
 
 from visualgen.checkpoint.reader import Checkpoint
 from visualgen.config import SkipSoftmaxAttentionConfig
-from visualgen.errors import CheckpointError, ConfigError
-from visualgen.hints import quote
+from visualgen.errors import CheckpointError, ConfigError, quote
 
 LONGEST_FORMULA = 500
 OPERATORS: dict[type, Callable[..., float]] = {

@@ -7,7 +7,7 @@ from pathlib import Path
 from huggingface_hub import constants, errors
 from huggingface_hub.utils import httpx
 
-from visualgen.hints import quote
+from visualgen.errors import quote
 
 MORE_ROOM = "free some space, or set HF_HUB_CACHE to a folder on a larger disk"
 

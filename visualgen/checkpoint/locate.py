@@ -6,9 +6,8 @@ from pathlib import Path
 
 from visualgen.checkpoint.index import PARTS
 from visualgen.checkpoint.unsupported import ROOT_FILES, refuse_unsupported_kinds
-from visualgen.errors import CheckpointError
+from visualgen.errors import CheckpointError, quote, suggest
 from visualgen.files import PathLike
-from visualgen.hints import quote, suggest
 
 BUNDLED = {name: Path(__file__).parent / "bundled" / name for name in ("pocket", "pocket-4step")}
 # Fingerprints cover these two lists, and stored jobs name fingerprints: a new pattern here would disown those jobs.

@@ -14,9 +14,8 @@ from visualgen.checkpoint.index import Json, is_component, read_index, read_json
 from visualgen.checkpoint.locate import Location, locate
 from visualgen.checkpoint.profile import Profile
 from visualgen.checkpoint.unsupported import refuse_unsupported_kinds
-from visualgen.errors import CheckpointError
+from visualgen.errors import CheckpointError, quote
 from visualgen.files import PathLike
-from visualgen.hints import quote
 
 FAMILIES = (COSMOS3, WAN, FLUX, QWEN_IMAGE)
 

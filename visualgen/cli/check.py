@@ -38,8 +38,8 @@ def check(
     from visualgen.check.report import WRONG_USE, exit_code
     from visualgen.check.run import check_files, choose_matcher, kind_of
     from visualgen.checkpoint.reader import open_checkpoint
-    from visualgen.config.gpus import Gpu, find_gpu
-    from visualgen.hints import printable
+    from visualgen.errors import printable
+    from visualgen.execution.devices import Gpu, find_gpu
     from visualgen.request.params import VisualGenParams
 
     try:

@@ -10,8 +10,7 @@ import typer
 from rich.console import Console
 from rich.progress import BarColumn, Progress, ProgressColumn, TaskProgressColumn, TextColumn, TimeElapsedColumn
 
-from visualgen.errors import RequestError
-from visualgen.hints import printable
+from visualgen.errors import RequestError, printable
 
 if TYPE_CHECKING:
     from visualgen.request.prompt_files import PromptFile

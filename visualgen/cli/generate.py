@@ -27,7 +27,7 @@ from visualgen.errors import RequestError
 
 if TYPE_CHECKING:
     from visualgen.config.args import ConfigLike
-    from visualgen.request.receipt import Receipt
+    from visualgen.request.receipt import ReceiptJson
     from visualgen.request.replay import Original
     from visualgen.request.service import Service
 
@@ -40,7 +40,9 @@ class Wanted:
     format: str
 
 
-def generate_here(bar: Progress, wanted: Wanted, service: "Service", embed_receipt: bool) -> tuple[bytes, "Receipt"]:
+def generate_here(
+    bar: Progress, wanted: Wanted, service: "Service", embed_receipt: bool
+) -> tuple[bytes, "ReceiptJson"]:
     from visualgen.request.params import MediaRef, VisualGenParams
 
     reference = MediaRef(str(wanted.image), "path") if wanted.image else None
@@ -59,7 +61,7 @@ def generate_here(bar: Progress, wanted: Wanted, service: "Service", embed_recei
         return runner.make_file(plan, wanted.format, embed_receipt, lambda step: bar.advance(task))
 
 
-def generate_there(bar: Progress, wanted: Wanted, url: str) -> tuple[bytes, "Receipt"]:
+def generate_there(bar: Progress, wanted: Wanted, url: str) -> tuple[bytes, "ReceiptJson"]:
     from visualgen.client import Client
 
     client, fields = Client(url), dict(wanted.fields)

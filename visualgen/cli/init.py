@@ -8,10 +8,9 @@ from typing import Annotated
 
 import typer
 
-from visualgen.cookbook import cookbook_files, cookbook_root
-from visualgen.extras import NOTEBOOK_MODULES, missing_extra
+from visualgen.cookbook import NOTEBOOK_MODULES, cookbook_files, cookbook_root, missing_extra
+from visualgen.errors import printable
 from visualgen.files import write_atomically
-from visualgen.hints import printable
 
 
 def check_folders(folder: Path, names: list[Path]) -> None:

@@ -100,9 +100,9 @@ def tune(
 ) -> None:
     """Measure each attention recipe on your prompts, and write the fastest config within a quality budget."""
     from visualgen.config.args import changed_keys, load_config
-    from visualgen.config.gpus import find_gpu
-    from visualgen.config.support import refuse_unsupported
     from visualgen.errors import ConfigError
+    from visualgen.execution.devices import find_gpu
+    from visualgen.execution.rules import refuse_unsupported
     from visualgen.files import write_atomically
     from visualgen.guardrail.policy import make_policy
     from visualgen.request.prompts import names_a_file

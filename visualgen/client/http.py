@@ -4,8 +4,7 @@ from typing import Any
 
 from visualgen.client.bodies import ImageLike, Prompt, image_body, video_body
 from visualgen.client.jobs import Job, job_route
-from visualgen.client.replies import read_clip, read_picture
-from visualgen.client.results import Clip, Picture
+from visualgen.client.results import Clip, Picture, read_clip, read_picture
 from visualgen.client.transport import Transport
 from visualgen.errors import ServerError
 

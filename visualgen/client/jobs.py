@@ -5,8 +5,7 @@ from collections.abc import Callable
 from typing import Any, Self
 from urllib.parse import quote as quote_url
 
-from visualgen.client.replies import read_clip
-from visualgen.client.results import Clip
+from visualgen.client.results import Clip, read_clip
 from visualgen.client.transport import Transport, explain_failure
 from visualgen.errors import GenerationError, RequestError, ServerError
 

@@ -9,9 +9,8 @@ from urllib.parse import urlsplit
 
 import requests
 
-from visualgen.errors import GenerationError, GuardrailError, RequestError, ServerError
+from visualgen.errors import GenerationError, GuardrailError, RequestError, ServerError, quote
 from visualgen.guardrail.policy import BLOCKED
-from visualgen.hints import quote
 
 QUICK_SECONDS = 10  # for connecting, and for a reply that takes no work
 BARE_FAILURES = ("Video generation failed", "Image generation failed")

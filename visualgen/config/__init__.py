@@ -8,15 +8,19 @@ from visualgen.config.attention import (
     SolAttentionConfig,
     VideoSparseAttentionConfig,
 )
-from visualgen.config.cache import CacheDiTConfig, TeaCacheConfig
-from visualgen.config.execution import (
+from visualgen.config.sections import (
+    CacheDiTConfig,
     CompilationConfig,
     CpuOffloadConfig,
     CudaGraphConfig,
     ParallelConfig,
+    QuantAlgo,
+    QuantConfig,
+    RuntimeLoRAConfig,
+    TeaCacheConfig,
     TorchCompileConfig,
+    VAEConfig,
 )
-from visualgen.config.weights import QuantAlgo, QuantConfig, RuntimeLoRAConfig, VAEConfig
 
 __all__ = [
     "AttentionConfig",

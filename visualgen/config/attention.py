@@ -4,7 +4,7 @@ from typing import Annotated, Literal, NamedTuple, Self
 
 from pydantic import Field, model_validator
 
-from visualgen.config.base import Bool, Count, Number, Section, Share
+from visualgen.config.sections import Bool, Count, Number, Section, Share
 
 
 class Recipe(NamedTuple):

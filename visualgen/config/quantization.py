@@ -6,9 +6,8 @@ from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from typing import Any
 
-from visualgen.config.weights import QuantConfig
-from visualgen.errors import CheckpointError, ConfigError
-from visualgen.hints import quote, suggest
+from visualgen.config.sections import QuantConfig
+from visualgen.errors import CheckpointError, ConfigError, quote, suggest
 
 BYTES_PER_WEIGHT = {
     "FP8": 1.0,

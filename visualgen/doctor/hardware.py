@@ -29,7 +29,7 @@ def describe_devices(asked: str | None) -> Iterator[Finding]:
     import torch
 
     from visualgen.kernels.measure import device_name
-    from visualgen.optimize.host_memory import room_in_container
+    from visualgen.optimize.offload import room_in_container
 
     room = room_in_container()
     if room is not None and room < psutil.virtual_memory().available:

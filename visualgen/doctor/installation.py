@@ -16,7 +16,9 @@ from visualgen.doctor.findings import Finding
 PACKAGES = {
     "accelerate": "accelerate",
     "av": "av",
+    "charset-normalizer": "charset_normalizer",
     "diffusers": "diffusers",
+    "einops": "einops",
     "fastapi": "fastapi",
     "filelock": "filelock",
     "ftfy": "ftfy",
@@ -25,6 +27,7 @@ PACKAGES = {
     "numpy": "numpy",
     "packaging": "packaging",
     "pillow": "PIL.Image",
+    "prometheus-client": "prometheus_client",
     "psutil": "psutil",
     "pydantic": "pydantic",
     "python-multipart": "python_multipart",

@@ -29,15 +29,16 @@ def check_attention(asked: str | None) -> Iterator[Finding]:
     """Dense attention, then each recipe that has a fast kernel here. The INT8 one also runs each sparse method."""
     from visualgen.attention.select import on_cpu, on_gpu, select_kernel
     from visualgen.config import AttentionConfig
+    from visualgen.kernels import arithmetic
     from visualgen.kernels.arithmetic import SAMPLES
-    from visualgen.kernels.gpu import targets
+    from visualgen.kernels.measure import sm_of
 
     device = find_device(asked)
     dense = select_kernel(AttentionConfig(), device, HEAD_SIZE)
     yield attempt(f"attention {dense.name}", partial(try_attention, dense, device))
     if device == "cuda":
-        sm = targets.sm_of(device)
-        kernels = [on_gpu(how, sm, HEAD_SIZE) for how in SAMPLES if targets.native(how, sm)]
+        sm = sm_of(device)
+        kernels = [on_gpu(how, sm, HEAD_SIZE) for how in SAMPLES if arithmetic.native(how, sm)]
     else:
         kernels = [on_cpu(how, HEAD_SIZE) for how in SAMPLES if how.qk == "int8"]
     for kernel in kernels:

@@ -22,7 +22,7 @@ from visualgen.engine.maker import Maker
 from visualgen.errors import RequestError, WorkerLostError
 from visualgen.models.step import OnStep, Step
 from visualgen.request.plan import Plan
-from visualgen.request.receipt import Receipt
+from visualgen.request.receipt import ReceiptJson
 from visualgen.request.service import Service
 
 ORDERS, SOCKET, ERROR = "orders.pickle", "socket", "error.pickle"  # in a folder that only this user can read
@@ -120,7 +120,7 @@ class LocalRanks(Maker):
         finally:
             self.current_step = None
 
-    def make_frames(self, plan: Plan, on_step: OnStep | None = None) -> tuple[Tensor, Receipt]:
+    def make_frames(self, plan: Plan, on_step: OnStep | None = None) -> tuple[Tensor, ReceiptJson]:
         with self.running:
             if not self.ready or self.process.poll() is not None:
                 self.close()

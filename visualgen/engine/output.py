@@ -14,7 +14,7 @@ from torch import Tensor
 from visualgen.errors import GenerationError, RequestError
 from visualgen.files import PathLike, write_atomically
 from visualgen.media.formats import check_format, encode, format_of
-from visualgen.request.receipt import Receipt, embedded_form
+from visualgen.request.receipt import ReceiptJson, embedded_form
 
 T = TypeVar("T")
 
@@ -39,7 +39,7 @@ class VisualGenOutput:
     audio_sample_rate: int | None = None
     error: str | None = None
     metrics: Metrics | None = None
-    receipt: Receipt | None = field(default=None, repr=False)
+    receipt: ReceiptJson | None = field(default=None, repr=False)
 
     def save(
         self,
@@ -68,7 +68,7 @@ class VisualGenOutput:
 
 
 def encode_result(
-    frames: Tensor, format: str, frame_rate: float | None, receipt: Receipt | None, quality: int = 95
+    frames: Tensor, format: str, frame_rate: float | None, receipt: ReceiptJson | None, quality: int = 95
 ) -> bytes:
     if format != "pt":
         return encode(frames.numpy(), format, frame_rate, quality, embedded_form(receipt) if receipt else None)
@@ -77,7 +77,7 @@ def encode_result(
     return buffer.getvalue()
 
 
-def make_output(request_id: int, frames: Tensor, receipt: Receipt) -> VisualGenOutput:
+def make_output(request_id: int, frames: Tensor, receipt: ReceiptJson) -> VisualGenOutput:
     seconds, request = receipt["seconds"], receipt["request"]
     metrics = Metrics(
         seconds["generation"], seconds["read_prompt"] + seconds["encode_image"], seconds["denoise"], seconds["decode"]

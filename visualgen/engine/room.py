@@ -6,12 +6,12 @@ import os
 
 import torch
 
-from visualgen.checkpoint.memory import estimate_memory
-from visualgen.config.gpus import LEAST_SM, OLD_GPU
 from visualgen.errors import CheckpointError
-from visualgen.kernels.gpu.targets import sm_of
+from visualgen.execution.devices import LEAST_SM, OLD_GPU
+from visualgen.execution.memory import estimate_memory
+from visualgen.kernels.measure import sm_of
 from visualgen.models.pipeline import Setup
-from visualgen.optimize.host_memory import free_host_memory, require_host_memory
+from visualgen.optimize.offload import free_host_memory, require_host_memory
 from visualgen.request.warm_up import warm_up_shapes
 
 log = logging.getLogger(__name__)

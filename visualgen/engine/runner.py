@@ -11,7 +11,6 @@ from torch import Tensor
 from visualgen.attention.select import select_kernel
 from visualgen.attention.self_test import self_test
 from visualgen.config.args import VisualGenArgs, changed_keys
-from visualgen.config.support import compiles, idle_keys, refuse_unsupported
 from visualgen.engine.maker import Maker
 from visualgen.engine.room import check_room
 from visualgen.errors import (
@@ -22,14 +21,14 @@ from visualgen.errors import (
     VisualGenError,
     WorkerLostError,
 )
+from visualgen.execution.rules import GUARDRAILS, compiles, idle_keys, idle_model_keys, refuse_unsupported
 from visualgen.models.device import choose_device, compiler_problem, dtype_on, is_shortage
 from visualgen.models.guardrail import Networks
 from visualgen.models.pipeline import Pipeline, Setup
 from visualgen.models.step import OnStep, Step
 from visualgen.parallel.mesh import Mesh
-from visualgen.request.compatibility import GUARDRAILS, idle_model_keys
 from visualgen.request.plan import Plan
-from visualgen.request.receipt import Receipt, Stopwatch, blank_receipt, start_receipt
+from visualgen.request.receipt import ReceiptJson, Stopwatch, blank_receipt, start_receipt
 from visualgen.request.service import Service
 from visualgen.request.warm_up import plan_warm_up
 
@@ -121,7 +120,7 @@ class Runner(Maker):
             taken = time.perf_counter() - started
             log.info("Warmed up %dx%d, %d frames, in %.1f s", plan.width, plan.height, plan.num_frames, taken)
 
-    def generate(self, plan: Plan, receipt: Receipt, on_step: OnStep | None) -> Tensor:
+    def generate_on_ranks(self, plan: Plan, receipt: ReceiptJson, on_step: OnStep | None) -> Tensor:
         """All ranks leave it together, unless it raises WorkerLostError."""
 
         def agree(step: Step) -> None:
@@ -149,7 +148,7 @@ class Runner(Maker):
         """Until rank 0 closes."""
         while plan := self.mesh.from_leader():
             try:
-                self.generate(plan, blank_receipt(), None)
+                self.generate_on_ranks(plan, blank_receipt(), None)
             except WorkerLostError:
                 raise
             except VisualGenError:  # rank 0 has met it too, and reports it
@@ -159,8 +158,8 @@ class Runner(Maker):
         with suppress(RuntimeError):  # the others may have gone already
             self.mesh.from_leader(None)
 
-    def start_receipt(self, plan: Plan) -> Receipt:
-        receipt = start_receipt(plan, self.checkpoint, self.fingerprint)
+    def start_receipt(self, plan: Plan) -> ReceiptJson:
+        receipt = start_receipt(plan, self.checkpoint, self.fingerprint).to_json()
         self.pipeline.report_kernels(plan, receipt)
         receipt["runtime"] = {
             "device": torch.cuda.get_device_name() if self.device == "cuda" else "cpu",
@@ -173,7 +172,7 @@ class Runner(Maker):
         }
         return receipt
 
-    def make_frames(self, plan: Plan, on_step: OnStep | None = None) -> tuple[Tensor, Receipt]:
+    def make_frames(self, plan: Plan, on_step: OnStep | None = None) -> tuple[Tensor, ReceiptJson]:
         receipt = self.start_receipt(plan)
         networks, watch = self.networks if plan.use_guardrails else None, Stopwatch(receipt)
         if networks:  # on rank 0 alone, before any other hears of the request
@@ -184,7 +183,7 @@ class Runner(Maker):
         except RuntimeError as error:
             raise WorkerLostError(f"a rank has gone: {error}") from None
         try:
-            frames = self.generate(plan, receipt, on_step)
+            frames = self.generate_on_ranks(plan, receipt, on_step)
         except Stopped as stopped:
             cause = stopped.__cause__ or stopped
             raise name_shortage(cause) or cause from None  # a preview takes memory too

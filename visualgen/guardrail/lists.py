@@ -8,9 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from visualgen.errors import ConfigError
+from visualgen.errors import ConfigError, suggest
 from visualgen.files import PathLike, read_text
-from visualgen.hints import suggest
 
 log = logging.getLogger(__name__)
 

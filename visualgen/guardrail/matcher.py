@@ -3,14 +3,12 @@
 import re
 from collections.abc import Iterable, Iterator
 
-from visualgen.errors import ConfigError
-from visualgen.guardrail.fields import split_fields
-from visualgen.guardrail.findings import Finding, Hit
+from visualgen.errors import ConfigError, quote
+from visualgen.guardrail.findings import Finding, Hit, split_fields
 from visualgen.guardrail.lists import WordLists
 from visualgen.guardrail.rewording import explain
 from visualgen.guardrail.spelling import SKELETON, Spellings
 from visualgen.guardrail.words import Word, readings, split_words
-from visualgen.hints import quote
 
 # Only digits and symbols: letting one letter stand for another confuses real words.
 STAND_INS = {"a": "@4*", "e": "3*", "i": "1*", "l": "1", "o": "0@*", "s": "$5", "t": "7", "u": "*"}

@@ -10,8 +10,7 @@ from collections.abc import Iterator
 from difflib import SequenceMatcher
 from typing import NamedTuple
 
-from visualgen.guardrail.fields import Field, split_fields
-from visualgen.guardrail.findings import Finding, Hit
+from visualgen.guardrail.findings import Field, Finding, Hit, split_fields
 from visualgen.guardrail.lists import WordLists
 from visualgen.guardrail.rewording import ASTERISK, BLANK_LINE, EMPTY, explain
 from visualgen.guardrail.spelling import Spellings

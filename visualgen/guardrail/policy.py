@@ -5,11 +5,10 @@ import os
 from dataclasses import dataclass
 from typing import Any, Literal, get_args
 
-from visualgen.errors import ConfigError, GuardrailError
+from visualgen.errors import ConfigError, GuardrailError, quote
 from visualgen.files import PathLike
 from visualgen.guardrail.api import Guardrail
 from visualgen.guardrail.findings import describe, notes_of
-from visualgen.hints import quote
 
 log = logging.getLogger(__name__)
 

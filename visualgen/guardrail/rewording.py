@@ -5,9 +5,8 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from visualgen.guardrail.fields import KEY, Field, split_fields
-from visualgen.guardrail.findings import NEGATIVE_NOTE, Finding, Hit
-from visualgen.hints import quote
+from visualgen.errors import quote
+from visualgen.guardrail.findings import KEY, NEGATIVE_NOTE, Field, Finding, Hit, split_fields
 
 # Each phrase is harmless by itself, and its rewording draws the same picture.
 TABLE = {

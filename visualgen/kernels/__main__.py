@@ -14,11 +14,11 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend
 
-from visualgen.kernels import int8_attention, library
+from visualgen.kernels import arithmetic, int8_attention, library
 from visualgen.kernels import measure as m
 from visualgen.kernels.arithmetic import SAMPLES, Arithmetic
 from visualgen.kernels.dense import attention_on, dense_attention
-from visualgen.kernels.gpu import targets
+from visualgen.kernels.measure import sm_of
 from visualgen.kernels.reference import emulated_attention
 
 Run = Callable[..., Tensor]
@@ -34,9 +34,9 @@ def find_subjects(device: str) -> list[Subject]:
     if device == "cpu":
         path = library.instruction_set() or sys.exit(f"error: {library.NOT_BUILT}")
         return [Subject(f"int8-cpu-{path}", int8_attention, SAMPLES[0])]
-    natives = [how for sample in SAMPLES if (how := targets.native(sample, targets.sm_of(device)))]
+    natives = [how for sample in SAMPLES if (how := arithmetic.native(sample, sm_of(device)))]
     if not natives:
-        sys.exit(f"error: there is no kernel for sm_{targets.sm_of(device)}")
+        sys.exit(f"error: there is no kernel for sm_{sm_of(device)}")
     from visualgen.kernels.gpu.launch import triton_attention
 
     return [Subject(f"triton-{how}", partial(triton_attention, how=how), how) for how in natives]
@@ -55,7 +55,7 @@ def find_peers(device: str, inputs: list[Tensor]) -> dict[str, Run]:
     return peers or {"sdpa": dense_attention}
 
 
-def check(subject: Subject, shape: m.Shape, device: str, dtype: torch.dtype) -> bool:
+def check(subject: Subject, shape: m.AttentionShape, device: str, dtype: torch.dtype) -> bool:
     """Prints the error on each kind of input. On a GPU, also the distance from the reference, plain and masked."""
     errors = {}
     for kind in m.KINDS:
@@ -65,7 +65,7 @@ def check(subject: Subject, shape: m.Shape, device: str, dtype: torch.dtype) -> 
     line = f"{subject.name:18} {shape.keys:6} {shape.head_size:4}  {errors['gaussian'].cosine:.5f}"
     line += "".join(f"{error.relative_l1:10.2%}" for error in errors.values())
     if device == "cuda":
-        q, k, v = m.draw("gaussian", m.Shape(700, 777, shape.head_size), device, dtype)
+        q, k, v = m.draw("gaussian", m.AttentionShape(700, 777, shape.head_size), device, dtype)
         masked: dict[str, Any] = {"is_causal": True, "attn_mask": torch.arange(777, device=device) % 3 < 2}
         for options in ({}, masked):
             away = m.find_error(subject.run(q, k, v, **options), emulated_attention(q, k, v, subject.how, **options))
@@ -83,7 +83,7 @@ def on_one_thread(call: Callable[[], Tensor]) -> None:
     torch.set_num_threads(threads)
 
 
-def time_all(subjects: list[Subject], shape: m.Shape, device: str, dtype: torch.dtype, rounds: int) -> None:
+def time_all(subjects: list[Subject], shape: m.AttentionShape, device: str, dtype: torch.dtype, rounds: int) -> None:
     inputs = m.draw("gaussian", shape, device, dtype)
     peers = find_peers(device, inputs)
     runs = peers | {subject.name: subject.run for subject in subjects}
@@ -123,7 +123,7 @@ def main(arguments: list[str] | None = None) -> int:
     )
     kv_heads, subjects = args.kv_heads or kv_heads, find_subjects(device)
     heads = args.group * kv_heads
-    shapes = [m.Shape(n, n, size, heads, kv_heads) for size in args.head_size for n in args.tokens or lengths]
+    shapes = [m.AttentionShape(n, n, size, heads, kv_heads) for size in args.head_size for n in args.tokens or lengths]
     threads = f", {torch.get_num_threads()} thread(s)" if device == "cpu" else ""
     print(f"{m.device_name(device)}{threads}, torch {torch.__version__}; {dtype}, {heads} heads, {kv_heads} KV heads")
     print(f"\n{'kernel':18} tokens size   cosine" + "".join(f"{kind:>10}" for kind in m.KINDS) + "  (relative L1)")

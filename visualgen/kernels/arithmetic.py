@@ -1,11 +1,10 @@
 """What a quantized recipe computes. The reference and the GPU kernels both follow this one description."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from visualgen.kernels.formats import E4M3_MAX
-
+E4M3_MAX = 448.0
 LARGEST_CODE = {"int8": 126.9, "fp8": E4M3_MAX}
 LEAST_AMAX = 1e-3  # of a group of tokens, or of V
 LEAST_TENSOR_AMAX = 1e-6  # of all of Q, or all of K
@@ -58,3 +57,20 @@ SAMPLES = (
     Arithmetic("mxfp8", "fp8", v_block=1, smooth_k=True, balance=True, peak_lag=8),
     Arithmetic("nvfp4", "fp8"),
 )
+
+
+MAX_HEAD_SIZE = 128
+LEAST_SM = {"int8": 80, "bf16": 89, "fp8": 89, "mxfp8": 100, "nvfp4": 100}
+FIRST_WITH_FP8 = 89
+
+
+def native(how: Arithmetic, sm: int) -> Arithmetic | None:
+    """What the kernel computes on that GPU when asked for `how`, or None if there is no kernel."""
+    if how == WIDE:
+        return how if sm >= LEAST_SM["int8"] else None
+    if how.v != "fp8" or sm < LEAST_SM[how.qk]:
+        return None
+    if how.qk in ("bf16", "mxfp8", "nvfp4") and not 90 <= sm < 120:
+        # These GPUs keep Q in registers. Beside a wide Q, or its block scales, a full tile of scores would spill.
+        return replace(how, key_tile=32)
+    return how if sm >= FIRST_WITH_FP8 else replace(how, v="fp16")

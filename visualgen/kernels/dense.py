@@ -9,8 +9,7 @@ from torch import Tensor
 from torch.backends.cuda import SDPAParams, can_use_flash_attention
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from visualgen.kernels.blocks import Blocks
-from visualgen.kernels.inputs import as_bias, check_inputs
+from visualgen.kernels.inputs import Blocks, as_bias, check_inputs
 from visualgen.kernels.reference import online_softmax
 
 # On sm_90 and sm_100 SDPA prefers cuDNN, which builds a plan for each new shape, and so for each new prompt length.

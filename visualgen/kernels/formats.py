@@ -4,7 +4,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-E4M3_MAX, E2M1_MAX = 448.0, 6.0
+from visualgen.kernels.arithmetic import E4M3_MAX
+
+E2M1_MAX = 6.0
 MX_BLOCK, NV_BLOCK = 32, 16
 NV_RANGE = E4M3_MAX * E2M1_MAX  # the largest block scale times the largest code
 

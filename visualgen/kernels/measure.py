@@ -19,7 +19,7 @@ KINDS = ("gaussian", "sharp", "offset", "outliers")
 CHECKED_ROWS = 512  # float64 for every row would take longer than the timings
 
 
-class Shape(NamedTuple):
+class AttentionShape(NamedTuple):
     queries: int
     keys: int
     head_size: int
@@ -35,7 +35,7 @@ class Error(NamedTuple):
         return f"cosine {self.cosine:.5f} and relative L1 {self.relative_l1:.2%}"
 
 
-def draw(kind: str, shape: Shape, device: str = "cpu", dtype: torch.dtype = torch.float32) -> list[Tensor]:
+def draw(kind: str, shape: AttentionShape, device: str = "cpu", dtype: torch.dtype = torch.float32) -> list[Tensor]:
     """Seeded q, k and v. As in a model, they are views of tensors that have tokens before heads."""
     generator = torch.Generator(device).manual_seed(0)
     sizes = (shape.queries, shape.heads), (shape.keys, shape.kv_heads), (shape.keys, shape.kv_heads)
@@ -90,6 +90,11 @@ def time_in_turns(
 
 def speed_up(peer: list[float], ours: list[float]) -> float:
     return statistics.median(theirs / mine for theirs, mine in zip(peer, ours, strict=True))
+
+
+def sm_of(device: torch.device | str) -> int:
+    major, minor = torch.cuda.get_device_capability(device)
+    return 10 * major + minor
 
 
 def device_name(device: str) -> str:

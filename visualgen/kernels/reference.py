@@ -9,9 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from visualgen.kernels.arithmetic import LARGEST_CODE, LEAST_AMAX, LEAST_TENSOR_AMAX, Arithmetic, Groups
-from visualgen.kernels.blocks import Blocks, cut, per_token
 from visualgen.kernels.formats import E4M3_MAX, to_e4m3, to_mxfp8, to_nvfp4
-from visualgen.kernels.inputs import as_bias, check_inputs, empty_results, refuse_gradients
+from visualgen.kernels.inputs import Blocks, as_bias, check_inputs, cut, empty_results, per_token, refuse_gradients
 
 Rounding = Callable[[Tensor], Tensor]
 PLAIN: dict[str, Rounding] = {"int8": torch.round, "fp8": to_e4m3, "fp16": lambda x: x.half().float()}

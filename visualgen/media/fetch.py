@@ -5,8 +5,7 @@ import time
 import requests
 import urllib3
 
-from visualgen.errors import RequestError
-from visualgen.hints import quote
+from visualgen.errors import RequestError, quote
 from visualgen.media.images import MAX_IMAGE_BYTES
 
 SECONDS = 30

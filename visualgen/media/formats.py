@@ -5,9 +5,8 @@ from pathlib import Path
 import numpy as np
 import safetensors.numpy
 
-from visualgen.errors import RequestError
+from visualgen.errors import RequestError, quote
 from visualgen.files import PathLike
-from visualgen.hints import quote
 from visualgen.media.images import encode_image, open_image
 
 STILLS = {"png": "image/png", "jpeg": "image/jpeg", "webp": "image/webp"}

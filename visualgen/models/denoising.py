@@ -9,17 +9,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from visualgen.attention.context import Context
-from visualgen.attention.sparse.method import Tally
+from visualgen.attention.sparse import Context, Tally
 from visualgen.config import CacheDiTConfig, SkipSoftmaxAttentionConfig, TeaCacheConfig
+from visualgen.execution.rules import teacache_coefficients
 from visualgen.kernels.dense import SLOW_REFERENCE, dense_attention, flash_gives_lse
 from visualgen.models.pipeline import Pipeline
-from visualgen.optimize.cache import Cache, State
-from visualgen.optimize.teacache import TeaCache
+from visualgen.optimize.caches import Cache, State, TeaCache
 from visualgen.request.cache_notes import cache_warnings, forced_steps
-from visualgen.request.compatibility import teacache_coefficients
 from visualgen.request.plan import Plan
-from visualgen.request.receipt import Receipt
+from visualgen.request.receipt import ReceiptJson
 
 Block = Callable[[int, Any, Tensor, Tensor | None], State]  # a layer's index, the call's other tensors, and the state
 LOW_NOISE_EXPERT = {"max_warmup_steps": 2, "max_cached_steps": 20}  # as upstream
@@ -106,7 +104,7 @@ class Denoising:
         if self.pipeline.graphs and self.pipeline.graphs.failure:
             yield self.pipeline.graphs.failure
 
-    def report(self, receipt: Receipt, keys: int) -> None:
+    def report(self, receipt: ReceiptJson, keys: int) -> None:
         """Every rank must call it."""
         mesh, layers = self.pipeline.setup.mesh, sum(self.pipeline.checkpoint.layers)
         runs, skipped, pairs = zip(

@@ -11,30 +11,27 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from visualgen.attention.context import Context
 from visualgen.attention.select import Kernel
-from visualgen.attention.sparse.layout import Sparse
-from visualgen.attention.sparse.method import Sparsity
+from visualgen.attention.sparse import Context, Sparse, Sparsity
 from visualgen.checkpoint.calibration import calibrate
 from visualgen.checkpoint.reader import Checkpoint
 from visualgen.config import SkipSoftmaxAttentionConfig, VisualGenArgs
 from visualgen.config.quantization import Scheme, StepPolicy, asked_scheme, choose_scheme, vae_scheme
-from visualgen.errors import ConfigError
-from visualgen.hints import quote
+from visualgen.errors import ConfigError, quote
+from visualgen.execution.rules import offload_stages
 from visualgen.kernels.dense import dense_attention
 from visualgen.models.device import compiler_problem
 from visualgen.models.step import OnStep
 from visualgen.models.weights import Loader
-from visualgen.optimize.cache import Cache
+from visualgen.optimize.caches import Cache
 from visualgen.optimize.convolution import quantize_convolutions
 from visualgen.optimize.graphs import make_graphs
 from visualgen.optimize.linear import QuantizedLinear, describe_kernels, settle_kernels
 from visualgen.optimize.lora import read_adapter
 from visualgen.optimize.offload import Offload
 from visualgen.parallel.mesh import Mesh
-from visualgen.request.compatibility import offload_stages
 from visualgen.request.plan import Plan
-from visualgen.request.receipt import Receipt
+from visualgen.request.receipt import ReceiptJson
 
 log = logging.getLogger(__name__)
 
@@ -73,7 +70,7 @@ class Pipeline(ABC):
         self.make_cache: Callable[[str], Cache] | None = None
 
     @abstractmethod
-    def generate(self, plan: Plan, receipt: Receipt, on_step: OnStep | None = None) -> Tensor:
+    def generate(self, plan: Plan, receipt: ReceiptJson, on_step: OnStep | None = None) -> Tensor:
         """uint8 frames (T, H, W, 3)."""
 
     def find_sparsity(self, denoiser: str) -> Sparsity | None:
@@ -135,7 +132,7 @@ class Pipeline(ABC):
         for block in blocks if self.setup.compiled else ():
             block.compile(fullgraph=self.setup.args.torch_compile_config.enable_fullgraph, dynamic=True)
 
-    def report_kernels(self, plan: Plan, receipt: Receipt) -> None:
+    def report_kernels(self, plan: Plan, receipt: ReceiptJson) -> None:
         """Name the kernels that this request runs on. A step policy keeps some steps, or all, off the fast one."""
         receipt["kernels"] = dict(self.kernels)
         receipt["warnings"] += self.warnings

@@ -12,7 +12,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from visualgen.config.shares import share_out
+from visualgen.config.sections import share_out
 
 
 def margin_of(decoder: Any) -> int:

@@ -4,20 +4,21 @@ from collections.abc import Iterator
 from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
+import torch.nn.functional as F
 from diffusers import AutoencoderKLWan
-from diffusers.models.autoencoders.autoencoder_kl_wan import unpatchify
+from diffusers.models.autoencoders.autoencoder_kl_wan import WanCausalConv3d, WanRMS_norm, WanUpsample, unpatchify
 from torch import Tensor, nn
 
-from visualgen.checkpoint.memory import MOST_TILES
 from visualgen.errors import GenerationError
+from visualgen.execution.memory import MOST_TILES
 from visualgen.models.device import is_shortage
 from visualgen.models.pretrained import load_whole
 from visualgen.models.tiles import Tile, cut_into_tiles
-from visualgen.optimize.wan_vae import adapt_to_gpu
 from visualgen.parallel.strips import Strips
-from visualgen.request.receipt import Receipt
+from visualgen.request.receipt import ReceiptJson
 
 NO_CONVOLUTION_PLAN = "unable to find an engine"  # what torch says when none of cuDNN's plans gets its workspace
 
@@ -87,7 +88,7 @@ class Autoencoder:
             with tile.decoding(self.vae.decoder) if len(tiles) > 1 else nullcontext():
                 self.decode_into(tile.part_of(frames), latents)
 
-    def decode(self, latents: Tensor, receipt: Receipt | None = None) -> Tensor:
+    def decode(self, latents: Tensor, receipt: ReceiptJson | None = None) -> Tensor:
         """uint8 frames (T, H, W, 3). If memory runs out, it starts again in more tiles, and tells the `receipt`.
 
         Memory peaks within the first four latent frames, so a try that fails costs little.
@@ -109,3 +110,37 @@ class Autoencoder:
             kernels["vae"] = f"{kernels['vae']}+tiled" if "vae" in kernels else "tiled"
             receipt["warnings"].append(f"memory was short, so the decoder ran in {len(tiles)} tiles, which is slower")
         return frames
+
+
+def fused_norm(norm: Any, x: Tensor) -> Tensor:
+    """The norm over channels, as one of torch's kernels. diffusers takes seven, and makes two float32 copies."""
+    channels = x.shape[1]
+    least = 1e-24 / channels  # diffusers divides by the length, or by 1e-12 if that is more
+    return F.rms_norm(x.movedim(1, -1), [channels], norm.gamma.flatten(), least).movedim(-1, 1)
+
+
+def causal_convolution(conv: Any, earlier_frames: int, x: Tensor, kept: Tensor | None = None) -> Tensor:
+    """Put the `kept` frames before `x`, or zeros where the clip has none yet. The convolution pads the sides itself."""
+    if kept is not None and earlier_frames:
+        x = torch.cat([kept, x], dim=2)
+        earlier_frames -= kept.shape[2]
+    if earlier_frames:
+        x = F.pad(x, (0, 0, 0, 0, earlier_frames, 0))
+    return conv._conv_forward(x, conv.weight, conv.bias)
+
+
+def adapt_to_gpu(vae: nn.Module) -> None:
+    """Channels go last, as tensor cores read them: otherwise cuDNN transposes around every convolution."""
+    module: Any
+    for module in vae.modules():
+        if isinstance(module, WanCausalConv3d):
+            module.weight.data = module.weight.data.contiguous(memory_format=torch.channels_last_3d)
+            columns, _, rows, _, earlier_frames, _ = module._padding
+            module.padding = (0, rows, columns)
+            module.forward = partial(causal_convolution, module, earlier_frames)
+        elif isinstance(module, nn.Conv2d):
+            module.weight.data = module.weight.data.contiguous(memory_format=torch.channels_last)
+        elif isinstance(module, WanRMS_norm):
+            module.forward = partial(fused_norm, module)
+        elif isinstance(module, WanUpsample):
+            module.forward = partial(nn.Upsample.forward, module)  # repeating a pixel needs no float32

@@ -6,14 +6,14 @@ Each is imported when it is first asked for, so a notebook loads only the librar
 import importlib
 from typing import Any
 
-from visualgen.extras import NOTEBOOK_MODULES, missing_extra
+from visualgen.cookbook import NOTEBOOK_MODULES, missing_extra
 
 _HOMES = {
     "Playground": "notebook.playground",
     "Target": "notebook.target",
     "choose_model": "notebook.choice",
     "compare_leaves": "notebook.leaves",
-    "dim_skipped": "notebook.blocks",
+    "dim_skipped": "notebook.attention",
     "draw_accepted": "notebook.drafts",
     "draw_computed_steps": "notebook.caches",
     "draw_formats": "notebook.charts",
@@ -36,19 +36,19 @@ _HOMES = {
     "plt": "notebook.plots",
     "prompt_checker": "notebook.highlight",
     "psnr": "media.compare",
-    "record_attention": "notebook.activations",
+    "record_attention": "notebook.attention",
     "record_drafts": "notebook.drafts",
-    "record_kept": "notebook.blocks",
+    "record_kept": "notebook.attention",
     "run_command": "notebook.commands",
     "run_on_ranks": "notebook.ranks",
     "sample": "notebook.samples",
     "save_gif": "notebook.pictures",
-    "sheet": "media.sheet",
+    "sheet": "media.compare",
     "show_differences": "notebook.differences",
-    "show_kept": "notebook.blocks",
+    "show_kept": "notebook.attention",
     "start_server": "notebook.servers",
     "tokens_per_step": "notebook.drafts",
-    "use_small_blocks": "notebook.blocks",
+    "use_small_blocks": "notebook.attention",
     "warn_once_per_cell": "notebook.notices",
     "work_in_steps": "notebook.caches",
 }

@@ -11,7 +11,7 @@ from matplotlib.ticker import MaxNLocator
 from visualgen.notebook.plots import plt
 
 if TYPE_CHECKING:
-    from visualgen.checkpoint.memory import Estimate
+    from visualgen.execution.memory import Estimate
 
 WIDTH = 6.4  # inches
 

@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from visualgen.media.compare import psnr
-from visualgen.media.sheet import sheet
+from visualgen.media.compare import psnr, sheet
 
 COLUMNS = 3  # more would be too small on a phone
 GAIN = 8

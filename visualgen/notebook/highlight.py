@@ -8,8 +8,7 @@ import ipywidgets
 
 from visualgen.errors import ConfigError
 from visualgen.guardrail import Guardrail
-from visualgen.guardrail.fields import Field, split_fields
-from visualgen.guardrail.findings import Finding, describe, notes_of
+from visualgen.guardrail.findings import Field, Finding, describe, notes_of, split_fields
 from visualgen.guardrail.lists import Line, WordLists, gather, load_lists
 from visualgen.guardrail.matcher import Matcher
 from visualgen.guardrail.nvidia import NvidiaMatcher

@@ -9,7 +9,7 @@ import numpy as np
 from PIL import Image
 
 from visualgen.files import PathLike, write_atomically
-from visualgen.media.sheet import sheet
+from visualgen.media.compare import sheet
 
 
 def filmstrip(clips: Mapping[str, Any], count: int = 5) -> Image.Image:

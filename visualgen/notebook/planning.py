@@ -1,10 +1,10 @@
 """`visualgen check`'s estimates, as numbers to plot. Both are for the model's default clip."""
 
 from visualgen.check.layouts import Layout, plan_layouts
-from visualgen.checkpoint.memory import Estimate, estimate_memory
 from visualgen.checkpoint.reader import open_checkpoint
 from visualgen.config.args import ConfigLike, load_config
 from visualgen.errors import CheckpointError
+from visualgen.execution.memory import Estimate, estimate_memory
 from visualgen.files import PathLike
 
 

@@ -15,7 +15,7 @@ import numpy as np
 from visualgen.errors import GenerationError
 from visualgen.guardrail.policy import make_policy
 from visualgen.request.params import VisualGenParams
-from visualgen.request.receipt import Receipt
+from visualgen.request.receipt import ReceiptJson
 from visualgen.request.service import open_service
 
 Case = tuple[Any, dict[str, Any], str, VisualGenParams]  # a model, its config, a prompt and the parameters
@@ -23,7 +23,7 @@ Case = tuple[Any, dict[str, Any], str, VisualGenParams]  # a model, its config, 
 
 class Ran(NamedTuple):
     frames: np.ndarray
-    receipt: Receipt
+    receipt: ReceiptJson
     weights: int  # bytes of Cosmos3's generator on rank 0
 
 

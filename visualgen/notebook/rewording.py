@@ -11,7 +11,7 @@ from matplotlib.font_manager import findfont
 from PIL import Image, ImageDraw, ImageFont, ImageOps
 
 from visualgen.files import read_text
-from visualgen.guardrail.fields import KEY, split_fields
+from visualgen.guardrail.findings import KEY, split_fields
 
 WIDTH = 720
 MARGIN = 16

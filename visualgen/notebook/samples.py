@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from visualgen.cookbook import cookbook_files, cookbook_root
-from visualgen.hints import quote, suggest
+from visualgen.errors import quote, suggest
 
 
 def sample(name: str) -> Path:

@@ -10,7 +10,7 @@ from cache_dit.caching import CachedContextManager, DBCacheConfig, TaylorSeerCal
 from torch import Tensor
 
 from visualgen.config import CacheDiTConfig
-from visualgen.optimize.cache import Cache, Layer, State, run_layers
+from visualgen.optimize.caches import Cache, Layer, State, run_layers
 from visualgen.request.cache_notes import has_mask
 
 SAME_NAMES = {

@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from visualgen.checkpoint.reader import Checkpoint
 from visualgen.config import VisualGenArgs
-from visualgen.request.compatibility import pads_prompts
+from visualgen.execution.rules import pads_prompts
 
 log = logging.getLogger(__name__)
 

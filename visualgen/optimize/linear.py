@@ -11,9 +11,9 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from visualgen.kernels import int8_linear
+from visualgen.kernels.arithmetic import FIRST_WITH_FP8
 from visualgen.kernels.formats import E4M3_MAX, NV_RANGE
-from visualgen.kernels.gpu.targets import FIRST_WITH_FP8, sm_of
-from visualgen.kernels.measure import find_error
+from visualgen.kernels.measure import find_error, sm_of
 from visualgen.optimize import tensor_cores
 from visualgen.optimize.weight_formats import FORMATS, Packed, largest, unpack
 

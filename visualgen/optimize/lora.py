@@ -15,9 +15,8 @@ from torch import Tensor
 from visualgen.checkpoint.locate import adapter_files
 from visualgen.checkpoint.reader import Checkpoint
 from visualgen.config import RuntimeLoRAConfig
-from visualgen.errors import ConfigError
+from visualgen.errors import ConfigError, quote
 from visualgen.files import parse_json, read_text
-from visualgen.hints import quote
 
 KEY = re.compile(r"(.+)\.(?:lora[_.](A|down|B|up)(?:\.default)?\.weight|(alpha))")
 PREFIXES = ("base_model.model.", "model.diffusion_model.", "diffusion_model.", "transformer.", "model.", "dit.")

@@ -3,11 +3,88 @@
 import os
 import tempfile
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 
+import psutil
 import torch
 from torch import Tensor, nn
 
-from visualgen.optimize.host_memory import pin_together, require_host_memory
+from visualgen.errors import CheckpointError
+
+CGROUP = Path("/sys/fs/cgroup")
+# For each version of cgroups: a container's limit, its statistics, and those that count memory it cannot give back.
+CONTAINER_FILES = (
+    ("memory.max", "memory.stat", ("anon", "shmem")),
+    ("memory/memory.limit_in_bytes", "memory/memory.stat", ("total_rss", "total_shmem")),
+)
+LARGEST_SLAB = 2 << 30
+ALIGNMENT = 512
+
+
+def room_in_container() -> int | None:
+    """Rented GPUs come in containers, whose limit is often far below the machine's memory. None if there is none."""
+    for limit_file, statistics_file, held in CONTAINER_FILES:
+        try:
+            limit = int((CGROUP / limit_file).read_text())
+            statistics = dict(line.split() for line in (CGROUP / statistics_file).read_text().splitlines())
+        except (OSError, ValueError):  # the other version, or a limit of "max"
+            continue
+        return limit - sum(int(statistics.get(name, 0)) for name in held)
+    return None
+
+
+def free_host_memory(*, pinned: bool) -> int:
+    """The bytes that this process could still take. Pinned memory cannot be swapped out."""
+    free = psutil.virtual_memory().available
+    container = room_in_container()
+    if container is not None:
+        free = min(free, container)
+    return free if pinned else free + psutil.swap_memory().free
+
+
+def require_host_memory(size: float, *, pinned: bool) -> None:
+    """Refuse to offload more than there is room for. The system would kill the process, and not say why."""
+    free = free_host_memory(pinned=pinned)
+    if size > free:
+        raise CheckpointError(
+            f"cpu_offload_config needs {size / 1e9:.1f} GB more of the host's memory, but {free / 1e9:.1f} GB is free: "
+            "offload fewer stages, or try quant_config"
+        )
+
+
+def padded_size(tensor: Tensor) -> int:
+    return tensor.nbytes + -tensor.nbytes % ALIGNMENT
+
+
+def slab_size(waiting: list[Tensor]) -> int:
+    """The largest power of two that these tensors can fill, or else the smallest that holds the first of them."""
+    filled = 1 << (sum(map(padded_size, waiting)).bit_length() - 1)
+    holds_first = 1 << (padded_size(waiting[0]) - 1).bit_length()
+    return max(min(filled, LARGEST_SLAB), holds_first)
+
+
+def pin_together(tensors: Iterable[Tensor]) -> None:
+    """Move host tensors into page-locked memory, in place.
+
+    torch rounds each pinned allocation up to a power of two, which would add a quarter to a model. So they share
+    slabs of just such sizes, packed with the largest first.
+    """
+    waiting = sorted((tensor for tensor in tensors if tensor.numel()), key=padded_size, reverse=True)
+    while waiting:
+        size = slab_size(waiting)
+        require_host_memory(size, pinned=True)
+        slab = torch.empty(size, dtype=torch.uint8, pin_memory=True)
+        used = 0
+        left_over = []
+        for tensor in waiting:
+            if used + padded_size(tensor) > size:
+                left_over.append(tensor)
+                continue
+            room = slab[used : used + tensor.nbytes].view(tensor.dtype)
+            strides = torch.empty_like(tensor, device="meta").stride()  # its own layout, without any gaps
+            tensor.data = room.as_strided(tensor.shape, strides).copy_(tensor.data)
+            used += padded_size(tensor)
+        waiting = left_over
 
 
 def in_file(tensor: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ from torch import Tensor
 from torch.nn.functional import ScalingType, SwizzleType
 
 from visualgen.config.quantization import has_fast_product
-from visualgen.kernels.gpu.targets import sm_of
+from visualgen.kernels.measure import sm_of
 from visualgen.optimize.weight_formats import Packed
 
 # What both sides of a matrix must be multiples of.

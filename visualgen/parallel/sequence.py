@@ -9,9 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from visualgen.config.shares import share_out
-from visualgen.parallel.group import Pending, resized
-from visualgen.parallel.mesh import Mesh
+from visualgen.config.sections import share_out
+from visualgen.parallel.mesh import Mesh, Pending, resized
 
 Attention = Callable[..., Any]  # takes q, k, v and return_lse
 

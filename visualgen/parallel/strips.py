@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from visualgen.config.shares import share_out
-from visualgen.parallel.group import Group, resized
+from visualgen.config.sections import share_out
+from visualgen.parallel.mesh import Group, resized
 
 
 class Strips:

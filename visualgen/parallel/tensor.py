@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from visualgen.config.shares import share_out
-from visualgen.parallel.group import Group
+from visualgen.config.sections import share_out
+from visualgen.parallel.mesh import Group
 from visualgen.parallel.sequence import Sequence
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from visualgen.checkpoint.reader import Checkpoint
-from visualgen.hints import quote, suggest
+from visualgen.errors import quote, suggest
 
 
 @dataclass(frozen=True)

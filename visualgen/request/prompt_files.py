@@ -11,9 +11,8 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from visualgen.errors import RequestError
+from visualgen.errors import RequestError, quote
 from visualgen.files import PathLike, compact
-from visualgen.hints import quote
 from visualgen.request import extras
 from visualgen.request.params import VisualGenParams
 from visualgen.request.prompts import read_prompt, request_body_in

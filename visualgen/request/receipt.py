@@ -1,66 +1,141 @@
-"""The receipt: versioned JSON that says what really happened. docs/reference/receipts.md describes the format."""
+"""The receipt: what really happened to one request. docs/reference/receipts.md describes the format.
 
-import dataclasses
+`Receipt` is the stored format, field by field, so no change to an internal type can alter it by accident. Within a
+format, a field may be added if it has a default. Users get it as plain JSON, from `to_json`.
+"""
+
 import json
 import time
 import uuid
-from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
+
+from pydantic import BaseModel, Field, PositiveInt
 
 from visualgen import __version__
 from visualgen.checkpoint.reader import Checkpoint
+from visualgen.request.params import Positive
 from visualgen.request.plan import Plan
 
 FORMAT = 1
 RECEIPT_HEADER = "X-Receipt-Id"
-Receipt = dict[str, Any]
+ReceiptJson = dict[str, Any]
 
 
-def blank_receipt() -> Receipt:
-    """Every key of the format. None means "not known", as when the server is not ours."""
-    return {
-        "format": FORMAT,
-        "id": f"receipt_{uuid.uuid4().hex}",
-        "created": int(time.time()),
-        "visualgen": __version__,
-        **dict.fromkeys(("model", "request", "input_image", "prompt", "runtime", "kernels", "guardrail", "flags")),
-        "skipped": None,
-        "warnings": [],
-        "seconds": {},
-    }
+class ModelRecord(BaseModel):
+    name: str
+    revision: str | None = None
+    fingerprint: str
+    distilled: bool
+    family: str = "Cosmos3"
+
+
+class RequestRecord(BaseModel):
+    task: str
+    output_type: str
+    prompt: str
+    negative_prompt: str
+    width: PositiveInt
+    height: PositiveInt
+    num_frames: PositiveInt
+    requested_frames: PositiveInt
+    frame_rate: Positive
+    num_inference_steps: PositiveInt
+    guidance_scale: float
+    guidance_interval: tuple[int | float, int | float]
+    flow_shift: float
+    seed: int
+    max_sequence_length: int
+    use_duration_template: bool
+    use_resolution_template: bool
+    use_system_prompt: bool
+    use_guardrails: bool
+    guidance_scale_2: float | None = None
+    text_rule: Literal[1, 2] = 1  # release 1 wrote none
+
+
+class ImageRecord(BaseModel):
+    sha256: str
+    size: tuple[int, int]
+    crop: tuple[int, int, int, int]
+    conversions: list[str]
+
+
+class PromptRecord(BaseModel):
+    tokens: int
+    understood: list[str] | None = None  # only a model with a small vocabulary can say
+
+
+class RuntimeRecord(BaseModel):
+    device: str
+    dtype: str
+    torch: str
+    compiled: bool
+    ranks: int
+    config: dict[str, Any]
+    emulate: bool
+    config_notes: list[str]
+    bytes_sent: dict[str, int] | None = None
+
+
+class SkippedRecord(BaseModel):
+    attention: float  # the share of pairs of a query and a key
+    steps: dict[str, list[int]]  # by branch, those that left out any block
+    blocks: int
+    of_blocks: int
+
+
+class Receipt(BaseModel):
+    """None means "not known", as when the server is not ours."""
+
+    format: int = FORMAT
+    id: str | None = Field(default_factory=lambda: f"receipt_{uuid.uuid4().hex}")
+    created: int | None = Field(default_factory=lambda: int(time.time()))
+    visualgen: str = __version__
+    model: ModelRecord | None = None
+    request: RequestRecord | None = None
+    input_image: ImageRecord | None = None
+    prompt: PromptRecord | None = None
+    runtime: RuntimeRecord | None = None
+    kernels: dict[str, str] | None = None
+    guardrail: list[dict[str, Any]] | None = None
+    flags: list[str] | None = None
+    skipped: SkippedRecord | None = None
+    warnings: list[str] = []
+    seconds: dict[str, float] = {}
+
+    def to_json(self) -> ReceiptJson:
+        return self.model_dump(mode="json")
 
 
 def start_receipt(plan: Plan, checkpoint: Checkpoint, fingerprint: str) -> Receipt:
-    """All that is known before the model runs."""
-    request = {field.name: getattr(plan, field.name) for field in dataclasses.fields(plan)}
-    for internal in ("prompt_text", "negative_text", "image", "warnings", "guardrail"):
-        del request[internal]
-    image = plan.image
-    return blank_receipt() | {
-        "model": {
-            "name": checkpoint.name,
-            "revision": checkpoint.location.commit or checkpoint.profile.revision,
-            "fingerprint": fingerprint,
-            "distilled": checkpoint.distilled,
-            "family": checkpoint.family.name,
-        },
-        "request": {"task": plan.task, **request, "guidance_interval": list(plan.guidance_interval)},
-        "input_image": image
-        and {"sha256": image.sha256, "size": [*image.size], "crop": [*image.crop], "conversions": [*image.conversions]},
-        "guardrail": list(plan.guardrail),
-        "warnings": list(plan.warnings),
-    }
+    """Write down all that is known before the model runs."""
+    model = ModelRecord(
+        name=checkpoint.name,
+        revision=checkpoint.location.commit or checkpoint.profile.revision,
+        fingerprint=fingerprint,
+        distilled=checkpoint.distilled,
+        family=checkpoint.family.name,
+    )
+    return Receipt(
+        model=model,
+        request=RequestRecord.model_validate(plan, from_attributes=True),
+        input_image=ImageRecord.model_validate(plan.image, from_attributes=True) if plan.image else None,
+        guardrail=list(plan.guardrail),
+        warnings=list(plan.warnings),
+    )
 
 
-def embedded_form(receipt: Receipt) -> str:
-    """Without what changes from run to run, so that the same request still gives the same file."""
+def embedded_form(receipt: ReceiptJson) -> str:
+    """Leave out what changes from run to run, so that the same request still gives the same file."""
     return json.dumps(receipt | {"id": None, "created": None, "seconds": {}})
 
 
-class Stopwatch:
-    """Writes the seconds since the last lap into a receipt."""
+def blank_receipt() -> ReceiptJson:
+    return Receipt().to_json()
 
-    def __init__(self, receipt: Receipt, clock: Callable[[], float] = time.perf_counter) -> None:
+
+class Stopwatch:
+    def __init__(self, receipt: ReceiptJson, clock: Any = time.perf_counter) -> None:
         self.seconds, self.clock, self.last = receipt["seconds"], clock, clock()
 
     def lap(self, stage: str) -> None:

@@ -8,13 +8,12 @@ from typing import Any, Literal, NamedTuple
 
 from pydantic import BaseModel, PositiveInt, ValidationError
 
-from visualgen.errors import RequestError
+from visualgen.errors import RequestError, quote
 from visualgen.files import decode, parse_json, read_bytes
-from visualgen.hints import quote
 from visualgen.media.images import MAX_IMAGE_BYTES, NOTE_KEY, is_video, open_image, portable_image
 from visualgen.request.params import Positive
-from visualgen.request.receipt import FORMAT, Receipt
-from visualgen.request.templates import TEXT_RULE, Templates, object_or_none
+from visualgen.request.prompts import TEXT_RULE, Templates, object_or_none
+from visualgen.request.receipt import FORMAT, ReceiptJson
 
 MAX_FILE_BYTES = 1 << 30
 FIELDS = ("negative_prompt", "width", "height", "seed", "num_inference_steps", "guidance_scale", "max_sequence_length")
@@ -119,7 +118,7 @@ class Original(BaseModel):
             return self.request
         return self.request | then._asdict() | {"use_duration_template": False, "use_resolution_template": False}
 
-    def read_other_text(self, receipt: Receipt) -> bool:
+    def read_other_text(self, receipt: ReceiptJson) -> bool:
         """Whether a replay's model read another text than the original's, as on a server of an older release."""
         if self.model.family != "Cosmos3" or receipt["model"] is None:
             return False
@@ -156,7 +155,7 @@ class Original(BaseModel):
         if wanted not in [hashlib.sha256(form).hexdigest() for form in (data, portable_image(data))]:
             raise RequestError(f"{needed}, and {path} is another")
 
-    def differences(self, receipt: Receipt) -> Iterator[str]:
+    def differences(self, receipt: ReceiptJson) -> Iterator[str]:
         """What may have changed the pixels."""
         model = receipt["model"] or {}
         runtime = receipt["runtime"] or {}

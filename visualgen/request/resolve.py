@@ -9,14 +9,13 @@ from typing import Any
 from visualgen.checkpoint.profile import Defaults, Shape
 from visualgen.checkpoint.reader import Checkpoint
 from visualgen.config import ParallelConfig
-from visualgen.errors import RequestError
-from visualgen.hints import quote
+from visualgen.errors import RequestError, quote
 from visualgen.media.images import InputImage, is_video, load_image
 from visualgen.request import extras as extra_params
 from visualgen.request import prompts
 from visualgen.request.params import VisualGenParams, as_list, read_reference
 from visualgen.request.plan import Plan
-from visualgen.request.templates import TEXT_RULE, Templates
+from visualgen.request.prompts import TEXT_RULE, Templates
 
 MAX_STEPS = 500
 MAX_GUIDANCE = 1000

@@ -11,12 +11,10 @@ from visualgen.checkpoint.fingerprint import adapter_fingerprint, fingerprint
 from visualgen.checkpoint.locate import BUNDLED
 from visualgen.checkpoint.reader import Checkpoint, open_checkpoint
 from visualgen.config.args import ConfigLike, VisualGenArgs, load_config
-from visualgen.config.support import refuse_unsupported
-from visualgen.errors import ConfigError
+from visualgen.errors import ConfigError, quote
+from visualgen.execution.rules import refuse_incompatible, refuse_unsupported
 from visualgen.files import PathLike
 from visualgen.guardrail.policy import Policy
-from visualgen.hints import quote
-from visualgen.request.compatibility import refuse_incompatible
 from visualgen.request.params import VisualGenParams
 from visualgen.request.plan import Plan
 from visualgen.request.resolve import resolve

@@ -8,9 +8,8 @@ from fastapi.concurrency import run_in_threadpool
 from python_multipart.multipart import Field, File, FormParser, parse_options_header
 from starlette.requests import ClientDisconnect
 
-from visualgen.errors import RequestError
+from visualgen.errors import RequestError, quote
 from visualgen.files import decode, parse_json
-from visualgen.hints import quote
 from visualgen.request.params import MediaRef
 from visualgen.server.wire import JSON, MULTIPART
 

@@ -4,9 +4,8 @@ import contextlib
 import re
 from typing import Any
 
-from visualgen.errors import RequestError
+from visualgen.errors import RequestError, quote
 from visualgen.files import parse_json
-from visualgen.hints import quote
 
 FIELDS = {"output_format": "format"}
 INTO_EXTRAS = {"flow_shift": "flow_shift", "generate_sound": "enable_audio"}

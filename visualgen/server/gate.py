@@ -10,8 +10,7 @@ from fastapi import Request
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from visualgen.errors import RequestError
-from visualgen.hints import quote
+from visualgen.errors import RequestError, quote
 from visualgen.server.replies import error_reply
 
 

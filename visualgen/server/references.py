@@ -4,8 +4,7 @@ import os
 from pathlib import Path
 from urllib.parse import unquote
 
-from visualgen.errors import RequestError
-from visualgen.hints import quote
+from visualgen.errors import RequestError, quote
 from visualgen.request.params import MediaRef
 from visualgen.server.settings import Settings
 

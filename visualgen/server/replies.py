@@ -12,10 +12,9 @@ from fastapi.responses import StreamingResponse
 from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 
-from visualgen.errors import GuardrailError, OutOfMemoryError, RequestError, ServerError
-from visualgen.hints import printable
+from visualgen.errors import GuardrailError, OutOfMemoryError, RequestError, ServerError, printable
 from visualgen.media.formats import MEDIA_TYPES, format_of
-from visualgen.request.receipt import RECEIPT_HEADER, Receipt
+from visualgen.request.receipt import RECEIPT_HEADER, ReceiptJson
 from visualgen.server.results import Kept
 from visualgen.server.schemas import Error, Problem
 from visualgen.server.wire import JSON
@@ -45,7 +44,7 @@ def json_reply(body: Any, status: int = 200, headers: Mapping[str, str] | None =
     return Response(json.dumps(body.model_dump() if isinstance(body, BaseModel) else body), status, headers, JSON)
 
 
-def result_headers(receipts: Sequence[Receipt], total: float | None = None) -> dict[str, str]:
+def result_headers(receipts: Sequence[ReceiptJson], total: float | None = None) -> dict[str, str]:
     """Without a `total`, it is the worker's time."""
 
     def spent(*stages: str) -> float:

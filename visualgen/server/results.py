@@ -9,10 +9,9 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from visualgen.errors import RequestError
+from visualgen.errors import RequestError, quote
 from visualgen.files import remove_partial_files, write_atomically
-from visualgen.hints import quote
-from visualgen.request.receipt import Receipt
+from visualgen.request.receipt import ReceiptJson
 from visualgen.server.database import Database, StorageError
 from visualgen.server.worker import Made
 
@@ -34,7 +33,7 @@ def not_found(kind: str, id: str) -> RequestError:
 @dataclass(frozen=True)
 class Kept:
     path: Path
-    receipt: Receipt
+    receipt: ReceiptJson
 
 
 class Results:
@@ -82,7 +81,7 @@ class Results:
     def receipt(self, id: str) -> str:
         if row := self._database.first("SELECT receipt FROM results WHERE receipt_id = ?", id):
             return row["receipt"]
-        raise not_found("Receipt", id)
+        raise not_found("ReceiptJson", id)
 
     def remove(self, owner: str) -> bool:
         """A job, or a synchronous request's results."""

@@ -6,8 +6,7 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from visualgen.client.transport import check_key
-from visualgen.errors import ServerError
-from visualgen.hints import quote
+from visualgen.errors import ServerError, quote
 
 NO_PATHS = "TRTLLM_DISALLOW_LOCAL_MEDIA_PATH"
 

@@ -8,8 +8,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
-from visualgen.errors import CheckpointError, OutOfMemoryError, ServerError, VisualGenError, WorkerLostError
-from visualgen.hints import printable
+from visualgen.errors import CheckpointError, OutOfMemoryError, ServerError, VisualGenError, WorkerLostError, printable
 from visualgen.request.service import Service
 from visualgen.server.tasks import ShuttingDownError, Task, Tasks
 from visualgen.server.worker import CancelledError, Load, Made, portable

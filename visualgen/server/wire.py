@@ -12,8 +12,7 @@ from pydantic import (
 )
 
 from visualgen.checkpoint.reader import Checkpoint
-from visualgen.errors import RequestError
-from visualgen.hints import quote, suggest
+from visualgen.errors import RequestError, quote, suggest
 from visualgen.request.extras import SPECS
 from visualgen.request.params import MediaRef, Positive, Seed, Strict, VisualGenParams
 from visualgen.server.dialects import translate

@@ -19,7 +19,7 @@ from typing import Any, Protocol
 from visualgen.errors import GenerationError, OutOfMemoryError, RequestError, VisualGenError, WorkerLostError
 from visualgen.logs import log_to_stderr
 from visualgen.request.plan import Plan
-from visualgen.request.receipt import Receipt
+from visualgen.request.receipt import ReceiptJson
 from visualgen.request.service import Service
 
 log = logging.getLogger(__name__)
@@ -36,7 +36,7 @@ class Order:
 class Made:
     data: bytes
     format: str
-    receipt: Receipt
+    receipt: ReceiptJson
 
 
 class Signals(ctypes.Structure):
@@ -50,9 +50,9 @@ class Model(Protocol):
 
     fingerprint: str
 
-    def make_frames(self, plan: Plan, on_step: Callable[[Any], None]) -> tuple[Any, Receipt]: ...
+    def generate(self, plan: Plan, on_step: Callable[[Any], None]) -> Any: ...
 
-    def finish_file(self, plan: Plan, frames: Any, receipt: Receipt, format: str, embed_receipt: bool) -> bytes: ...
+    def encode(self, generation: Any, format: str, embed_receipt: bool) -> tuple[bytes, ReceiptJson]: ...
 
     def check_device(self, failure: Exception) -> None: ...
 
@@ -88,22 +88,22 @@ def portable(error: Exception, kind: type[GenerationError] = GenerationError) ->
     return kind(f"{type(error).__name__}: {error}")
 
 
-def make_frames(order: Order, model: Model, signals: Signals) -> tuple[Any, Receipt]:
+def make_frames(order: Order, model: Model, signals: Signals) -> Any:
     def on_step(step: Any) -> None:
         if signals.cancel:
             raise CancelledError(f"it was cancelled after step {step.number} of {step.total}")
         signals.progress = step.number / (step.total + 1)  # decoding counts as one more
 
     try:
-        return model.make_frames(order.plan, on_step)
+        return model.generate(order.plan, on_step)
     except Exception as error:
         model.check_device(error)
         raise
 
 
-def send_file(order: Order, frames: Any, receipt: Receipt, model: Model, files: Connection) -> None:
+def send_file(order: Order, generation: Any, model: Model, files: Connection) -> None:
     try:
-        data = model.finish_file(order.plan, frames, receipt, order.format, order.embed_receipt)
+        data, receipt = model.encode(generation, order.format, order.embed_receipt)
         files.send(Made(data, order.format, receipt))
     except Exception as error:
         files.send(portable(error))
@@ -124,7 +124,7 @@ def work(orders: Connection, files: Connection, signals: Signals, load: Load, se
     while True:
         try:
             order = orders.recv()
-            encoder.submit(send_file, order, *make_frames(order, model, signals), model, files)
+            encoder.submit(send_file, order, make_frames(order, model, signals), model, files)
             orders.send(None)
         except (EOFError, ConnectionError):
             return

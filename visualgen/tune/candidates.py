@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from visualgen.attention.select import Kernel, arithmetic_of, emulated, select_kernel
 from visualgen.config import AttentionConfig
 from visualgen.config.attention import HOPPER_RECIPE, RECIPES
+from visualgen.kernels import arithmetic
 from visualgen.kernels.arithmetic import Arithmetic
-from visualgen.kernels.gpu import targets
+from visualgen.kernels.measure import sm_of
 
 
 @dataclass(frozen=True)
@@ -44,13 +45,13 @@ def every_recipe() -> Iterator[tuple[AttentionConfig, Arithmetic]]:
 
 def find_candidates(device: str, absent_sm: int | None, head_size: int, all_recipes: bool) -> Iterator[Candidate]:
     """For `device`, or with `absent_sm`, for a GPU that can only be emulated here."""
-    sm = absent_sm or (targets.sm_of(device) if device == "cuda" else None)
+    sm = absent_sm or (sm_of(device) if device == "cuda" else None)
     if device == "cuda" and not absent_sm:  # on some GPUs, cuDNN's dense kernel is the one to beat
         config = AttentionConfig(backend="CUDNN")
         yield Candidate(config, select_kernel(config, device, head_size), True)
     for config, how in every_recipe():
         if sm:
-            native = targets.native(how, sm) if head_size <= targets.MAX_HEAD_SIZE else None
+            native = arithmetic.native(how, sm) if head_size <= arithmetic.MAX_HEAD_SIZE else None
         else:  # the CPU kernel has its own scales, so one INT8 recipe stands for all
             native = how if how.q_block == HOPPER_RECIPE.q_block_size else None
         if native:

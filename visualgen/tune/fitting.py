@@ -16,8 +16,7 @@ from visualgen.engine.runner import Runner
 from visualgen.errors import ConfigError
 from visualgen.kernels.measure import speed_up
 from visualgen.media.compare import psnr
-from visualgen.optimize.cache import Cache
-from visualgen.optimize.teacache import TeaCache, relative_change
+from visualgen.optimize.caches import Cache, TeaCache, relative_change
 from visualgen.request.cache_notes import forced_steps
 from visualgen.request.plan import Plan
 from visualgen.tune.report import IDENTICAL_DB, LEAST_GAIN

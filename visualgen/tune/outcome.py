@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any, NamedTuple
 
-from visualgen.config.gpus import Gpu
 from visualgen.engine.runner import Runner
+from visualgen.execution.devices import Gpu
 from visualgen.kernels.measure import device_name
 from visualgen.request.plan import Plan
 from visualgen.request.service import Service

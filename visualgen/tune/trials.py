@@ -6,12 +6,11 @@ from torch import Tensor
 
 from visualgen.attention.select import Attention
 from visualgen.attention.self_test import self_test
-from visualgen.config.gpus import Gpu
 from visualgen.engine.runner import Runner
 from visualgen.errors import ConfigError, GenerationError
+from visualgen.execution.devices import Gpu
 from visualgen.kernels.dense import dense_attention
-from visualgen.kernels.gpu.targets import sm_of
-from visualgen.kernels.measure import device_name, speed_up
+from visualgen.kernels.measure import device_name, sm_of, speed_up
 from visualgen.media.compare import psnr
 from visualgen.models.step import OnStep
 from visualgen.request.plan import Plan

@@ -6,10 +6,9 @@ from collections.abc import Callable
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal
 
-from visualgen.errors import RequestError
+from visualgen.errors import RequestError, quote
 from visualgen.files import PathLike, compact
 from visualgen.guardrail.policy import make_policy
-from visualgen.hints import quote
 from visualgen.request.prompt_files import read_text_only
 from visualgen.request.prompts import as_object, looks_like_json, request_body_in
 from visualgen.request.resolve import refuse, text_problems

@@ -7,9 +7,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
-from visualgen.errors import RequestError
+from visualgen.errors import RequestError, quote
 from visualgen.guardrail import Guardrail
-from visualgen.hints import quote
 from visualgen.upsample.repeats import Repeats
 from visualgen.upsample.request import Request
 

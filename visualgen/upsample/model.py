@@ -10,9 +10,8 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from visualgen.checkpoint.locate import download, is_hub_id
-from visualgen.errors import CheckpointError
+from visualgen.errors import CheckpointError, quote
 from visualgen.files import PathLike
-from visualgen.hints import quote
 from visualgen.models.device import choose_device
 from visualgen.request.service import asked_device
 from visualgen.upsample.cache import ATTENTION

@@ -4,8 +4,7 @@ from typing import Any
 
 from visualgen.checkpoint.family import Family, Files, Heads, Traits
 from visualgen.checkpoint.profile import Defaults, Profile, Shape
-from visualgen.errors import CheckpointError
-from visualgen.hints import quote
+from visualgen.errors import CheckpointError, quote
 
 BASE_SCHEDULER, DISTILLED_SCHEDULER = "UniPCMultistepScheduler", "FlowMatchEulerDiscreteScheduler"
 # What diffusers assumes where config.json is silent: Cosmos3-Nano's sizes.

@@ -8,13 +8,11 @@ import torch.nn.functional as F
 import triton
 from torch import Tensor
 
-from visualgen.kernels.arithmetic import LEAST_AMAX, LEAST_TENSOR_AMAX, Arithmetic
-from visualgen.kernels.blocks import Blocks, starts_of
+from visualgen.kernels.arithmetic import LEAST_AMAX, LEAST_TENSOR_AMAX, MAX_HEAD_SIZE, Arithmetic
 from visualgen.kernels.formats import E4M3_MAX, MX_BLOCK, NV_BLOCK
 from visualgen.kernels.gpu.flash import attend_tile
 from visualgen.kernels.gpu.quantize import quantize_key_values
-from visualgen.kernels.gpu.targets import MAX_HEAD_SIZE
-from visualgen.kernels.inputs import as_bias, check_inputs, empty_results, refuse_gradients
+from visualgen.kernels.inputs import Blocks, as_bias, check_inputs, empty_results, refuse_gradients, starts_of
 from visualgen.kernels.reference import balance_for
 
 FP8 = torch.float8_e4m3fn
@@ -131,7 +129,7 @@ def triton_attention(
     blocks: Blocks | None = None,
     tiling: Tiling | None = None,
 ) -> Any:
-    """`reference.emulated_attention` on tensor cores. `targets.native` says which `how` a GPU can run.
+    """`reference.emulated_attention` on tensor cores. `arithmetic.native` says which `how` a GPU can run.
 
     `tiling` is for timing another shape of the dense kernel. Its `keys` then stand in for `how.key_tile`.
     """

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from visualgen.attention.route import Attend
-from visualgen.checkpoint.memory import MLP_TOKENS
+from visualgen.execution.memory import MLP_TOKENS
 from visualgen.kernels.dense import dense_attention
 from visualgen.parallel.tensor import WHOLE, Whole
 

@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from visualgen.attention.context import Context
 from visualgen.attention.route import routed, routed_in_graph, routed_to
+from visualgen.attention.sparse import Context
 from visualgen.models.cosmos3.transformer import Conditioning, Cosmos3Transformer
 from visualgen.models.denoising import Denoising
 from visualgen.models.pipeline import Pipeline
-from visualgen.optimize.cache import State
+from visualgen.optimize.caches import State
 from visualgen.parallel.sequence import Sequence
 from visualgen.parallel.tensor import WHOLE, Replicated, SendingEarly, TokenSharded, Whole
 from visualgen.request.plan import Plan

@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from visualgen.checkpoint.memory import KEPT_PROMPTS, KEPT_TOKENS
+from visualgen.execution.memory import KEPT_PROMPTS, KEPT_TOKENS
 from visualgen.media.compare import psnr
 from visualgen.models.cosmos3 import text
 from visualgen.models.cosmos3.blocks import KeyValue
@@ -20,7 +20,7 @@ from visualgen.parallel.strips import Strips
 from visualgen.parallel.tensor import Replicated
 from visualgen.request.plan import Plan
 from visualgen.request.prompts import cut_warning, vocabulary_warnings
-from visualgen.request.receipt import Receipt, Stopwatch
+from visualgen.request.receipt import ReceiptJson, Stopwatch
 
 
 class Cosmos3Pipeline(Pipeline):
@@ -37,7 +37,7 @@ class Cosmos3Pipeline(Pipeline):
         grid = self.checkpoint.latent_grid(plan.num_frames, plan.height, plan.width)
         return 1, self.transformer.config.latent_channel, *grid
 
-    def tokenize(self, plan: Plan, receipt: Receipt) -> dict[str, list[int]]:
+    def tokenize(self, plan: Plan, receipt: ReceiptJson) -> dict[str, list[int]]:
         """The prompt's ids, and with guidance the negative prompt's."""
         tokens = {"prompt": text.tokenize(self.tokenizer, plan.prompt_text, plan)}
         if plan.guidance_scale != 1:
@@ -71,7 +71,7 @@ class Cosmos3Pipeline(Pipeline):
         self.prompts[tuple(ids)] = key_values
         return key_values
 
-    def predictor(self, denoiser: Denoiser, plan: Plan, receipt: Receipt) -> Predict:
+    def predictor(self, denoiser: Denoiser, plan: Plan, receipt: ReceiptJson) -> Predict:
         cfg, branches = self.setup.mesh.cfg, dict[str, Predict]()
         if cfg.size > 1 and plan.guidance_scale == 1:
             receipt["warnings"].append("half of the ranks were idle, as cfg_size is 2 and guidance_scale is 1.0")
@@ -82,7 +82,7 @@ class Cosmos3Pipeline(Pipeline):
             branches[branch] = partial(denoiser.predict, branch, conditioning)
         return guided(branches, plan, cfg)
 
-    def encode_anchor(self, plan: Plan, receipt: Receipt) -> Tensor:
+    def encode_anchor(self, plan: Plan, receipt: ReceiptJson) -> Tensor:
         if plan.image is None:
             batch, channels, _, height, width = self.latent_shape(plan)
             return torch.empty(batch, channels, 0, height, width, device=self.device)
@@ -97,7 +97,7 @@ class Cosmos3Pipeline(Pipeline):
             )
         return anchor
 
-    def decode(self, latents: Tensor, receipt: Receipt) -> Tensor:
+    def decode(self, latents: Tensor, receipt: ReceiptJson) -> Tensor:
         """The finished frames, on the ranks that decode. The others get an empty tensor."""
         mesh = self.setup.mesh
         if mesh.vae is None:
@@ -113,7 +113,7 @@ class Cosmos3Pipeline(Pipeline):
         return self.autoencoder.decode(latents)
 
     @torch.no_grad()
-    def generate(self, plan: Plan, receipt: Receipt, on_step: OnStep | None = None) -> Tensor:
+    def generate(self, plan: Plan, receipt: ReceiptJson, on_step: OnStep | None = None) -> Tensor:
         watch, denoiser = Stopwatch(receipt, self.clock), Denoiser(self, self.transformer, plan)
         predict = self.predictor(denoiser, plan, receipt)
         self.setup.mesh.sent.clear()  # a kept prompt sends nothing, and a receipt must not depend on that

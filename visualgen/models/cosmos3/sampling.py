@@ -11,7 +11,7 @@ from torch import Tensor
 from visualgen.checkpoint.reader import Checkpoint
 from visualgen.models.pipeline import accepted_by
 from visualgen.models.step import refuse_nan
-from visualgen.parallel.group import Group
+from visualgen.parallel.mesh import Group
 from visualgen.request.plan import Plan
 
 Predict = Callable[[Tensor, float], Tensor]  # (latents, timestep) to velocity

@@ -7,7 +7,7 @@ import torch
 from diffusers import Cosmos3OmniTransformer
 from diffusers.models.transformers.transformer_cosmos3 import Cosmos3VLTextRotaryEmbedding
 
-from visualgen.config.shares import mlp_shares, share_out
+from visualgen.config.sections import mlp_shares, share_out
 from visualgen.models.cosmos3.transformer import Cosmos3Transformer
 from visualgen.models.pipeline import Pipeline, accepted_by
 from visualgen.models.shards import read_headers

@@ -27,7 +27,7 @@ from visualgen.models.vae import Autoencoder, to_bytes
 from visualgen.models.weights import Loader
 from visualgen.request.plan import Plan
 from visualgen.request.prompts import cut_warning
-from visualgen.request.receipt import Receipt, Stopwatch
+from visualgen.request.receipt import ReceiptJson, Stopwatch
 
 GATES = ("to_gate_compress", "to_gate_fine")
 
@@ -139,7 +139,7 @@ class StockPipeline(Pipeline):
     def call_denoiser(self, name: str, model: nn.Module, forward: Any, **arguments: Any) -> tuple[Tensor]:
         return self.request.call(name, model, forward, arguments)
 
-    def count_tokens(self, stock: Any, plan: Plan, receipt: Receipt) -> None:
+    def count_tokens(self, stock: Any, plan: Plan, receipt: ReceiptJson) -> None:
         tokenizer = getattr(stock, self.checkpoint.family.tokenizer)
         texts = {"prompt": plan.prompt_text, "negative_prompt": plan.negative_text}
         counts = {name: len(tokenizer(text, verbose=False).input_ids) for name, text in texts.items()}
@@ -167,7 +167,7 @@ class StockPipeline(Pipeline):
         }
 
     @torch.no_grad()
-    def generate(self, plan: Plan, receipt: Receipt, on_step: OnStep | None = None) -> Tensor:
+    def generate(self, plan: Plan, receipt: ReceiptJson, on_step: OnStep | None = None) -> Tensor:
         stock = self.by_task[plan.task]
         shift = {"flow_shift": plan.flow_shift} if self.checkpoint.takes_flow_shift else {}
         stock.scheduler = type(stock.scheduler).from_config(self.checkpoint.files.scheduler, **shift)

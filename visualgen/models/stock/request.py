@@ -7,15 +7,15 @@ from typing import Any, NoReturn
 
 from torch import Tensor, nn
 
-from visualgen.attention.context import Context
 from visualgen.attention.route import routed_to
+from visualgen.attention.sparse import Context
 from visualgen.config import TeaCacheConfig
 from visualgen.errors import GenerationError, RequestError
 from visualgen.models.denoising import Denoising
 from visualgen.models.pipeline import Pipeline
 from visualgen.models.step import OnStep, Step, refuse_nan
 from visualgen.models.stock.wrappers import Stack
-from visualgen.optimize.cache import State
+from visualgen.optimize.caches import State
 from visualgen.request.plan import Plan
 from visualgen.request.receipt import Stopwatch
 

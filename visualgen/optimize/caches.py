@@ -1,4 +1,4 @@
-"""TeaCache (arXiv 2411.19108): while the time embedding changes little, so does the output, and a call is skipped."""
+"""What the step caches have in common. Each object serves one request, one denoiser and one guidance branch."""
 
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -6,7 +6,26 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from torch import Tensor
 
-from visualgen.optimize.cache import Cache
+State = tuple[Tensor, Tensor | None]  # the media tokens, and the text's where the blocks change them
+Layer = Callable[[Tensor, Tensor | None], State]
+
+
+def run_layers(layers: Sequence[Layer], state: State) -> State:
+    for layer in layers:
+        state = layer(*state)
+    return state
+
+
+class Cache:
+    """It reuses nothing. TeaCache overrides `call`, and Cache-DiT `through`."""
+
+    def call(self, step: int, embed: Callable[[], Tensor], compute: Callable[[], Tensor]) -> Tensor:
+        """The denoiser's output. `embed` gives the step's time embedding."""
+        return compute()
+
+    def through(self, name: str, layers: Sequence[Layer], state: State) -> State:
+        """One of the denoiser's lists of blocks."""
+        return run_layers(layers, state)
 
 
 def relative_change(now: Tensor, before: Tensor) -> float:

@@ -3,7 +3,7 @@
 import re
 from typing import NamedTuple
 
-from visualgen.hints import quote, suggest
+from visualgen.errors import quote, suggest
 
 RESERVE = 2e9  # bytes that no tensor gets: CUDA's context, the libraries' workspaces and the allocator's slack
 LEAST_SM = 80

@@ -9,8 +9,8 @@ from visualgen.checkpoint.families.cosmos3 import DEFAULTS
 from visualgen.checkpoint.profile import Shape
 from visualgen.checkpoint.reader import Checkpoint
 from visualgen.config import CacheDiTConfig, VisualGenArgs
-from visualgen.config.offload import find_stages
 from visualgen.config.quantization import BYTES_PER_WEIGHT, Scheme, choose_scheme
+from visualgen.execution.rules import find_stages
 
 # Limits that the engine keeps to, and that the estimate counts on.
 KEPT_PROMPTS = 4  # whose keys and values stay on the device

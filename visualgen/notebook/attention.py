@@ -1,4 +1,4 @@
-"""Which blocks a sparse method keeps, drawn over the frames."""
+"""What a model really hands to attention."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -7,9 +7,51 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 from PIL import Image
 
-from visualgen.media.sheet import sheet
-from visualgen.notebook.activations import pipeline_of
+from visualgen.errors import ConfigError
+from visualgen.media.compare import sheet
 from visualgen.request.params import VisualGenParams
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from visualgen.engine import VisualGen
+    from visualgen.models.pipeline import Pipeline
+
+
+class AttentionCall(NamedTuple):
+    """Each is (batch, heads, tokens, channels)."""
+
+    q: "Tensor"
+    k: "Tensor"
+    v: "Tensor"
+
+
+def pipeline_of(engine: "VisualGen") -> "Pipeline":
+    from visualgen.engine.runner import Runner
+
+    if not isinstance(runner := engine._running(), Runner):
+        raise ConfigError("a model on several ranks is in other processes, and cannot be watched from this one")
+    return runner.pipeline
+
+
+def record_attention(engine: "VisualGen", prompt: str, params: VisualGenParams) -> list[AttentionCall]:
+    """(q, k, v) of each layer in each step, as float32 on the CPU. Only the first KV head and its queries are kept."""
+    pipeline = pipeline_of(engine)
+    attention = pipeline.attention
+    calls = []
+
+    def record(q: "Tensor", k: "Tensor", v: "Tensor", **options: Any) -> "Tensor":
+        first_head = (x[:, : x.shape[1] // k.shape[1]] for x in (q, k, v))
+        calls.append(AttentionCall(*(x.float().cpu() for x in first_head)))
+        return attention(q, k, v, **options)
+
+    pipeline.attention = record
+    try:
+        engine.generate(prompt, params)
+    finally:
+        pipeline.attention = attention
+    return calls
+
 
 if TYPE_CHECKING:
     from visualgen.engine import VisualGen
@@ -25,7 +67,7 @@ class Recording(NamedTuple):
 
 def use_small_blocks(engine: "VisualGen") -> None:
     """Switch to blocks of 32 tokens. A pocket clip has 480, which the real 64 or 128 would cut into very few."""
-    from visualgen.attention.sparse.layout import Sizes
+    from visualgen.attention.sparse import Sizes
 
     pipeline = pipeline_of(engine)
     sizes = Sizes(cube=(2, 4, 4), block=32, tile=(32, 32))
@@ -39,7 +81,7 @@ def block_of_each_token(sizes: Any, order: np.ndarray, grid: tuple[int, ...]) ->
 
 def record_kept(engine: "VisualGen", prompt: str, params: VisualGenParams, query: Query) -> Recording:
     """Generate, and note in each call of sparse attention which tokens the one at `query` attended to."""
-    from visualgen.attention.sparse.vsa import find_cubes
+    from visualgen.attention.sparse import find_cubes
 
     pipeline = pipeline_of(engine)
     calls = []
