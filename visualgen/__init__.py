@@ -1,10 +1,13 @@
 """Fast image and video generation: an engine, a server and its client. Importing this loads no torch."""
 
+import ast
 import importlib
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 __version__ = "0.1.0"
 
+# The public names. Type checkers and editors follow these imports. At run time, __getattr__ makes each on first use.
 if TYPE_CHECKING:
     from visualgen.checkpoint.locate import checkpoint_path as checkpoint_path
     from visualgen.client import Client as Client
@@ -23,24 +26,19 @@ if TYPE_CHECKING:
     from visualgen.request.params import VisualGenParams as VisualGenParams
     from visualgen.upsample.api import Upsampler as Upsampler
 
-_HOMES = {
-    "checkpoint_path": "checkpoint.locate",
-    "Client": "client",
-    "VisualGenArgs": "config",
-    "VisualGen": "engine",
-    "CheckpointError": "errors",
-    "ConfigError": "errors",
-    "GenerationError": "errors",
-    "GuardrailError": "errors",
-    "RequestError": "errors",
-    "ServerError": "errors",
-    "VisualGenError": "errors",
-    "Guardrail": "guardrail",
-    "serve": "launch",
-    "MediaRef": "request.params",
-    "VisualGenParams": "request.params",
-    "Upsampler": "upsample.api",
-}
+
+def _find_exports(file: str) -> dict[str, str]:
+    """Map each name that a source file exports, as `from module import name as name`, to that module."""
+    homes = {}
+    for node in ast.walk(ast.parse(Path(file).read_bytes())):
+        if isinstance(node, ast.ImportFrom) and node.module:
+            for alias in node.names:
+                if alias.asname == alias.name:
+                    homes[alias.name] = node.module
+    return homes
+
+
+_HOMES = _find_exports(__file__)
 __all__ = list(_HOMES)
 
 
@@ -49,7 +47,7 @@ def __getattr__(name: str) -> Any:
         return importlib.import_module(f"visualgen.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'visualgen' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"visualgen.{_HOMES[name]}"), name)
+    return getattr(importlib.import_module(_HOMES[name]), name)
 
 
 def __dir__() -> list[str]:

@@ -4,54 +4,57 @@ Each is imported when it is first asked for, so a notebook loads only the librar
 """
 
 import importlib
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from visualgen import _find_exports
 from visualgen.cookbook import NOTEBOOK_MODULES, missing_extra
 
-_HOMES = {
-    "Playground": "notebook.playground",
-    "Target": "notebook.target",
-    "choose_model": "notebook.choice",
-    "compare_leaves": "notebook.leaves",
-    "dim_skipped": "notebook.attention",
-    "draw_accepted": "notebook.drafts",
-    "draw_computed_steps": "notebook.caches",
-    "draw_formats": "notebook.charts",
-    "draw_gains": "notebook.caches",
-    "draw_heat_maps": "notebook.charts",
-    "draw_layer_errors": "notebook.charts",
-    "draw_leaves": "notebook.leaves",
-    "draw_megabytes": "notebook.layouts",
-    "draw_memory": "notebook.charts",
-    "draw_plan": "notebook.layouts",
-    "draw_rewording": "notebook.rewording",
-    "draw_shares": "notebook.layouts",
-    "draw_speed_ups": "notebook.charts",
-    "draw_tree": "notebook.drafts",
-    "estimate": "notebook.planning",
-    "filmstrip": "notebook.pictures",
-    "find_repository": "notebook.target",
-    "pick_tree": "notebook.drafts",
-    "plan": "notebook.planning",
-    "plt": "notebook.plots",
-    "prompt_checker": "notebook.highlight",
-    "psnr": "media.compare",
-    "record_attention": "notebook.attention",
-    "record_drafts": "notebook.drafts",
-    "record_kept": "notebook.attention",
-    "run_command": "notebook.commands",
-    "run_on_ranks": "notebook.ranks",
-    "sample": "notebook.samples",
-    "save_gif": "notebook.pictures",
-    "sheet": "media.compare",
-    "show_differences": "notebook.differences",
-    "show_kept": "notebook.attention",
-    "start_server": "notebook.servers",
-    "tokens_per_step": "notebook.drafts",
-    "use_small_blocks": "notebook.attention",
-    "warn_once_per_cell": "notebook.notices",
-    "work_in_steps": "notebook.caches",
-}
+# Type checkers and editors follow these imports. At run time, __getattr__ makes each on first use.
+if TYPE_CHECKING:
+    from visualgen.media.compare import psnr as psnr
+    from visualgen.media.compare import sheet as sheet
+    from visualgen.notebook.attention import dim_skipped as dim_skipped
+    from visualgen.notebook.attention import record_attention as record_attention
+    from visualgen.notebook.attention import record_kept as record_kept
+    from visualgen.notebook.attention import show_kept as show_kept
+    from visualgen.notebook.attention import use_small_blocks as use_small_blocks
+    from visualgen.notebook.caches import draw_computed_steps as draw_computed_steps
+    from visualgen.notebook.caches import draw_gains as draw_gains
+    from visualgen.notebook.caches import work_in_steps as work_in_steps
+    from visualgen.notebook.charts import draw_formats as draw_formats
+    from visualgen.notebook.charts import draw_heat_maps as draw_heat_maps
+    from visualgen.notebook.charts import draw_layer_errors as draw_layer_errors
+    from visualgen.notebook.charts import draw_memory as draw_memory
+    from visualgen.notebook.charts import draw_speed_ups as draw_speed_ups
+    from visualgen.notebook.choice import choose_model as choose_model
+    from visualgen.notebook.commands import run_command as run_command
+    from visualgen.notebook.differences import show_differences as show_differences
+    from visualgen.notebook.drafts import draw_accepted as draw_accepted
+    from visualgen.notebook.drafts import draw_tree as draw_tree
+    from visualgen.notebook.drafts import pick_tree as pick_tree
+    from visualgen.notebook.drafts import record_drafts as record_drafts
+    from visualgen.notebook.drafts import tokens_per_step as tokens_per_step
+    from visualgen.notebook.highlight import prompt_checker as prompt_checker
+    from visualgen.notebook.layouts import draw_megabytes as draw_megabytes
+    from visualgen.notebook.layouts import draw_plan as draw_plan
+    from visualgen.notebook.layouts import draw_shares as draw_shares
+    from visualgen.notebook.leaves import compare_leaves as compare_leaves
+    from visualgen.notebook.leaves import draw_leaves as draw_leaves
+    from visualgen.notebook.notices import warn_once_per_cell as warn_once_per_cell
+    from visualgen.notebook.pictures import filmstrip as filmstrip
+    from visualgen.notebook.pictures import save_gif as save_gif
+    from visualgen.notebook.planning import estimate as estimate
+    from visualgen.notebook.planning import plan as plan
+    from visualgen.notebook.playground import Playground as Playground
+    from visualgen.notebook.plots import plt as plt
+    from visualgen.notebook.ranks import run_on_ranks as run_on_ranks
+    from visualgen.notebook.rewording import draw_rewording as draw_rewording
+    from visualgen.notebook.samples import sample as sample
+    from visualgen.notebook.servers import start_server as start_server
+    from visualgen.notebook.target import Target as Target
+    from visualgen.notebook.target import find_repository as find_repository
+
+_HOMES = _find_exports(__file__)
 __all__ = list(_HOMES)
 
 
@@ -59,7 +62,7 @@ def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'visualgen.notebook' has no attribute {name!r}")
     try:
-        return getattr(importlib.import_module(f"visualgen.{_HOMES[name]}"), name)
+        return getattr(importlib.import_module(_HOMES[name]), name)
     except ModuleNotFoundError as error:
         library = (error.name or "").partition(".")[0]
         if library not in NOTEBOOK_MODULES:
