@@ -11,12 +11,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from tests.upsample.plain import SMALL_MODEL
-from visualgen.upsample.decoder import Decoder, Step
+from visualgen.upsample.batch import DecodeRequest
+from visualgen.upsample.decoder import DecodeStep, SpeculativeDecoder
 from visualgen.upsample.layout import expand
-from visualgen.upsample.leaves import Writer, map_values
+from visualgen.upsample.leaves import LeafWriter, RepetitionChecker, map_values
 from visualgen.upsample.model import LanguageModel
-from visualgen.upsample.repeats import Repeats
-from visualgen.upsample.request import Request
 
 # The check's rules were chosen on other sentences, and the upsampler's own examples are unlike these.
 SENTENCES = [
@@ -29,23 +28,25 @@ SENTENCES = [
 ]
 
 
-class UncheckedWriter(Writer):
-    def fill(self, document: dict[str, Any], repeats: Repeats | None = None) -> dict[str, Any]:
+class UncheckedWriter(LeafWriter):
+    """Keeps each leaf's first answer, whatever it repeats."""
+
+    def fill(self, document: dict[str, Any], checker: RepetitionChecker | None = None) -> dict[str, Any]:
         return super().fill(document)
 
 
 class CachingDecoder:
-    """Both runs start with the same rounds, so these are decoded once. It counts the tokens that the model reads."""
+    """Decodes each round once, as both runs start with the same ones, and counts the tokens that the model reads."""
 
     def __init__(self, model: LanguageModel) -> None:
-        self.decoder = Decoder(model.network, model.drafter(), on_step=self.count)
+        self.decoder = SpeculativeDecoder(model.network, model.make_drafter(), on_step=self.count)
         self.rounds: dict[str, list[list[int]]] = {}
         self.tokens_read = 0
 
-    def count(self, step: Step) -> None:
+    def count(self, step: DecodeStep) -> None:
         self.tokens_read += len(step.batch.tokens)
 
-    def __call__(self, requests: Sequence[Request]) -> list[list[int]]:
+    def __call__(self, requests: Sequence[DecodeRequest]) -> list[list[int]]:
         key = repr([(request.prompt, request.banned) for request in requests])
         if key not in self.rounds:
             self.rounds[key] = self.decoder(requests)
@@ -53,11 +54,13 @@ class CachingDecoder:
 
 
 def measure(prompt: dict[str, Any]) -> Counter[str]:
-    """Count runs of five words with none of the check's exceptions, so the user's words and our leads count too."""
+    """Count runs of five words with none of the check's exceptions, so the user's words and our openings count too."""
     texts: list[Any] = []
     map_values(prompt, lambda value, keys: texts.append(value))
     leaves = [re.findall(r"\w+", text.lower()) for text in texts if isinstance(text, str)]
-    runs = Counter(tuple(words[start : start + 5]) for words in leaves for start in range(len(words) - 4))
+    runs: Counter[tuple[str, ...]] = Counter()
+    for words in leaves:
+        runs.update(tuple(words[start : start + 5]) for start in range(len(words) - 4))
     return Counter(
         runs=runs.total(),
         repeated=runs.total() - len(runs),
@@ -79,7 +82,7 @@ def main() -> None:
     parser.add_argument("--print", action="store_true", help="print each prompt too")
     options = parser.parse_args()
     model = LanguageModel(options.model, "cpu")
-    writers = {"unchecked": UncheckedWriter, "checked": Writer}
+    writers = {"unchecked": UncheckedWriter, "checked": LeafWriter}
     totals = {name: Counter[str]() for name in writers}
     for sentence, layout in SENTENCES[: options.sentences]:
         print(sentence)

@@ -18,47 +18,51 @@ from benchmarks.repetition import UncheckedWriter
 from tests.upsample.plain import SMALL_MODEL, generate
 from visualgen.kernels.measure import device_name
 from visualgen.upsample.api import read_source
-from visualgen.upsample.decoder import Decoder, Step
+from visualgen.upsample.batch import DecodeRequest
+from visualgen.upsample.decoder import DecodeStep, SpeculativeDecoder
 from visualgen.upsample.layout import expand
-from visualgen.upsample.leaves import Writer
+from visualgen.upsample.leaves import LeafWriter
 from visualgen.upsample.model import LanguageModel, find_folder
-from visualgen.upsample.request import Request
 from visualgen.upsample.revise import revise
 
-SENTENCE, CHANGE = "a red car on a road at sunset", "the same, at night"
+SENTENCE = "a red car on a road at sunset"
+CHANGE = "the same, at night"
 
-Rounds = list[Sequence[Request]]
+Rounds = list[Sequence[DecodeRequest]]
 Answers = list[list[int]]
 Method = Callable[[Rounds], tuple[Answers, str]]  # with a note on the work that it took
 
 
-def record(model: LanguageModel, job: str, source: Path, writer: type[Writer]) -> tuple[Rounds, Answers]:
-    """What a real call asks of its decoder, and gets. This also warms the model up."""
+def record(model: LanguageModel, job: str, source: Path, writer: type[LeafWriter]) -> tuple[Rounds, Answers]:
+    """Record what a real call asks of its decoder, and gets. This also warms the model up."""
     rounds: Rounds = []
     answers: Answers = []
 
-    def decode(requests: Sequence[Request]) -> Answers:
+    def decode(requests: Sequence[DecodeRequest]) -> Answers:
         rounds.append(requests)
-        answers.extend(Decoder(model.network, model.drafter())(requests))
+        answers.extend(SpeculativeDecoder(model.network, model.make_drafter())(requests))
         return answers[-len(requests) :]
 
     if job == "revision":
         revise(writer(model, decode), CHANGE, read_source(source))
     else:
-        expand(writer(model, decode, temperature=float(job == "sampled")), SENTENCE, "image")
+        temperature = 1.0 if job == "sampled" else 0.0
+        expand(writer(model, decode, temperature=temperature), SENTENCE, "image")
     return rounds, answers
 
 
-def ours(model: LanguageModel, rounds: Rounds, *, slots: int, drafts: bool) -> tuple[Answers, str]:
-    steps: list[Step] = []
-    decoder = Decoder(model.network, model.drafter() if drafts else None, slots, on_step=steps.append)
+def decode_with_ours(model: LanguageModel, rounds: Rounds, *, max_sequences: int, drafts: bool) -> tuple[Answers, str]:
+    steps: list[DecodeStep] = []
+    decoder = SpeculativeDecoder(
+        model.network, model.make_drafter() if drafts else None, max_sequences, on_step=steps.append
+    )
     answers = [answer for requests in rounds for answer in decoder(requests)]
-    per_step = sum(map(len, answers)) / sum(len(step.batch.slots) for step in steps)
+    per_step = sum(map(len, answers)) / sum(len(step.batch.sequence_ids) for step in steps)
     read = sum(len(step.batch.tokens) for step in steps)
     return answers, f"{per_step:.2f} tokens a step, {read} tokens read in {len(steps)} passes"
 
 
-def theirs(stock: torch.nn.Module, rounds: Rounds, **options: int) -> tuple[Answers, str]:
+def decode_with_stock(stock: torch.nn.Module, rounds: Rounds, **options: int) -> tuple[Answers, str]:
     passes: list[None] = []
     with stock.register_forward_hook(lambda *arguments: passes.append(None)):
         answers = [generate(stock, request, **options) for requests in rounds for request in requests]
@@ -66,7 +70,7 @@ def theirs(stock: torch.nn.Module, rounds: Rounds, **options: int) -> tuple[Answ
 
 
 def repetition(texts: Answers) -> float:
-    """The share of runs of four tokens that already stand earlier in the same text."""
+    """Measure the share of runs of four tokens that already stand earlier in the same text."""
     runs = [list(zip(text, text[1:], text[2:], text[3:], strict=False)) for text in texts]
     return 1 - sum(len(set(own)) for own in runs) / sum(map(len, runs))
 
@@ -74,9 +78,13 @@ def repetition(texts: Answers) -> float:
 def compare(
     methods: dict[str, Method], rounds: Rounds, wanted: Answers, turns: int, clock: Callable[[], float]
 ) -> None:
+    """Time each method, and print its speed against the first. Only the batched ones, which are quick, run again."""
+    schedule = list(methods)
+    for _ in range(turns - 1):
+        schedule += [name for name in methods if "batched" in name]
     seconds: dict[str, list[float]] = {name: [] for name in methods}
     notes = {}
-    for name in [*methods, *[name for name in methods if "batched" in name] * (turns - 1)]:
+    for name in schedule:
         start = clock()
         answers, note = methods[name](rounds)
         seconds[name].append(clock() - start)
@@ -84,9 +92,10 @@ def compare(
         same = sum(answer == right for answer, right in zip(answers, wanted, strict=True))
         notes[name] = f"{note}, {same} of {len(wanted)} answers the same"
     medians = {name: statistics.median(times) for name, times in seconds.items()}
+    baseline = medians[schedule[0]]
     for name, median in medians.items():
         gain = medians[name.removesuffix(", drafts")] / median
-        speed = next(iter(medians.values())) / median
+        speed = baseline / median
         print(f"  {name:18} {median:6.2f} s {speed:6.2f}x, drafts {gain:.2f}x, {notes[name]}", flush=True)
 
 
@@ -103,25 +112,29 @@ def main() -> None:
     model = LanguageModel(options.model, "cpu")
     print(f"{options.model} on {device_name('cpu')}, {torch.get_num_threads()} threads")
     for job in options.jobs:
-        rounds, answers = record(model, job, options.source, UncheckedWriter if options.first_answers else Writer)
-        everything = [[token for answer in answers for token in answer]]
+        rounds, answers = record(model, job, options.source, UncheckedWriter if options.first_answers else LeafWriter)
+        last_round = rounds[-1]
+        all_tokens = [token for answer in answers for token in answer]
         print(
-            f"{job}: {len(answers)} answers, {len(everything[0])} tokens; repetition {repetition(answers):.1%} "
-            f"within a leaf, {repetition(everything):.1%} within the prompt"
+            f"{job}: {len(answers)} answers, {len(all_tokens)} tokens; repetition {repetition(answers):.1%} "
+            f"within a leaf, {repetition([all_tokens]):.1%} within the prompt"
         )
         if job == "revision":  # a model that only copies is easy to draft for, too
-            pairs = zip(rounds[-1], answers[-len(rounds[-1]) :], strict=True)
+            pairs = zip(last_round, answers[-len(last_round) :], strict=True)
             changed = sum(model.decode(request.source) != model.decode(answer).strip() for request, answer in pairs)
-            print(f"  the model changed {changed} of {len(rounds[-1])} leaves")
+            print(f"  the model changed {changed} of {len(last_round)} leaves")
         methods: dict[str, Method] = {}
         if job != "sampled" and not options.only_batched:  # its random numbers would give another text
             stock = AutoModelForCausalLM.from_pretrained(find_folder(options.model), dtype=torch.float32)
-            generate(stock, rounds[-1][0])
-            methods["generate"] = partial(theirs, stock)
-            methods["generate, drafts"] = partial(theirs, stock, prompt_lookup_num_tokens=10)
-        for name, slots in [("alone", 1), ("batched", Decoder.slots)][options.only_batched :]:
-            methods[name] = partial(ours, model, slots=slots, drafts=False)
-            methods[f"{name}, drafts"] = partial(ours, model, slots=slots, drafts=True)
+            generate(stock, last_round[0])  # to warm it up
+            methods["generate"] = partial(decode_with_stock, stock)
+            methods["generate, drafts"] = partial(decode_with_stock, stock, prompt_lookup_num_tokens=10)
+        batch_sizes = {"alone": 1, "batched": SpeculativeDecoder.max_sequences}
+        if options.only_batched:
+            del batch_sizes["alone"]
+        for name, max_sequences in batch_sizes.items():
+            methods[name] = partial(decode_with_ours, model, max_sequences=max_sequences, drafts=False)
+            methods[f"{name}, drafts"] = partial(decode_with_ours, model, max_sequences=max_sequences, drafts=True)
         compare(methods, rounds, answers, options.turns, time.process_time if options.cpu_time else time.perf_counter)
 
 

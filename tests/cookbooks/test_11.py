@@ -10,7 +10,7 @@ from nbclient.exceptions import CellExecutionError
 import visualgen as vg
 from tests.cookbooks.kernel import NOTEBOOKS, code_cells, open_notebook
 from tests.upsample.plain import fetch_small_model
-from visualgen.notebook.leaves import list_leaves
+from visualgen.notebook.upsampling import list_leaves
 
 CAPTION = "comprehensive_t2i_caption"
 EDITS = {"CHANGE": "green instead of blue"}

@@ -29,12 +29,13 @@ def tiny_network(family, **options):
 
 
 def generate(network, request, **options):
-    start, ends = len(request.prompt), []
+    start = len(request.prompt)
+    ends = []
 
     def stop(tokens, scores, **unused):
         # Prompt look-up adds several tokens in a step, and any of them may be the last.
         written = tokens[0, start:].tolist()
-        ends[:] = [end for end in range(1, len(written) + 1) if request.finished(written[:end])]
+        ends[:] = [end for end in range(1, len(written) + 1) if request.is_finished(written[:end])]
         return torch.tensor([bool(ends)])
 
     prompt = torch.tensor([request.prompt])

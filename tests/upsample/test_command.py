@@ -46,7 +46,8 @@ def test_the_command_spares_the_users_files(tmp_path):
 
 
 def test_seeds_give_variants(tiny_folder):
-    upsampler, progress = vg.Upsampler(tiny_folder), []
+    upsampler = vg.Upsampler(tiny_folder)
+    progress = []
     first, again, other = (
         upsampler.write("a car", layout="image", temperature=1, seed=seed, on_progress=lambda *n: progress.append(n))
         for seed in (1, 1, 2)

@@ -8,11 +8,10 @@ from hypothesis import strategies as st
 
 import visualgen as vg
 from tests.helpers import ROOT
-from visualgen.upsample.layout import CAPTIONS, expand
-from visualgen.upsample.leaves import Leaf, Writer, map_values
-from visualgen.upsample.model import EXAMPLES
+from visualgen.upsample.layout import CAPTION_KEYS, SceneSubject, expand, read_subjects
+from visualgen.upsample.leaves import Leaf, LeafWriter, map_values
+from visualgen.upsample.model import DRAFTER_EXAMPLES
 from visualgen.upsample.revise import revise
-from visualgen.upsample.subjects import Subject, read_subjects
 
 PROMPTS = {path.stem: json.loads(path.read_text()) for path in (ROOT / "assets/prompts").glob("*.json")}
 
@@ -21,10 +20,10 @@ def scripted(model, answer, **options):
     """A writer whose model says answer(the prompt's text, the request), within the request's own limits."""
 
     def write(request):
-        tokens = [*model.encode(answer(model.decode(request.prompt), request)), *model.ends][: request.max_tokens]
-        return next((tokens[:n] for n in range(1, len(tokens)) if request.finished(tokens[:n])), tokens)
+        tokens = [*model.encode(answer(model.decode(request.prompt), request)), *model.eos_tokens][: request.max_tokens]
+        return next((tokens[:n] for n in range(1, len(tokens)) if request.is_finished(tokens[:n])), tokens)
 
-    return Writer(model, lambda requests: list(map(write, requests)), **options)
+    return LeafWriter(model, lambda requests: list(map(write, requests)), **options)
 
 
 def outline(document):
@@ -59,10 +58,10 @@ def test_subjects_signs_and_times(tiny):
     assert [sign["text"] for sign in prompt["text_and_signage_elements"]] == ["OPEN"]
     assert [action["time"] for action in prompt["actions"]] == ["0:00-0:30", "0:30-1:00", "1:00-1:30"]
     assert read_subjects(listed, "two cats and a Baker") == [
-        Subject("baker", 1, True, 2, 2),
-        Subject("cats", 2, False, 0, 4),
+        SceneSubject("baker", 1, True, 2, 2),
+        SceneSubject("cats", 2, False, 0, 4),
     ]
-    assert read_subjects("no idea", "a car") == [Subject()]
+    assert read_subjects("no idea", "a car") == [SceneSubject()]
 
 
 @pytest.mark.parametrize(
@@ -84,11 +83,11 @@ def test_an_adjective_stays_with_its_subject(listed, sentence, names):
 def test_it_parses_and_keeps_the_words_whatever_is_written(tiny, sentence, answer):
     sentence = f"a {{0}} {sentence} <end>"
     prompt = expand(scripted(tiny, lambda *_: answer), sentence, "image")
-    assert json.loads(json.dumps(prompt, ensure_ascii=False).encode())[CAPTIONS["image"]].startswith(sentence)
+    assert json.loads(json.dumps(prompt, ensure_ascii=False).encode())[CAPTION_KEYS["image"]].startswith(sentence)
 
 
 @pytest.mark.parametrize(
-    ("text", "stopped", "leaf"),
+    ("text", "reached_eos", "leaf"),
     [
         (" f/2.8 at Dr. Lee's. More", False, "It is f/2.8 at Dr. Lee's."),
         (" **red**\nand more", False, "It is red"),
@@ -99,8 +98,8 @@ def test_it_parses_and_keeps_the_words_whatever_is_written(tiny, sentence, answe
         (" ...", True, ""),
     ],
 )
-def test_where_a_leaf_ends(text, stopped, leaf):
-    assert Leaf("?", 9, "It is").tidy(text, stopped=stopped) == leaf
+def test_where_a_leaf_ends(text, reached_eos, leaf):
+    assert Leaf("?", 9, "It is").tidy(text, reached_eos=reached_eos) == leaf
 
 
 def editor(tiny, edit):
@@ -158,4 +157,4 @@ def test_a_listed_word_from_the_model_is_written_again_or_left_out(tiny, caplog)
 def test_the_drafters_examples_are_our_example_prompts():
     leaves = set()
     map_values(PROMPTS, lambda value, keys: leaves.add(value))
-    assert set(EXAMPLES.read_text().splitlines()) <= leaves
+    assert set(DRAFTER_EXAMPLES.read_text().splitlines()) <= leaves

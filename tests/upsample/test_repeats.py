@@ -4,8 +4,7 @@ import pytest
 
 from tests.upsample.test_prompts import editor, scripted
 from visualgen.upsample.layout import expand
-from visualgen.upsample.leaves import Leaf, map_values, without_last_clauses
-from visualgen.upsample.repeats import Repeats
+from visualgen.upsample.leaves import Leaf, RepetitionChecker, map_values, without_last_clauses
 from visualgen.upsample.revise import revise
 
 SENTENCE = "a red car on a wet country road"
@@ -23,7 +22,7 @@ def write(tiny, answers, caption="", again=None):
         return next(f" {text}." for number, text in enumerate(answers) if f"<{number}>" in prompt)
 
     leaves = [Leaf(f"<{number}>", 99, "This part of it is") for number in range(len(answers))]
-    written = scripted(tiny, answer).fill({"leaves": leaves}, Repeats(SENTENCE, caption))["leaves"]
+    written = scripted(tiny, answer).fill({"leaves": leaves}, RepetitionChecker(SENTENCE, caption))["leaves"]
     return [text.removeprefix("This part of it is ").removesuffix(".") for text in written], asked
 
 

@@ -40,10 +40,10 @@ def upsample(
     check_writable(output)
     upsampler = Upsampler(DEFAULT_MODEL if model is None else model, device=device, blocklist=blocklist)
     bar = progress_bar(MofNCompleteColumn())
-    task = bar.add_task("Writing leaves")
+    task = bar.add_task("Writing leaves")  # the prompt's pieces of prose
     with ExitStack() as stack:
 
-        def show(done: int, total: int) -> None:
+        def show_progress(done: int, total: int) -> None:
             if not bar.live.is_started:  # any sooner, it would hide the bars of the download and the loading
                 stack.enter_context(bar)
             bar.update(task, completed=done, total=total)
@@ -55,7 +55,8 @@ def upsample(
             seconds=seconds,
             temperature=temperature,
             seed=seed,
-            on_progress=show,
+            on_progress=show_progress,
         )
-    write_atomically(output, json.dumps(prompt, indent=2, ensure_ascii=False).encode() + b"\n")
+    prompt_json = json.dumps(prompt, indent=2, ensure_ascii=False)
+    write_atomically(output, f"{prompt_json}\n".encode())
     typer.echo(f"Wrote {output}")

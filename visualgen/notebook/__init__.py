@@ -29,17 +29,10 @@ if TYPE_CHECKING:
     from visualgen.notebook.choice import choose_model as choose_model
     from visualgen.notebook.commands import run_command as run_command
     from visualgen.notebook.differences import show_differences as show_differences
-    from visualgen.notebook.drafts import draw_accepted as draw_accepted
-    from visualgen.notebook.drafts import draw_tree as draw_tree
-    from visualgen.notebook.drafts import pick_tree as pick_tree
-    from visualgen.notebook.drafts import record_drafts as record_drafts
-    from visualgen.notebook.drafts import tokens_per_step as tokens_per_step
     from visualgen.notebook.highlight import prompt_checker as prompt_checker
     from visualgen.notebook.layouts import draw_megabytes as draw_megabytes
     from visualgen.notebook.layouts import draw_plan as draw_plan
     from visualgen.notebook.layouts import draw_shares as draw_shares
-    from visualgen.notebook.leaves import compare_leaves as compare_leaves
-    from visualgen.notebook.leaves import draw_leaves as draw_leaves
     from visualgen.notebook.notices import warn_once_per_cell as warn_once_per_cell
     from visualgen.notebook.pictures import filmstrip as filmstrip
     from visualgen.notebook.pictures import save_gif as save_gif
@@ -53,6 +46,13 @@ if TYPE_CHECKING:
     from visualgen.notebook.servers import start_server as start_server
     from visualgen.notebook.target import Target as Target
     from visualgen.notebook.target import find_repository as find_repository
+    from visualgen.notebook.upsampling import compare_leaves as compare_leaves
+    from visualgen.notebook.upsampling import draw_accepted as draw_accepted
+    from visualgen.notebook.upsampling import draw_leaves as draw_leaves
+    from visualgen.notebook.upsampling import draw_tree as draw_tree
+    from visualgen.notebook.upsampling import pick_tree as pick_tree
+    from visualgen.notebook.upsampling import record_drafts as record_drafts
+    from visualgen.notebook.upsampling import tokens_per_step as tokens_per_step
 
 _HOMES = _find_exports(__file__)
 __all__ = list(_HOMES)

@@ -1,4 +1,4 @@
-"""`vg.Upsampler`."""
+"""`vg.Upsampler`. It checks its arguments before it imports torch or loads the language model."""
 
 import logging
 import math
@@ -12,12 +12,12 @@ from visualgen.guardrail.policy import make_policy
 from visualgen.request.prompt_files import read_text_only
 from visualgen.request.prompts import as_object, looks_like_json, request_body_in
 from visualgen.request.resolve import refuse, text_problems
-from visualgen.upsample.layout import CAPTIONS, SECONDS, expand
-from visualgen.upsample.leaves import Writer
+from visualgen.upsample.layout import CAPTION_KEYS, DEFAULT_SECONDS, expand
+from visualgen.upsample.leaves import LeafWriter
 from visualgen.upsample.revise import revise
 
 if TYPE_CHECKING:
-    from visualgen.upsample.decoder import Step
+    from visualgen.upsample.decoder import DecodeStep
     from visualgen.upsample.model import LanguageModel
 
 log = logging.getLogger(__name__)
@@ -32,9 +32,10 @@ class Upsampler:
     def __init__(
         self, model: PathLike = DEFAULT_MODEL, *, device: str | None = None, blocklist: PathLike | None = None
     ) -> None:
-        self._name, self._device = model, device
+        self._name = model
+        self._device = device
         self._policy = make_policy("on", blocklist, networks=False)
-        self._steps: list[Step] | None = None  # the notebook records them
+        self._steps: list[DecodeStep] | None = None  # notebook.record_drafts sets this to a list, which `write` fills
 
     @cached_property
     def _model(self) -> "LanguageModel":
@@ -53,35 +54,38 @@ class Upsampler:
         seed: int | None = None,
         on_progress: Callable[[int, int], object] | None = None,
     ) -> dict[str, Any]:
-        """A whole prompt about `text`; or, given `source` (a prompt or its file), that prompt changed as `text` says.
+        """Write a whole prompt about `text` or, given `source` (a prompt or its file), change that as `text` says.
 
-        `on_progress` gets the leaves finished in this round, and how many the round has.
+        The model writes the prompt's pieces of prose, its leaves, in a few rounds. `on_progress` gets how many leaves
+        of this round are finished, and how many it has.
         """
         check_text(text)
         check_options(source is not None, layout, seconds, temperature, seed)
-        text, original = text.strip(), None if source is None else read_source(source)
+        text = text.strip()
+        original = None if source is None else read_source(source)
         self._screen(text)
         if original:
             self._screen(compact(original))
 
-        from visualgen.upsample.decoder import Decoder
+        from visualgen.upsample.decoder import SpeculativeDecoder
 
-        def on_step(step: "Step") -> None:
+        def on_step(step: "DecodeStep") -> None:
             if self._steps is not None:
                 self._steps.append(step)
             if on_progress:
                 on_progress(step.finished, step.total)
 
-        decoder = Decoder(self._model.network, self._model.drafter(), on_step=on_step)
-        writer = Writer(self._model, decoder, self._policy.guardrail, temperature, seed or 0)
+        decoder = SpeculativeDecoder(self._model.network, self._model.make_drafter(), on_step=on_step)
+        writer = LeafWriter(self._model, decoder, self._policy.guardrail, temperature, seed or 0)
         if original:
             prompt = revise(writer, text, original)
         else:
-            prompt = expand(writer, text, layout or "video", seconds or SECONDS)
+            prompt = expand(writer, text, layout or "video", seconds or DEFAULT_SECONDS)
         self._screen(compact(prompt))
         return prompt
 
     def _screen(self, prompt: str) -> None:
+        """Raise GuardrailError if the word lists block this text."""
         if self._policy.guardrail:
             self._policy.screen(prompt, None)
 
@@ -101,9 +105,9 @@ def check_text(text: str) -> None:
 def check_options(
     revising: bool, layout: str | None, seconds: int | None, temperature: float, seed: int | None
 ) -> None:
-    if revising and (layout, seconds) != (None, None):
+    if revising and (layout is not None or seconds is not None):
         raise RequestError("a revision keeps the layout and the times of its source: drop layout and seconds")
-    if layout is not None and layout not in CAPTIONS:
+    if layout is not None and layout not in CAPTION_KEYS:
         raise RequestError(f"the layout must be image or video (got {quote(layout)})")
     if seconds is not None and layout == "image":
         raise RequestError("an image has no length: drop seconds")
@@ -118,6 +122,7 @@ def check_options(
 
 
 def read_source(source: PathLike | dict[str, Any]) -> dict[str, Any]:
+    """Read the prompt to revise from a dict or a file, and refuse anything but a JSON prompt."""
     if isinstance(source, str) and looks_like_json(source):
         raise RequestError("the source must be a dict or a file's path, not JSON text")
     if isinstance(source, dict):

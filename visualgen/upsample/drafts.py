@@ -4,117 +4,156 @@ import heapq
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 from weakref import WeakKeyDictionary
 
-from visualgen.upsample.request import Request
+from visualgen.upsample.batch import DecodeRequest, Draft, DraftPath
 
-Path = Sequence[tuple[int, float]]  # tokens, each with its chance of being right if those before it are
+Ngram = tuple[int, ...]
 
-LONGEST = 5  # tokens of context in a look-up
-START = (-1,) * LONGEST  # stands before each answer, so that beginnings match beginnings
+CONTEXT_LENGTH = 5  # the most tokens that a look-up matches
+START: Ngram = (-1,) * CONTEXT_LENGTH  # stands before each text, so that beginnings match beginnings
+PRIOR_WEIGHT = 4  # the first guess at an acceptance rate counts as this many observations
 
 
 class Drafter(Protocol):
-    def propose(self, request: Request, written: Sequence[int], paths: int, depth: int, least: float) -> list[Path]:
-        """Up to `paths` ways to go on, of up to `depth` tokens. One whose chance is below `least` would not pay."""
+    def propose(
+        self, request: DecodeRequest, output: Sequence[int], max_paths: int, max_depth: int, min_probability: float
+    ) -> list[DraftPath]:
+        """Guess how `output` goes on. A draft that is less likely than `min_probability` would not repay its cost."""
 
 
-class Table:
-    """Which tokens have followed each run of up to LONGEST tokens."""
+def advance(context: Ngram, token: int) -> Ngram:
+    return (*context[1:], token)
+
+
+class NgramTable:
+    """Counts which tokens have followed each run of up to CONTEXT_LENGTH tokens."""
 
     def __init__(self, texts: Iterable[Sequence[int]] = ()) -> None:
-        self._after: defaultdict[tuple[int, ...], dict[int, int]] = defaultdict(dict)
+        self._followers: defaultdict[Ngram, dict[int, int]] = defaultdict(dict)
         for text in texts:
             context = START
             for token in text:
                 self.add(context, token)
-                context = (*context[1:], token)
+                context = advance(context, token)
 
-    def add(self, context: tuple[int, ...], token: int) -> None:
-        for start in range(LONGEST):
-            counts = self._after[context[start:]]
+    def add(self, context: Ngram, token: int) -> None:
+        for start in range(CONTEXT_LENGTH):
+            counts = self._followers[context[start:]]
             counts[token] = counts.get(token, 0) + 1
 
-    def match(self, context: tuple[int, ...]) -> tuple[int, dict[int, int]]:
-        """The length of the longest known ending of `context`, and what followed it."""
-        for start in range(LONGEST):
-            if counts := self._after.get(context[start:]):
-                return LONGEST - start, counts
+    def look_up(self, context: Ngram) -> tuple[int, dict[int, int]]:
+        """Find the longest known ending of `context`. Return its length, and how often each token followed it."""
+        for start in range(CONTEXT_LENGTH):
+            counts = self._followers.get(context[start:])
+            if counts:
+                return CONTEXT_LENGTH - start, counts
         return 0, {}
 
 
-@dataclass
-class Reading:
-    """How far the drafter has followed one request."""
+class MatchKind(NamedTuple):
+    """Where a context was found, and how much of it. Each kind has an acceptance rate of its own."""
 
-    source: Table
-    own: Table  # the prompt, and the answer so far
-    context: tuple[int, ...] = START
-    count: int = 0
+    table: str
+    length: int
+
+
+class DraftCandidate(NamedTuple):
+    """A path that may join the tree."""
+
+    priority: float  # minus the probability of the whole path, since heapq pops the smallest
+    path: tuple[Draft, ...]
+    context: Ngram  # at its end
+
+
+@dataclass
+class DraftState:
+    """What the drafter knows of one request."""
+
+    source: NgramTable  # the text under revision
+    own: NgramTable  # the prompt, and the output so far
+    context: Ngram = START
+    tokens_seen: int = 0  # of the output
 
 
 class NgramDrafter:
-    """Looks in the text under revision, in the prompt and its answer, and in the examples and all other answers.
+    """Looks in the text under revision, in the prompt and its output, and in the examples and all other outputs.
 
-    It counts how often each kind of match came true, drafted or not. So its chances suit the model, the task and the
-    temperature at hand, and on text that it cannot foresee it soon stops drafting.
+    It counts how often each kind of match came true, drafted or not. So its probabilities suit the model, the task and
+    the temperature at hand, and on text that it cannot foresee it soon stops drafting.
     """
 
     def __init__(self, examples: Iterable[Sequence[int]] = ()) -> None:
-        self._others = Table(examples)
-        self._readings: WeakKeyDictionary[Request, Reading] = WeakKeyDictionary()
-        self._tries: Counter[tuple[str, int]] = Counter()
-        self._hits: Counter[tuple[str, int]] = Counter()
+        self._shared = NgramTable(examples)
+        self._states: WeakKeyDictionary[DecodeRequest, DraftState] = WeakKeyDictionary()
+        self._tries: Counter[MatchKind] = Counter()
+        self._hits: Counter[MatchKind] = Counter()
 
-    def propose(self, request: Request, written: Sequence[int], paths: int, depth: int, least: float) -> list[Path]:
-        reading = self._catch_up(request, written)
-        tips: list[Path] = []
-        # The likeliest node is added first, until none is left that pays.
-        queue: list[tuple[float, tuple[tuple[int, float], ...], tuple[int, ...]]] = [(-1.0, (), reading.context)]
-        while queue:
-            minus_chance, path, context = heapq.heappop(queue)
-            if path[:-1] in tips:
-                tips[tips.index(path[:-1])] = path
-            elif len(tips) < paths:
-                tips.append(path)
+    def propose(
+        self, request: DecodeRequest, output: Sequence[int], max_paths: int, max_depth: int, min_probability: float
+    ) -> list[DraftPath]:
+        """Grow a tree of drafts, always by its likeliest node, until no node is likely enough."""
+        state = self._catch_up(request, output)
+        paths: list[DraftPath] = []
+        candidates = [DraftCandidate(-1.0, (), state.context)]
+        while candidates:
+            priority, path, context = heapq.heappop(candidates)
+            parent = path[:-1]
+            if parent in paths:  # it makes a path longer
+                paths[paths.index(parent)] = path
+            elif len(paths) < max_paths:  # it starts a branch
+                paths.append(path)
             else:
                 continue
-            if len(path) < depth:
-                for token, chance in self._guess(reading, context).items():
-                    if -minus_chance * chance >= least:
-                        heapq.heappush(queue, (minus_chance * chance, (*path, (token, chance)), (*context[1:], token)))
-        return [path for path in tips if path]
+            if len(path) >= max_depth:
+                continue
+            for token, probability in self._predict(state, context).items():
+                path_probability = -priority * probability
+                if path_probability >= min_probability:
+                    longer_path = (*path, Draft(token, probability))
+                    heapq.heappush(candidates, DraftCandidate(-path_probability, longer_path, advance(context, token)))
+        return [path for path in paths if path]
 
-    def _matches(self, reading: Reading, context: tuple[int, ...]) -> Iterator[tuple[tuple[str, int], dict[int, int]]]:
-        """The longest match, and one in the source. Shorter ones add little but wrong guesses."""
-        tables = {"source": reading.source, "own": reading.own, "others": self._others}
+    def _find_matches(self, state: DraftState, context: Ngram) -> Iterator[tuple[MatchKind, dict[int, int]]]:
+        """Yield each table's match if it is longer than those before it. Shorter ones add little but wrong guesses."""
+        tables = {"source": state.source, "own": state.own, "shared": self._shared}
         longest = 0
         for name, table in tables.items():
-            length, counts = table.match(context)
+            length, counts = table.look_up(context)
             if length > longest:
                 longest = length
-                yield (name, length), counts
+                yield MatchKind(name, length), counts
 
-    def _guess(self, reading: Reading, context: tuple[int, ...]) -> dict[int, float]:
-        chances: dict[int, float] = {}
-        for kind, counts in self._matches(reading, context):
-            prior = kind[1] / (LONGEST + 1) * (1 if kind[0] == "source" else 0.5)
-            trust, total = (self._hits[kind] + 4 * prior) / (self._tries[kind] + 4), sum(counts.values())
+    def _predict(self, state: DraftState, context: Ngram) -> dict[int, float]:
+        """Estimate the probability of each token that has followed this context."""
+        probabilities: dict[int, float] = {}
+        for kind, counts in self._find_matches(state, context):
+            rate = self._acceptance_rate(kind)
+            total = sum(counts.values())
             for token, count in counts.items():
-                chances[token] = max(chances.get(token, 0), trust * count / total)
-        return chances
+                probabilities[token] = max(probabilities.get(token, 0), rate * count / total)
+        return probabilities
 
-    def _catch_up(self, request: Request, written: Sequence[int]) -> Reading:
-        if request not in self._readings:
-            self._readings[request] = Reading(Table([request.source]), Table([request.prompt]))
-        reading = self._readings[request]
-        for token in written[reading.count :]:
-            for kind, counts in self._matches(reading, reading.context):
+    def _acceptance_rate(self, kind: MatchKind) -> float:
+        """Estimate how often a kind of match comes true. At first, long matches and the source are trusted most."""
+        prior = kind.length / (CONTEXT_LENGTH + 1)
+        if kind.table != "source":
+            prior /= 2
+        return (self._hits[kind] + PRIOR_WEIGHT * prior) / (self._tries[kind] + PRIOR_WEIGHT)
+
+    def _catch_up(self, request: DecodeRequest, output: Sequence[int]) -> DraftState:
+        """Learn from the tokens that a request has gained since the last call."""
+        if request not in self._states:
+            self._states[request] = DraftState(NgramTable([request.source]), NgramTable([request.prompt]))
+        state = self._states[request]
+        for token in output[state.tokens_seen :]:
+            for kind, counts in self._find_matches(state, state.context):
                 self._tries[kind] += 1
-                self._hits[kind] += token in counts
-            reading.own.add(reading.context, token)
-            self._others.add(reading.context, token)
-            reading.context = (*reading.context[1:], token)
-        reading.count = len(written)
-        return reading
+                if token in counts:
+                    self._hits[kind] += 1
+            state.own.add(state.context, token)
+            self._shared.add(state.context, token)
+            state.context = advance(state.context, token)
+        state.tokens_seen = len(output)
+        return state
