@@ -14,7 +14,7 @@ from PIL import Image
 import visualgen as vg
 from tests.helpers import FIRST_FRAME, file_bytes, wait_until
 from visualgen.notebook import Playground
-from visualgen.notebook.snippets import FormRequest, as_curl
+from visualgen.notebook.playground import FormRequest, as_curl
 
 needs_curl = pytest.mark.skipif(not shutil.which("curl"), reason="needs curl")
 

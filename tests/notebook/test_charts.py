@@ -12,7 +12,7 @@ from tests.helpers import IMAGE, QUICK
 from visualgen import notebook as aids
 from visualgen.notebook import notices, plt
 from visualgen.notebook.attention import typical_head
-from visualgen.notebook.differences import difference
+from visualgen.notebook.pictures import difference
 
 
 @pytest.fixture(autouse=True)

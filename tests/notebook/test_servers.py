@@ -30,7 +30,7 @@ def started(monkeypatch):
     monkeypatch.setattr(servers, "serve", serve)
     monkeypatch.setattr(vg.Client, "health", lambda client: all_started[-1].running)
     yield all_started
-    servers.stop_own_server()
+    servers.stop_kernel_server()
 
 
 def test_the_same_call_keeps_the_server_and_another_replaces_it(started):

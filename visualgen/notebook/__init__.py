@@ -18,34 +18,34 @@ if TYPE_CHECKING:
     from visualgen.notebook.attention import record_kept as record_kept
     from visualgen.notebook.attention import show_kept as show_kept
     from visualgen.notebook.attention import use_small_blocks as use_small_blocks
-    from visualgen.notebook.caches import draw_computed_steps as draw_computed_steps
-    from visualgen.notebook.caches import draw_gains as draw_gains
-    from visualgen.notebook.caches import work_in_steps as work_in_steps
+    from visualgen.notebook.charts import draw_computed_steps as draw_computed_steps
     from visualgen.notebook.charts import draw_formats as draw_formats
+    from visualgen.notebook.charts import draw_gains as draw_gains
     from visualgen.notebook.charts import draw_heat_maps as draw_heat_maps
     from visualgen.notebook.charts import draw_layer_errors as draw_layer_errors
+    from visualgen.notebook.charts import draw_megabytes as draw_megabytes
     from visualgen.notebook.charts import draw_memory as draw_memory
+    from visualgen.notebook.charts import draw_plan as draw_plan
+    from visualgen.notebook.charts import draw_shares as draw_shares
     from visualgen.notebook.charts import draw_speed_ups as draw_speed_ups
-    from visualgen.notebook.choice import choose_model as choose_model
+    from visualgen.notebook.charts import plt as plt
+    from visualgen.notebook.charts import work_in_steps as work_in_steps
     from visualgen.notebook.commands import run_command as run_command
-    from visualgen.notebook.differences import show_differences as show_differences
     from visualgen.notebook.highlight import prompt_checker as prompt_checker
-    from visualgen.notebook.layouts import draw_megabytes as draw_megabytes
-    from visualgen.notebook.layouts import draw_plan as draw_plan
-    from visualgen.notebook.layouts import draw_shares as draw_shares
     from visualgen.notebook.notices import warn_once_per_cell as warn_once_per_cell
     from visualgen.notebook.pictures import filmstrip as filmstrip
     from visualgen.notebook.pictures import save_gif as save_gif
+    from visualgen.notebook.pictures import show_differences as show_differences
     from visualgen.notebook.planning import estimate as estimate
     from visualgen.notebook.planning import plan as plan
     from visualgen.notebook.playground import Playground as Playground
-    from visualgen.notebook.plots import plt as plt
     from visualgen.notebook.ranks import run_on_ranks as run_on_ranks
     from visualgen.notebook.rewording import draw_rewording as draw_rewording
+    from visualgen.notebook.samples import find_repository as find_repository
     from visualgen.notebook.samples import sample as sample
+    from visualgen.notebook.servers import Target as Target
+    from visualgen.notebook.servers import choose_model as choose_model
     from visualgen.notebook.servers import start_server as start_server
-    from visualgen.notebook.target import Target as Target
-    from visualgen.notebook.target import find_repository as find_repository
     from visualgen.notebook.upsampling import compare_leaves as compare_leaves
     from visualgen.notebook.upsampling import draw_accepted as draw_accepted
     from visualgen.notebook.upsampling import draw_leaves as draw_leaves

@@ -1,19 +1,32 @@
-"""Plots of rounding, speed and memory. Each opens a new figure, which Jupyter shows when the cell ends."""
+"""The cookbook's matplotlib charts. Each opens a new figure, which Jupyter shows when the cell ends.
 
+Importing this gives pyplot the cookbook's style.
+"""
+
+import math
 import statistics
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+import matplotlib.pyplot as plt
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.colors import ListedColormap
+from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator
 
-from visualgen.notebook.plots import plt
-
 if TYPE_CHECKING:
+    from visualgen.check.layouts import Layout
+    from visualgen.engine.output import VisualGenOutput
     from visualgen.execution.memory import Estimate
 
+plt.style.use("visualgen.notebook.book")
+
 WIDTH = 6.4  # inches
+NARROW_WIDTH = 5.6
+RANK_COLOURS = ["C0", "C1"]
+FITS_COLOUR = "C2"
+TOO_LARGE_COLOUR = "0.7"
 
 
 def draw_formats(formats: Mapping[str, Any]) -> None:
@@ -30,14 +43,18 @@ def draw_heat_maps(maps: Mapping[str, Any], *, x: str, y: str, colour: str, firs
     """Draw 2D arrays one below another, all on one colour scale. `x`, `y` and `colour` are the labels."""
     arrays = {title: np.asarray(values) for title, values in maps.items()}
     largest = max(np.abs(values).max() for values in arrays.values())
-    signed = any(values.min() < 0 for values in arrays.values())
-    scale: dict[str, Any] = {"cmap": "RdBu_r", "vmin": -largest} if signed else {"cmap": "viridis", "vmin": 0}
+    if any(values.min() < 0 for values in arrays.values()):
+        colour_map = "RdBu_r"
+        smallest = -largest
+    else:
+        colour_map = "viridis"
+        smallest = 0
 
     figure, axes = plt.subplots(len(arrays), figsize=(WIDTH, 0.4 + 2 * len(arrays)), sharex=True, squeeze=False)
     for axis, (title, values) in zip(axes.flat, arrays.items(), strict=True):
         rows, columns = values.shape
         extent = (-0.5, columns - 0.5, first_row + rows - 0.5, first_row - 0.5)
-        image = axis.imshow(values, vmax=largest, aspect="auto", extent=extent, **scale)
+        image = axis.imshow(values, cmap=colour_map, vmin=smallest, vmax=largest, aspect="auto", extent=extent)
         axis.set(title=title, ylabel=y)
         axis.xaxis.set_major_locator(MaxNLocator("auto", integer=True, min_n_ticks=1))
         axis.yaxis.set_major_locator(MaxNLocator("auto", integer=True, min_n_ticks=1))
@@ -92,3 +109,109 @@ def draw_memory(needs: Mapping[str, "Estimate"], gpu_gb: float) -> None:
     axis.set(xlabel="estimated GPU memory, GB", title="What one clip needs")
     axis.invert_yaxis()
     axis.figure.legend(loc="outside lower center", ncols=4)
+
+
+def receipt_of(output: "VisualGenOutput") -> dict[str, Any]:
+    if output.receipt is None:
+        raise ValueError(f"there is nothing to measure, as this request failed: {output.error}")
+    return output.receipt
+
+
+def steps_of(output: "VisualGenOutput") -> int:
+    return int(receipt_of(output)["request"]["num_inference_steps"])
+
+
+def work_in_steps(output: "VisualGenOutput") -> int:
+    """Count the uncached steps that would run as many transformer blocks as this request ran, rounded up."""
+    skipped = receipt_of(output)["skipped"]
+    blocks_in_all: int = skipped["of_blocks"]
+    blocks_run: int = blocks_in_all - skipped["blocks"]
+    return math.ceil(steps_of(output) * blocks_run / blocks_in_all)
+
+
+def draw_computed_steps(cached: Mapping[str, "VisualGenOutput"]) -> None:
+    """Draw a row of squares for each output: which of its steps ran in full, in the pass with the prompt."""
+    figure, axis = plt.subplots(figsize=(WIDTH, 1.3 + 0.35 * len(cached)))
+    for row, output in enumerate(cached.values()):
+        reused = receipt_of(output)["skipped"]["steps"]["prompt"]
+        computed = [step for step in range(1, steps_of(output) + 1) if step not in reused]
+        computed_squares = axis.scatter(computed, [row] * len(computed), marker="s", color="C0")
+        reused_squares = axis.scatter(reused, [row] * len(reused), marker="s", color="0.85")
+    axis.set_yticks(range(len(cached)), list(cached))
+    axis.set(xlabel="step", ylim=(len(cached) - 0.5, -0.5), title="Which steps each cache computes")
+    labels = ["computed in full", "reuses earlier work"]
+    figure.legend([computed_squares, reused_squares], labels, loc="outside lower center", ncols=2)
+
+
+def draw_gains(gains: Mapping[str, Sequence[float]]) -> None:
+    """Draw, for each cache and seed, by how many dB it beat a plain run of the same work."""
+    finite = {}
+    for name, levels in gains.items():
+        if all(map(math.isfinite, levels)):
+            finite[name] = levels
+        else:  # its rival is the full run itself, whose PSNR is infinite
+            print(f"{name} is not drawn: it saved less than one step's work.")
+    if finite:
+        axis = draw_spread(finite, number_format="{:+.1f} dB", no_gain=0, dot="one seed")
+        axis.set(
+            xlabel="PSNR with the cache minus PSNR with fewer steps, dB", title="Right of the line, the cache wins"
+        )
+
+
+def draw_shares() -> None:
+    """Draw, for each scheme, which of two ranks computes which attention scores, in a model with two heads."""
+    # Each is a 4 x 4 picture of 0s and 1s. Its rows are (branch, query), and its columns (head, key).
+    branch, query, head, key = np.indices((2, 2, 2, 2)).reshape(4, 4, 4)
+    ranks = {"cfg": branch, "ulysses": head, "tp": head, "ring": query, "attn2d [1, 2]": key}
+    figure, axes = plt.subplots(2, 3, figsize=(NARROW_WIDTH, 4.2), sharey=True)
+    for axis, (scheme, rank) in zip(axes.flat, ranks.items(), strict=False):
+        axis.imshow(rank, cmap=ListedColormap(RANK_COLOURS))
+        axis.axhline(1.5, color="white", linewidth=5)
+        axis.axvline(1.5, color="white", linewidth=5)
+        axis.set_title(scheme, size=13, weight="bold")
+        axis.set_xticks([0.5, 2.5], ["head 0", "head 1"])
+        axis.set_yticks([0.5, 2.5], ["prompt", "negative"], rotation=90, va="center")
+        axis.tick_params(length=0)
+        axis.spines[:].set_visible(False)
+    legend = [Patch(color=colour, label=f"rank {rank}") for rank, colour in enumerate(RANK_COLOURS)]
+    axes[-1, -1].legend(handles=legend, loc="center", fontsize=13)
+    axes[-1, -1].axis("off")
+    figure.supxlabel("in each square: keys across, queries down", size=11)
+    plt.show()
+
+
+def draw_megabytes(sizes: Mapping[str, float], label: str) -> None:
+    """Draw a bar for each scheme. `sizes` are in bytes."""
+    _, axis = plt.subplots(figsize=(NARROW_WIDTH, 0.8 + 0.3 * len(sizes)))
+    bars = axis.barh(list(sizes), [size / 1e6 for size in sizes.values()])
+    axis.bar_label(bars, fmt="%.2f", padding=3)
+    axis.set(xlabel=label, ylabel="scheme", xmargin=0.12)
+    axis.invert_yaxis()
+    plt.show()
+
+
+def name_layout(layout: "Layout") -> str:
+    """Name a layout briefly, such as "tp 2, ring 4"."""
+    if not layout.keys:
+        return "one rank"
+    name = ", ".join(f"{key.removesuffix('_size')} {value}" for key, value in layout.keys.items())
+    return name.replace("tp_layout ", "")
+
+
+def draw_plan(layouts: Sequence["Layout"], gpu_gb: float) -> None:
+    """Draw each layout's estimated memory and traffic, in green if it fits a GPU of `gpu_gb`."""
+    if not layouts:
+        print("No layout of that many ranks suits this model.")
+        return
+    names = [name_layout(layout) for layout in layouts]
+    colours = [FITS_COLOUR if layout.memory < gpu_gb * 1e9 else TOO_LARGE_COLOUR for layout in layouts]
+    figure, (memory, traffic) = plt.subplots(1, 2, figsize=(NARROW_WIDTH, 1.4 + 0.25 * len(layouts)), sharey=True)
+    memory.barh(names, [layout.memory / 1e9 for layout in layouts], color=colours)
+    memory.axvline(gpu_gb, color="black", linestyle=":")
+    memory.set(xlabel="estimated GB\nheld on each GPU", ylim=(len(layouts) - 0.4, -0.6))
+    traffic.barh(names, [layout.traffic / 1e9 for layout in layouts], color=colours)
+    traffic.set(xlabel="estimated GB\nsent in a step")
+    fits = Patch(color=FITS_COLOUR, label=f"fits {gpu_gb:g} GB")
+    too_large = Patch(color=TOO_LARGE_COLOUR, label="does not fit")
+    figure.legend(handles=[fits, too_large], loc="outside upper right", ncols=2)
+    plt.show()

@@ -24,7 +24,7 @@ COLOUR_SWITCHES = ("FORCE_COLOR", "CLICOLOR_FORCE")  # Jupyter's kernel sets the
 
 
 @dataclass(frozen=True)
-class Finished:
+class FinishedCommand:
     exit_code: int
     output: str  # the standard output alone
 
@@ -33,9 +33,10 @@ class Finished:
 
 
 def read_lines(stream: IO[str] | None, to_print: SimpleQueue[str] | None) -> str:
-    """All of the stream. Only the cell's own thread prints, since Jupyter sorts output by thread."""
+    """Read the stream to its end, and queue each line for the cell's thread: Jupyter sorts output by thread."""
+    assert stream is not None, "the process was started with pipes"
     lines = []
-    for line in stream or ():
+    for line in stream:
         lines.append(line)
         if to_print is not None:
             to_print.put(line)
@@ -48,7 +49,7 @@ def print_waiting(to_print: SimpleQueue[str]) -> None:
 
 
 def end_process(process: subprocess.Popen[str]) -> None:
-    """If it still runs, ask as Ctrl-C does, so that it can tidy up, and then insist."""
+    """End the process if it still runs: first as Ctrl-C does, so that it can tidy up, and then by force."""
     process.send_signal(signal.SIGINT)
     try:
         process.wait(SECONDS_TO_STOP)
@@ -62,7 +63,7 @@ def run_command(
     show: bool = True,
     cwd: PathLike | None = None,
     interrupt_when: Callable[[], object] | None = None,
-) -> Finished:
+) -> FinishedCommand:
     """Print the command as one would type it, and then its output as it comes. A failure raises.
 
     With `may_fail`, or after Ctrl-C has been sent because `interrupt_when()` came true, the exit code is printed
@@ -101,6 +102,8 @@ def run_command(
     if may_fail or interrupted:
         print(f"(exit code {process.returncode})")
     elif process.returncode:
-        cause = (errors.result() or output.result()).strip()[-500:]
-        raise VisualGenError(f"the command ended with exit code {process.returncode}: {cause}")
-    return Finished(process.returncode, output.result())
+        cause = errors.result()
+        if not cause:
+            cause = output.result()
+        raise VisualGenError(f"the command ended with exit code {process.returncode}: {cause.strip()[-500:]}")
+    return FinishedCommand(process.returncode, output.result())

@@ -24,16 +24,24 @@ WIDE = {"width": "95%"}
 
 def mark_findings(text: str, name: str, findings: list[Finding]) -> str:
     """Write the text as HTML with each finding marked, and the reasons below it."""
-    fields = {field.name: field for field in split_fields(text, name) or [Field(name, text, 0, text)]}
+    fields = {field.name: field for field in split_fields(text, name)}
+    if not fields:  # JSON with no string in it, which NVIDIA's matcher reads as plain text
+        fields = {name: Field(name, text, 0, text)}
     pieces = []
     done = 0
     for finding in findings:
-        start, end = (max(fields[finding.field].places[edge], done) for edge in finding.span)
-        pieces += [html.escape(text[done:start]), f"<mark>{html.escape(text[start:end])}</mark>"]
+        places = fields[finding.field].places
+        start_in_field, end_in_field = finding.span
+        start = max(places[start_in_field], done)  # findings may overlap
+        end = max(places[end_in_field], done)
+        pieces.append(html.escape(text[done:start]))
+        pieces.append(f"<mark>{html.escape(text[start:end])}</mark>")
         done = end
     pieces.append(html.escape(text[done:]))
     lines = [describe(finding) for finding in findings] + notes_of(findings)
-    reasons = "".join(f"<li>{html.escape(line)}</li>" for line in lines or ["No findings"])
+    if not lines:
+        lines = ["No findings"]
+    reasons = "".join(f"<li>{html.escape(line)}</li>" for line in lines)
     return f'<div style="white-space: pre-wrap">{"".join(pieces)}</div><ul>{reasons}</ul>'
 
 
@@ -69,17 +77,17 @@ class PromptChecker(ipywidgets.VBox):
         self.read = ipywidgets.Button(description="Read the folder")
         self.nvidia = ipywidgets.Checkbox(False, description="Match as NVIDIA does", layout=WIDE)
         self.result = ipywidgets.HTML(layout={"overflow": "auto"})
-        lists = [self.source, self.words, self.exact, self.folder]
-        super().__init__([self.text, self.role, *lists, self.read, self.nvidia, self.result])
+        list_controls = [self.source, self.words, self.exact, self.folder]
+        super().__init__([self.text, self.role, *list_controls, self.read, self.nvidia, self.result])
 
-        for control in (*lists, self.nvidia):
+        for control in (*list_controls, self.nvidia):
             control.observe(self._choose_matcher, "value")
         self.read.on_click(self._choose_matcher)
         for control in (self.text, self.role):
             control.observe(self._check, "value")
         self._choose_matcher()
 
-    def _load(self) -> WordLists:
+    def _load_lists(self) -> WordLists:
         if self.source.value == GIVEN:
             return self._given
         if self.source.value == TYPED:
@@ -92,16 +100,21 @@ class PromptChecker(ipywidgets.VBox):
         return load_lists(folder)
 
     def _choose_matcher(self, change: object = None) -> None:
-        for control, source in ((self.words, TYPED), (self.exact, TYPED), (self.folder, FOLDER), (self.read, FOLDER)):
-            control.layout.display = None if self.source.value == source else "none"
+        """Show the controls that the chosen list needs, build its matcher, and check the text again."""
+        for control in (self.words, self.exact):
+            control.layout.display = None if self.source.value == TYPED else "none"
+        for control in (self.folder, self.read):
+            control.layout.display = None if self.source.value == FOLDER else "none"
         self._problem = ""
         try:
-            lists = self._load()
+            lists = self._load_lists()
             self._remarks = [f"Entries in this list: {lists.size}."]
             if self.nvidia.value:
                 matcher = NvidiaMatcher(lists)
                 self._find = matcher.find
-                self._remarks.append(NOT_A_VERDICT if matcher.complete else f"{NOT_A_VERDICT} {NO_CUSTOM}")
+                self._remarks.append(NOT_A_VERDICT)
+                if not matcher.complete:
+                    self._remarks.append(NO_CUSTOM)
             else:
                 self._find = Matcher(lists).findings
         except (ConfigError, OSError, RuntimeError) as error:  # the last, from a ~user who does not exist

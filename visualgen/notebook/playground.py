@@ -1,9 +1,15 @@
-"""A form that sends requests to a server, and stays usable while they run."""
+"""A form that sends requests to a server, stays usable while they run, and shows each as code to paste elsewhere.
+
+In that code the user's text is quoted, so it stays text there.
+"""
 
 import contextlib
+import json
 import secrets
+import shlex
 import threading
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import ipywidgets as widgets
@@ -15,18 +21,99 @@ from visualgen.client.jobs import Job
 from visualgen.client.results import Clip, Picture
 from visualgen.errors import RequestError, VisualGenError
 from visualgen.files import compact
-from visualgen.notebook.buttons import CopyButton
-from visualgen.notebook.first_frame import FirstFrame, as_text
-from visualgen.notebook.snippets import FormRequest, as_curl, as_python
+from visualgen.notebook.widgets import CopyButton, FirstFrame, as_text
 
 LARGEST_SEED = 2**53 - 1  # a browser holds no larger whole number exactly
 HEALTH_SECONDS = 2  # between two looks at the server
 WRAPPING = {"flex_flow": "row wrap"}
 NARROW_LABEL = {"description_width": "50px"}
+KEY_HEADER = '-H "Authorization: Bearer $VISUALGEN_API_KEY"'
+
+# The reply goes to a side file, and replaces the output only once it is known to be good. Otherwise grep prints it,
+# unless it is missing or binary. `false` sets the status: `exit` would close the shell that this is pasted into.
+SAVE_CLIP = """\
+if {curl} \\
+    -o clip.part
+then mv clip.part clip.mp4
+else grep -sI . clip.part >&2; rm -f clip.part; false
+fi
+"""
+SAVE_IMAGE = """\
+if {curl} \\
+    -o reply.part &&
+    grep -o '"b64_json": *"[^"]*' reply.part | cut -d '"' -f 4 | base64 -d > image.part &&
+    test -s image.part
+then rm reply.part; mv image.part image.png
+else grep -sI . reply.part >&2; rm -f reply.part image.part; false
+fi
+"""
 
 
-class CancelledError(Exception):
-    """Ends the wait for a job."""
+@dataclass(frozen=True)
+class FormRequest:
+    """What the playground's fields ask for."""
+
+    prompt: str
+    seed: int
+    still: bool  # an image, and not a clip
+    first_frame: Path | None
+
+
+def as_python(url: str, request: FormRequest, *, keyed: bool) -> str:
+    """Write a script that saves image.png or clip.mp4. With `keyed`, it says where the key comes from."""
+    arguments = [repr(request.prompt)]
+    if request.first_frame:
+        arguments.append(f"image={str(request.first_frame)!r}")
+    arguments.append(f"seed={request.seed}")
+
+    connect = f"client = vg.Client({url!r})"
+    if keyed:
+        connect += "  # it reads the key from VISUALGEN_API_KEY"
+    if request.still:
+        generate = f"picture = client.image({', '.join(arguments)})\npicture.save('image.png')"
+    else:
+        generate = f"clip = client.video({', '.join(arguments)})\nclip.save('clip.mp4')"
+    return f"import visualgen as vg\n\n{connect}\n{generate}\n"
+
+
+def as_curl(url: str, request: FormRequest, *, keyed: bool) -> str:
+    """Write a shell command that saves image.png or clip.mp4, or else prints the server's message and fails."""
+    if request.still:
+        route = "images/generations"
+        options = image_options(request)
+        template = SAVE_IMAGE
+    else:
+        route = "videos/sync"
+        options = clip_options(request)
+        template = SAVE_CLIP
+    lines = [f"curl -sS --fail-with-body {shlex.quote(f'{url}/v1/{route}')}"]
+    if keyed:
+        lines.append(KEY_HEADER)
+    lines += options
+    return template.format(curl=" \\\n    ".join(lines))
+
+
+def image_options(request: FormRequest) -> list[str]:
+    body = {
+        "prompt": request.prompt,
+        "seed": request.seed,
+        "response_format": "b64_json",
+        "extra_params": {"output_type": "image"},
+    }
+    return ["-H 'Content-Type: application/json'", f"--data-raw {shlex.quote(json.dumps(body, ensure_ascii=False))}"]
+
+
+def clip_options(request: FormRequest) -> list[str]:
+    # -F would read a prompt that starts with @ or < as a file's name, and cut it at a semicolon.
+    options = [f"--form-string {shlex.quote(f'prompt={request.prompt}')}", f"--form-string seed={request.seed}"]
+    if request.first_frame:
+        path = str(request.first_frame).replace("\\", "\\\\").replace('"', '\\"')
+        options.append("-F " + shlex.quote(f'image_reference=@"{path}"'))
+    return options
+
+
+class FormCancelledError(Exception):
+    """Ends the wait for a job, once the reader has pressed Cancel or the form has closed."""
 
 
 @dataclass(frozen=True)
@@ -38,7 +125,7 @@ class CellRun:
 
 
 def current_run() -> CellRun:
-    """The run that the kernel is executing now. Outside a kernel, each call counts as a new run."""
+    """Identify the run that the kernel is executing now. Outside a kernel, each call counts as a new run."""
     request = getattr(get_ipython(), "parent_header", None)
     if not request:
         return CellRun(None, secrets.token_hex())
@@ -57,14 +144,17 @@ def close_earlier_forms(now: CellRun) -> None:
 
 
 def copy_button(code: widgets.Textarea, label: str) -> CopyButton:
-    """A button that copies whatever the box holds."""
+    """Make a button that copies whatever the box holds."""
     button = CopyButton(description=label)
     widgets.dlink((code, "value"), (button, "text"))
     return button
 
 
 class Playground:
-    """Display it in a cell. `result` is the last picture or clip. Running the cell again closes the old form."""
+    """A form for trying prompts: display it in a cell. Running the cell again closes the old form.
+
+    `result` is the last picture or clip.
+    """
 
     def __init__(self, client: Client, prompt: Prompt = "", *, seed: int = 0) -> None:
         if not 0 <= seed <= LARGEST_SEED:
@@ -196,10 +286,13 @@ class Playground:
                 self.result = self.client.image(request.prompt, seed=request.seed)
             else:
                 self.result = self._make_clip(request)
-            self.output.value = self.result._repr_html_() or as_text(repr(self.result))
+            shown = self.result._repr_html_()
+            if not shown:  # a format that browsers cannot play
+                shown = as_text(repr(self.result))
+            self.output.value = shown
             self.progress.value = 100
             self.status.value = f"Done, with seed {request.seed}"
-        except CancelledError:
+        except FormCancelledError:
             self.progress.value = 0
             self.status.value = "Cancelled"
         except VisualGenError as error:
@@ -221,7 +314,7 @@ class Playground:
     def _show_progress(self, job: Job) -> None:
         if self._cancelled.is_set():
             job.cancel()  # if this fails, the form must not say "Cancelled"
-            raise CancelledError
+            raise FormCancelledError
         self.progress.value = job.progress or 0
         if self.notice.value:  # a job outlives a dropped connection, and the restart of a server with --storage
             self.status.value = "Waiting for the server to come back. Cancel gives up"

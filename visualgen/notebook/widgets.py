@@ -1,17 +1,32 @@
-"""Two buttons that ipywidgets lacks, as they need JavaScript. anywidget ships it to the page, with no CDN."""
+"""The playground's widgets that ipywidgets lacks: buttons to upload and to copy, and the field for a first frame.
 
+The buttons need JavaScript, which anywidget ships to the page with no CDN.
+"""
+
+import base64
+import hashlib
+import html
 import mimetypes
+import re
 from collections.abc import Callable, Mapping
 from datetime import UTC, datetime
+from pathlib import Path
 from typing import Any
 
 import anywidget
+import ipywidgets as widgets
+import numpy as np
 import traitlets
 from traitlets.utils.bunch import Bunch
 
 from visualgen.errors import RequestError
+from visualgen.files import write_atomically
+from visualgen.media.images import MAX_IMAGE_BYTES, encode_image, open_image, portable_image, to_rgb
 
 PIECE_BYTES = 1 << 20
+UPLOADS = Path("outputs/uploads")
+PREVIEW_SIZE = (160, 120)
+NO_FRAME = f"Without one, the model draws the scene. A picture may have up to {MAX_IMAGE_BYTES >> 20} MiB."
 
 Files = tuple[Mapping[str, Any], ...]
 
@@ -101,7 +116,7 @@ class UploadButton(anywidget.AnyWidget):
 
     @traitlets.validate("value")
     def _offer(self, proposal: Bunch) -> Files:
-        """Runs before the value changes, where an observer would run too late to refuse it."""
+        """Offer a new value to `on_files`. This is a validator, since an observer would run too late to refuse it."""
         self._on_files(proposal.value)
         return proposal.value
 
@@ -177,3 +192,75 @@ class CopyButton(anywidget.AnyWidget):
 
     export default { render };
     """
+
+
+def as_text(text: str) -> str:
+    """Write HTML that shows the text as it is."""
+    return f'<div style="white-space: pre-wrap; overflow-wrap: anywhere; line-height: 1.4">{html.escape(text)}</div>'
+
+
+def draw_preview(name: str, data: bytes) -> str:
+    """Write HTML with a small copy of the picture, read as the server reads it. Raise if the server would refuse it."""
+    image, _ = to_rgb(open_image(data))
+    caption = as_text(f"{name}, {image.width}x{image.height}")
+    image.thumbnail(PREVIEW_SIZE)
+    encoded = base64.b64encode(encode_image(np.asarray(image), "png")).decode()
+    return f'<img src="data:image/png;base64,{encoded}" alt="The first frame" style="display: block">{caption}'
+
+
+def keep_upload(name: str, data: bytes) -> Path:
+    """Write a PNG or JPEG where a copied request can find it. The digest keeps two files of one name apart."""
+    stem = re.sub(r"[^\w-]+", "_", Path(name).stem)[:40]
+    digest = hashlib.sha256(data).hexdigest()[:8]
+    suffix = "png" if data.startswith(b"\x89PNG") else "jpg"
+    return write_atomically(UPLOADS.absolute() / f"{stem}-{digest}.{suffix}", data)
+
+
+class FirstFrame:
+    """The field in which a reader uploads a first frame, sees it and removes it.
+
+    `path` is the chosen picture's file on the kernel's machine, or None. `on_change` is called when it changes.
+    """
+
+    def __init__(self, on_change: Callable[[], None]) -> None:
+        self.path: Path | None = None
+        self._on_change = on_change
+        self.upload = UploadButton(
+            self._use_files, self._show_status, description="Upload first frame", limit_bytes=MAX_IMAGE_BYTES
+        )
+        self.remove = widgets.Button(description="Remove it", disabled=True)
+        self.preview = widgets.HTML(as_text(NO_FRAME))
+        self.message = widgets.HTML()
+        buttons = widgets.HBox([self.upload, self.remove], layout={"flex_flow": "row wrap"})
+        self.box = widgets.VBox([buttons, self.message, self.preview])
+        self.remove.on_click(self._remove_upload)
+
+    def _remove_upload(self, button: object) -> None:
+        self.upload.value = ()
+
+    def _use_files(self, files: Files) -> None:
+        """Follow the button's new value. Raises, with nothing changed, if the picture cannot be used."""
+        if not files:
+            self._clear()
+            return
+        file = files[0]
+        name = file["name"]
+        data = portable_image(bytes(file["content"]))
+        preview = draw_preview(name, data)
+        self.path = keep_upload(name, data)
+        self._on_change()
+        self.remove.disabled = False
+        self.message.value = ""
+        self.preview.value = preview
+
+    def _show_status(self, text: str) -> None:
+        self.message.value = f"<strong>{as_text(text)}</strong>"
+        self.remove.disabled = False  # it also gives up an upload that has stalled
+
+    def _clear(self) -> None:
+        self.upload.abandon()
+        self.path = None
+        self._on_change()
+        self.remove.disabled = True
+        self.message.value = ""
+        self.preview.value = as_text(NO_FRAME)
