@@ -1,13 +1,19 @@
+import json
+
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file
 from typer.testing import CliRunner
 
 import visualgen as vg
+from tests.helpers import QUICK, ROOT
 from visualgen.models.cosmos3.transformer import Cosmos3Transformer
-from visualgen.pocket import loop, whole_clip
+from visualgen.pocket import loop, vae
 from visualgen.pocket.__main__ import STAGES, app
-from visualgen.pocket.judge_training import train_judge
+from visualgen.pocket.judge import load_detector
+from visualgen.pocket.judge_training import draw_example, train_judge
+from visualgen.pocket.muon import orthogonalize
 from visualgen.pocket.teacher import PROMPT_TOKENS, read
 from visualgen.pocket.words import draw_prompt, token_ids
 from visualgen.pocket.world import HELD_OUT, draw_scene
@@ -20,17 +26,78 @@ def stock():
     return Cosmos3OmniPipeline.from_pretrained(vg.checkpoint_path("pocket"))
 
 
-@pytest.mark.slow
-def test_every_stage_runs_and_the_export_serves(tmp_path):
-    for command in [[stage, "--steps", "4"] for stage in STAGES] + [["export", "--out", str(tmp_path)]]:
-        assert CliRunner().invoke(app, [*command, "--work", str(tmp_path)], catch_exceptions=False).exit_code == 0
-    with vg.VisualGen(tmp_path / "pocket-4step") as engine:
+@pytest.fixture(scope="module")
+def work(tmp_path_factory):
+    """A folder in which every stage has taken a few steps, and the results have been exported."""
+    folder = tmp_path_factory.mktemp("pocket")
+    # The VAE's first step has only stills, and the student's third is its first on clips.
+    steps = {"vae": 4, "teacher": 2, "student": 3, "judge": 2, "fog": 2}
+    commands = [[stage, "--steps", str(steps[stage])] for stage in STAGES]
+    for command in [*commands, ["export", "--out", str(folder)]]:
+        result = CliRunner().invoke(app, [*command, "--work", str(folder)], catch_exceptions=False)
+        assert result.exit_code == 0
+    return folder
+
+
+def shapes_in(path):
+    return {name: (tensor.shape, tensor.dtype) for name, tensor in load_file(path).items()}
+
+
+def test_every_stage_runs_and_exports_what_is_bundled_but_for_the_values(work):
+    """It is one test so that the stages run once, however the tests are shared among processes."""
+    for name in ("pocket", "pocket-4step"):
+        bundled = vg.checkpoint_path(name)
+        for path in bundled.glob("*/*.safetensors"):
+            assert shapes_in(work / name / path.relative_to(bundled)) == shapes_in(path)
+        ours = json.loads((work / name / "visualgen.json").read_text())
+        theirs = json.loads((bundled / "visualgen.json").read_text())
+        assert ours.pop("revision") != theirs.pop("revision")
+        assert ours.items() >= theirs.items()
+    assert shapes_in(work / "judge.safetensors") == shapes_in(ROOT / "visualgen/pocket/judge.safetensors")
+    assert shapes_in(work / "fog.safetensors") == shapes_in(ROOT / "assets/lora/fog.safetensors")
+
+    # The teacher's last layer and the adapter's second halves start at zero, and the student starts as the teacher.
+    teacher = torch.load(work / "teacher.pt")["states"][0]["proj_out.weight"]
+    student = torch.load(work / "student.pt")["states"][0]["proj_out.weight"]
+    assert teacher.any() and not torch.equal(student, teacher)
+    assert all(tensor.any() for tensor in load_file(work / "fog.safetensors").values())
+
+    with_fog = QUICK | {"runtime_lora_config": {"path": str(work / "fog.safetensors")}}
+    with vg.VisualGen(work / "pocket-4step", with_fog) as engine:
         assert engine.generate("a red car").video.shape == (1, 17, 64, 96, 3)
+
+
+def test_the_rate_warms_up_holds_and_cools_down(tmp_path):
+    stage = loop.Stage("any", tmp_path, steps=1000)
+    rates = [stage.rate(step, cooldown=0.5, floor=0.1) for step in (25, 50, 501, 751, 1000)]
+    assert rates == pytest.approx([0.5, 1, 1, 0.55, 0.1018])
+
+
+@pytest.mark.parametrize("shape", [(16, 64), (64, 16)])
+def test_muon_keeps_a_matrixs_directions_and_evens_out_their_sizes(shape):
+    matrix = torch.randn(shape, generator=torch.Generator().manual_seed(0))
+    left, _, right = torch.linalg.svd(matrix, full_matrices=False)
+    core = left.T @ orthogonalize(matrix) @ right.T
+    torch.testing.assert_close(core, core.diagonal().diag(), atol=1e-4, rtol=0)
+    assert 0.6 < core.diagonal().min() <= core.diagonal().max() < 1.25
+
+
+@torch.no_grad()
+def test_the_bundled_judge_agrees_with_the_targets_that_training_draws():
+    rng = np.random.default_rng(0)
+    examples = [draw_example(rng) for _ in range(40)]
+    wanted = {name: torch.cat([example[name] for example in examples]) for name in examples[0]}
+    got = load_detector()(wanted["pixels"])
+    assert (got["found"].sigmoid() - wanted["found"]).abs().mean() < 0.01
+    assert (got["offset"] - wanted["offset"]).abs().mean(1)[wanted["near"]].mean() < 0.15
+    for head in ("subject", "colour"):
+        labelled = wanted[head] >= 0
+        assert (got[head].argmax(1) == wanted[head])[labelled].float().mean() > 0.9
 
 
 def test_a_stage_names_the_one_that_it_needs(tmp_path):
     with pytest.raises(vg.VisualGenError, match=r"visualgen\.pocket vae"):
-        STAGES["teacher"][0](loop.Stage("teacher", tmp_path, 1))
+        STAGES["teacher"].train(loop.Stage("teacher", tmp_path, 1))
 
 
 def test_a_resumed_run_is_the_same_run(tmp_path, monkeypatch):
@@ -54,8 +121,8 @@ def test_a_resumed_run_is_the_same_run(tmp_path, monkeypatch):
 def test_the_whole_clip_vae_equals_the_stock_one(stock, frames):
     pixels = torch.rand(2, 3, frames, 32, 48, generator=torch.Generator().manual_seed(0))
     latents = stock.vae.encode(pixels).latent_dist.mode()
-    assert (whole_clip.encode(stock.vae, pixels) - latents).abs().max() < 1e-4
-    assert (whole_clip.decode(stock.vae, latents).clamp(-1, 1) - stock.vae.decode(latents).sample).abs().max() < 1e-4
+    assert (vae.encode(stock.vae, pixels) - latents).abs().max() < 1e-4
+    assert (vae.decode(stock.vae, latents).clamp(-1, 1) - stock.vae.decode(latents).sample).abs().max() < 1e-4
 
 
 @torch.no_grad()

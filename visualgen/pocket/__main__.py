@@ -1,8 +1,9 @@
 """`python -m visualgen.pocket STAGE`: train, export and measure the pocket models. Run a stage again to resume it."""
 
 import json
+from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -21,13 +22,19 @@ from visualgen.pocket.student import train_student
 from visualgen.pocket.teacher import train_teacher
 from visualgen.pocket.vae import train_vae
 
-# Each stage, and about the steps that the bundled weights had.
+
+class Trainer(NamedTuple):
+    train: Callable[[Stage], None]
+    steps: int  # about those that the bundled weights had
+    help: str
+
+
 STAGES = {
-    "vae": (train_vae, 5000),
-    "teacher": (train_teacher, 7000),
-    "student": (train_student, 1000),
-    "judge": (train_judge, 1800),
-    "fog": (train_fog, 300),
+    "vae": Trainer(train_vae, 5000, "Train the VAE."),
+    "teacher": Trainer(train_teacher, 7000, "Train the base model, pocket, on the VAE's latents."),
+    "student": Trainer(train_student, 1000, "Distil the teacher into the 4-step model, pocket-4step."),
+    "judge": Trainer(train_judge, 1800, "Train the detector that says what a picture shows."),
+    "fog": Trainer(train_fog, 300, "Train the example LoRA adapter, which adds fog."),
 }
 WORK = Path("outputs/pocket")
 Work = Annotated[Path, typer.Option(help="Where the stages keep their state.")]
@@ -36,18 +43,18 @@ app = typer.Typer(help=__doc__, no_args_is_help=True, add_completion=False, pret
 
 
 def add_stage(name: str) -> None:
-    train, default_steps = STAGES[name]
+    trainer = STAGES[name]
 
-    @app.command(name, help=f"Train the {name}.")
+    @app.command(name, help=trainer.help)
     def command(
         work: Work = WORK,
-        steps: Annotated[int, typer.Option(min=1)] = default_steps,
+        steps: Annotated[int, typer.Option(min=1)] = trainer.steps,
         seed: Annotated[int, typer.Option(min=0)] = 0,
         compile: Annotated[bool, typer.Option(help="Compile the transformer's blocks: faster in a long run.")] = False,
     ) -> None:
         if dist.is_torchelastic_launched():
             dist.init_process_group("gloo")
-        train(Stage(name, work, steps, seed, compile))
+        trainer.train(Stage(name, work, steps, seed, compile))
 
 
 for stage in STAGES:

@@ -1,4 +1,7 @@
-"""Measures the bundled models on scenes and seeds that training never drew."""
+"""Measures the bundled models on scenes and seeds that training never drew.
+
+A picture is right if the judge, a small detector, sees in it what the prompt asked for.
+"""
 
 import dataclasses
 from collections.abc import Callable
@@ -14,9 +17,8 @@ from visualgen.media.compare import psnr
 from visualgen.media.images import encode_image
 from visualgen.models.vae import Autoencoder
 from visualgen.pocket.judge import Verdict, judge
-from visualgen.pocket.render import render, to_frames
 from visualgen.pocket.words import VOCABULARY
-from visualgen.pocket.world import FRAMES, HELD_OUT, Scene, draw_scene, pick
+from visualgen.pocket.world import FRAMES, HELD_OUT, Scene, draw_scene, pick, true_frames
 from visualgen.request.params import MediaRef, VisualGenParams
 
 SEED = 1_000_000  # training's generators are seeded by (stage, seed, step), so none is this one
@@ -36,39 +38,47 @@ def unseen_scenes(count: int) -> list[Scene]:
     return [draw_scene(rng, allow_held_out=True) for _ in range(count)]
 
 
-def true_frames(scene: Scene, frames: int) -> np.ndarray:
-    return to_frames(render(scene, frames)[0])
-
-
 def looks(scene: Scene) -> dict[str, str]:
+    """Return the attributes that one frame can show."""
     return {"subject": scene.subject, "colour": scene.colour, "time": scene.time}
 
 
 def score_judge(scenes: list[Scene]) -> dict[str, float]:
-    rng, right, flagged = np.random.default_rng(SEED + 1), [], []
+    """Measure how often the judge passes a true render, and how often it flags one with an attribute changed."""
+    rng = np.random.default_rng(SEED + 1)
+    right = []
+    flagged = []
     for scene in scenes:
         wanted = looks(scene) | {"motion": scene.motion}
         right.append(judge(true_frames(scene, FRAMES)).matches(**wanted))
-        name = pick(rng, tuple(wanted))
-        change: dict[str, Any] = {name: pick(rng, tuple(word for word in VOCABULARY[name] if word != wanted[name]))}
-        flagged.append(not judge(true_frames(dataclasses.replace(scene, **change), FRAMES)).matches(**wanted))
+        attribute = pick(rng, tuple(wanted))
+        wrong_words = tuple(word for word in VOCABULARY[attribute] if word != wanted[attribute])
+        change: dict[str, Any] = {attribute: pick(rng, wrong_words)}
+        changed_scene = dataclasses.replace(scene, **change)
+        flagged.append(not judge(true_frames(changed_scene, FRAMES)).matches(**wanted))
     return {"right": mean(right), "flagged": mean(flagged)}
 
 
 @torch.no_grad()
 def score_vae(scenes: list[Scene], model: str = "pocket") -> dict[str, float]:
-    vae, rows = Autoencoder(checkpoint_path(model) / "vae", "cpu", torch.float32), []
+    """Measure the mean PSNR of clips that are encoded and decoded again: whole, and at each end."""
+    vae = Autoencoder(checkpoint_path(model) / "vae", "cpu", torch.float32)
+    levels: dict[str, list[float]] = {"psnr": [], "first_frame": [], "last_frame": []}
     for scene in scenes:
         clip = torch.from_numpy(true_frames(scene, FRAMES))
         again = vae.decode(vae.encode(clip))
-        rows.append((psnr(clip, again), psnr(clip[0], again[0]), psnr(clip[-1], again[-1])))
-    return dict(zip(("psnr", "first_frame", "last_frame"), map(mean, zip(*rows, strict=True)), strict=True))
+        levels["psnr"].append(psnr(clip, again))
+        levels["first_frame"].append(psnr(clip[0], again[0]))
+        levels["last_frame"].append(psnr(clip[-1], again[-1]))
+    return {name: mean(values) for name, values in levels.items()}
 
 
 def shares(scenes: list[Scene], verdicts: list[Verdict]) -> dict[str, float]:
+    """Return the share of verdicts that match their scenes: of all, and of those with a pair that training held out."""
     right = [verdict.matches(**looks(scene)) for scene, verdict in zip(scenes, verdicts, strict=True)]
     held_out = [ok for scene, ok in zip(scenes, right, strict=True) if (scene.subject, scene.colour) in HELD_OUT]
-    return {"all_right": mean(right), "held_out_right": mean(held_out or [float("nan")]), "held_out": len(held_out)}
+    held_out_right = mean(held_out) if held_out else float("nan")
+    return {"all_right": mean(right), "held_out_right": held_out_right, "held_out": len(held_out)}
 
 
 def make_still(generate: Generate, scene: Scene, seed: int, **sampling: Any) -> Tensor:
@@ -77,33 +87,39 @@ def make_still(generate: Generate, scene: Scene, seed: int, **sampling: Any) -> 
 
 
 def clip_request(scene: Scene, seed: int, *, from_image: bool = True, **sampling: Any) -> tuple[str, VisualGenParams]:
-    first = MediaRef(encode_image(true_frames(scene, 1)[0], "png"), "bytes") if from_image else None
-    prompt = ACTION[scene.motion].format(f"{scene.colour} {scene.subject}") + f" {WHEN[scene.time]}" * (not from_image)
-    return prompt, VisualGenParams(seed=SEED + seed, image_reference=first, **sampling)
+    """Return the prompt and the parameters that ask for a clip of the scene."""
+    prompt = ACTION[scene.motion].format(f"{scene.colour} {scene.subject}")
+    first_frame = None
+    if from_image:
+        first_frame = MediaRef(encode_image(true_frames(scene, 1)[0], "png"), "bytes")
+    else:
+        prompt += f" {WHEN[scene.time]}"
+    return prompt, VisualGenParams(seed=SEED + seed, image_reference=first_frame, **sampling)
 
 
 def score_stills(generate: Generate, scenes: list[Scene], **sampling: Any) -> dict[str, float]:
+    """Score a still of each scene. "spread" is how much seeds move the subject, as a share of the scenes' own."""
+
     def verdict(scene: Scene, seed: int) -> Verdict:
         return judge(make_still(generate, scene, seed, **sampling))
 
     # Variety is measured within one prompt: a model that tied position to the prompt would score nothing.
-    group = scenes[: max(len(scenes) // 4, 2)]
-    spreads = [stdev(verdict(scene, 5000 + 8 * i + n).x for n in range(8)) ** 2 for i, scene in enumerate(group[:25])]
-    spread = mean(spreads) ** 0.5 / stdev(scene.x for scene in scenes)
-    return shares(scenes, [verdict(scene, seed) for seed, scene in enumerate(scenes)]) | {"spread": spread}
+    prompt_count = min(max(len(scenes) // 4, 2), 25)
+    variances = []
+    for index, scene in enumerate(scenes[:prompt_count]):
+        first_seed = 5000 + 8 * index
+        positions = [verdict(scene, seed).x for seed in range(first_seed, first_seed + 8)]
+        variances.append(stdev(positions) ** 2)
+    spread = mean(variances) ** 0.5 / stdev(scene.x for scene in scenes)
+    verdicts = [verdict(scene, seed) for seed, scene in enumerate(scenes)]
+    return shares(scenes, verdicts) | {"spread": spread}
 
 
 def score_clips(generate: Generate, scenes: list[Scene], **options: Any) -> dict[str, float]:
-    verdicts = [judge(generate(*clip_request(scene, seed, **options)).video[0]) for seed, scene in enumerate(scenes)]
+    """Score a clip of each scene, for its looks and for its motion."""
+    verdicts = []
+    for seed, scene in enumerate(scenes):
+        prompt, params = clip_request(scene, seed, **options)
+        verdicts.append(judge(generate(prompt, params).video[0]))
     motion = mean(verdict.motion == scene.motion for scene, verdict in zip(scenes, verdicts, strict=True))
     return shares(scenes, verdicts) | {"motion_right": motion}
-
-
-def compare(generate: Generate, baseline: Generate, scenes: list[Scene]) -> tuple[float, list[float]]:
-    """On paired seeds: the share of the judge's verdicts that differ in any word, and each pair's PSNR."""
-    changed, levels = [], []
-    for seed, scene in enumerate(scenes):
-        pair = [make_still(each, scene, seed) for each in (generate, baseline)]
-        changed.append(len({dataclasses.replace(judge(pixels), x=0) for pixels in pair}) > 1)
-        levels.append(psnr(*pair))
-    return mean(changed), levels

@@ -19,7 +19,8 @@ from visualgen.pocket.vae import CHANNELS, build_vae
 from visualgen.pocket.words import VOCABULARY, build_tokenizer
 from visualgen.pocket.world import FRAMES, HEIGHT, WIDTH
 
-STILL, CLIP = (Shape(width=WIDTH, height=HEIGHT, num_frames=frames) for frames in (1, FRAMES))
+STILL = Shape(width=WIDTH, height=HEIGHT, num_frames=1)
+CLIP = Shape(width=WIDTH, height=HEIGHT, num_frames=FRAMES)
 PROFILE = Profile(
     image=Defaults(shape=STILL, num_inference_steps=35, guidance_scale=GUIDANCE, flow_shift=3.0),
     video=Defaults(shape=CLIP, num_inference_steps=35, guidance_scale=GUIDANCE, frame_rate=12.0),
@@ -35,6 +36,7 @@ def write_json(path: Path, document: dict[str, Any]) -> None:
 
 
 def save_scheduler(folder: Path, *, distilled: bool) -> str:
+    """Write the scheduler's config, and return the name of its class."""
     if distilled:
         scheduler = FlowMatchEulerDiscreteScheduler(shift=1.0, stochastic_sampling=True)
         scheduler.register_to_config(
@@ -48,7 +50,7 @@ def save_scheduler(folder: Path, *, distilled: bool) -> str:
 
 
 def save_checkpoint(folder: Path, transformer: Any, vae: Any, *, distilled: bool, max_shard_size: str = "5GB") -> None:
-    """The files that stock diffusers and trtllm-serve read."""
+    """Write the files that stock diffusers and trtllm-serve read."""
     transformer.save_pretrained(folder / "transformer", max_shard_size=max_shard_size)
     vae.save_pretrained(folder / "vae")
     build_tokenizer().save_pretrained(folder / "text_tokenizer")
@@ -73,12 +75,16 @@ def save_checkpoint(folder: Path, transformer: Any, vae: Any, *, distilled: bool
 
 
 def export_model(work: Path, folder: Path, *, distilled: bool) -> None:
-    vae, transformer, data = build_vae(), build_stock_transformer(), load_training_set(Stage("teacher", work, 1))
+    """Write the student if `distilled`, or else the teacher, with the VAE and the defaults that visualgen reads."""
+    vae = build_vae()
+    transformer = build_stock_transformer()
+    data = load_training_set(Stage("teacher", work, steps=1))
     load_stage(vae, work, "vae")
     load_stage(transformer, work, "student" if distilled else "teacher")
     vae.register_to_config(latents_mean=data.mean.tolist(), latents_std=[data.std] * CHANNELS)
     with torch.no_grad():  # the encoder's variance was never trained: make sampling it harmless
-        vae.quant_conv.weight[CHANNELS:], vae.quant_conv.bias[CHANNELS:] = 0, -20
+        vae.quant_conv.weight[CHANNELS:] = 0
+        vae.quant_conv.bias[CHANNELS:] = -20
     save_checkpoint(folder, transformer.half(), vae.half(), distilled=distilled)
     digest = hashlib.sha256(b"".join(path.read_bytes() for path in sorted(folder.glob("*/*.safetensors"))))
     profile = PROFILE.model_copy(update={"revision": digest.hexdigest()[:16]})

@@ -1,15 +1,15 @@
-"""The teacher's training set: scenes, encoded once by the finished encoder."""
+"""The training set of the teacher and the student: scenes, encoded once by the finished VAE."""
 
 from dataclasses import asdict, dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from visualgen.pocket import whole_clip
 from visualgen.pocket.loop import Stage, load_stage
-from visualgen.pocket.vae import build_vae, draw_batch
+from visualgen.pocket.vae import build_vae, encode, render_batch
 from visualgen.pocket.world import FRAMES, Scene, draw_scene
 
 MOST_CLIPS = 3000
@@ -23,6 +23,7 @@ class Examples:
     latents: Tensor  # normalised, (N, C, T, H, W)
 
     def draw(self, rng: np.random.Generator, count: int) -> tuple[list[Scene], Tensor]:
+        """Draw `count` scenes at random, with their latents."""
         rows = rng.integers(len(self.scenes), size=count)
         return [self.scenes[row] for row in rows], self.latents[rows]
 
@@ -37,27 +38,41 @@ class TrainingSet:
 
 @torch.no_grad()
 def encode_scenes(vae: Any, rng: np.random.Generator, count: int, frames: int) -> dict[str, Any]:
+    """Draw and encode scenes. The result holds only plain types, which `torch.load` takes."""
     scenes = [draw_scene(rng) for _ in range(count)]
-    scenes = [replace(scene, motion="rock") if frames > 1 and rng.uniform() < MORE_ROCKS else scene for scene in scenes]
-    size = 16 if frames == 1 else 2
-    batches = (draw_batch(scenes[start : start + size], frames)[0] for start in range(0, count, size))
-    latents = torch.cat([whole_clip.encode(vae, pixels) for pixels in batches])
-    return {"scenes": [asdict(scene) for scene in scenes], "latents": latents}
+    if frames > 1:
+        scenes = [replace(scene, motion="rock") if rng.uniform() < MORE_ROCKS else scene for scene in scenes]
+    batch_size = 16 if frames == 1 else 2
+    latents = []
+    for start in range(0, count, batch_size):
+        pixels, _ = render_batch(scenes[start : start + batch_size], frames)
+        latents.append(encode(vae, pixels))
+    return {"scenes": [asdict(scene) for scene in scenes], "latents": torch.cat(latents)}
+
+
+def save_training_set(stage: Stage, path: Path) -> None:
+    vae = build_vae()
+    load_stage(vae, stage.work, "vae")
+    rng = stage.stream(0)
+    clip_count = min(2 * stage.steps, MOST_CLIPS)
+    stills = encode_scenes(vae, rng, STILLS_PER_CLIP * clip_count, frames=1)
+    clips = encode_scenes(vae, rng, clip_count, FRAMES)
+    partial = path.with_suffix(f".partial{stage.rank}")
+    torch.save([stills, clips], partial)
+    partial.replace(path)
 
 
 def load_training_set(stage: Stage) -> TrainingSet:
+    """Read the latents in the stage's folder, or encode them if they are not there yet, and normalise them."""
     path = stage.work / "latents.pt"
     if not path.exists():
-        vae, rng, clips = build_vae(), stage.stream(0), min(2 * stage.steps, MOST_CLIPS)
-        load_stage(vae, stage.work, "vae")
-        parts = [encode_scenes(vae, rng, STILLS_PER_CLIP * clips, 1), encode_scenes(vae, rng, clips, FRAMES)]
-        torch.save(parts, partial := path.with_suffix(f".partial{stage.rank}"))
-        partial.replace(path)
-    parts = torch.load(path)
-    variance, mean = torch.var_mean(parts[1]["latents"], dim=(0, 2, 3, 4))
+        save_training_set(stage, path)
+    stills, clips = torch.load(path)
+    variance, mean = torch.var_mean(clips["latents"], dim=(0, 2, 3, 4))
     std = variance.mean().sqrt().item()
-    stills, clips_ = (
-        Examples([Scene(**scene) for scene in part["scenes"]], (part["latents"] - mean[:, None, None, None]) / std)
-        for part in parts
-    )
-    return TrainingSet(stills, clips_, mean, std)
+
+    def normalised(stored: dict[str, Any]) -> Examples:
+        scenes = [Scene(**scene) for scene in stored["scenes"]]
+        return Examples(scenes, (stored["latents"] - mean[:, None, None, None]) / std)
+
+    return TrainingSet(normalised(stills), normalised(clips), mean, std)

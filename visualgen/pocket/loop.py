@@ -29,19 +29,21 @@ class Stage:
     steps: int
     seed: int = 0
     compile: bool = False
-    losses: list[float] = field(default_factory=list)
-
+    losses: list[float] = field(default_factory=list)  # since the last save
     rank: int = field(default_factory=lambda: dist.get_rank() if dist.is_initialized() else 0)
 
     def stream(self, step: int) -> np.random.Generator:
         """Seed torch for this step, and return the step's own numpy generator. All ranks share step 0."""
-        rng = np.random.default_rng([zlib.crc32(self.name.encode()), self.seed, step, self.rank if step else 0])
+        rank = self.rank if step else 0
+        rng = np.random.default_rng([zlib.crc32(self.name.encode()), self.seed, step, rank])
         torch.manual_seed(int(rng.integers(2**62)))
         return rng
 
     def run(self, model: nn.Module, *extras: Any) -> Iterator[tuple[int, np.random.Generator]]:
         """Yield the steps that are left. `model` and `extras` (optimizers, say) are saved and restored."""
-        path, parts, done = self.work / f"{self.name}.pt", (model, *extras), 0
+        path = self.work / f"{self.name}.pt"
+        parts = (model, *extras)
+        done = 0
         self.work.mkdir(parents=True, exist_ok=True)
         if path.exists():
             saved = torch.load(path)
@@ -60,13 +62,16 @@ class Stage:
                 self.losses.clear()
 
     def rate(self, step: int, *, cooldown: float, floor: float = 0.0) -> float:
-        """The share of the full learning rate: warm up, hold, then fall over the last `cooldown` of the run."""
+        """Return the share of the full learning rate: warm up, hold, then fall over the last `cooldown` of the run."""
         left = (self.steps - step + 1) / (cooldown * self.steps)
         return min(step / 50, 1.0, floor + (1 - floor) * left)
 
     def descend(self, loss: Tensor, optimizers: Sequence[torch.optim.Optimizer], rate: float) -> None:
+        """Take one step down the gradient, averaged over the ranks and clipped, at this share of the learning rate."""
         self.losses.append(loss.item())
-        (loss / dist.get_world_size() if dist.is_initialized() else loss).backward()
+        if dist.is_initialized():
+            loss = loss / dist.get_world_size()
+        loss.backward()
         weights = [weight for optimizer in optimizers for weight in optimizer.param_groups[0]["params"]]
         sum_over_ranks([weight.grad for weight in weights if weight.grad is not None])
         nn.utils.clip_grad_norm_(weights, 1.0, error_if_nonfinite=True)
@@ -77,6 +82,7 @@ class Stage:
 
 
 def sum_over_ranks(tensors: list[Tensor]) -> None:
+    """Replace each tensor with its sum over the ranks, all in one exchange."""
     if not dist.is_initialized():
         return
     flat = torch.cat([tensor.flatten() for tensor in tensors])

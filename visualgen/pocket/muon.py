@@ -1,4 +1,4 @@
-"""Muon in float32. torch's own runs in bfloat16, which is 50 times slower on most CPUs."""
+"""The Muon optimizer in float32. torch's own runs in bfloat16, which is 50 times slower on most CPUs."""
 
 from collections.abc import Iterable
 
@@ -29,13 +29,16 @@ class Muon(torch.optim.Optimizer):
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
         (group,) = self.param_groups
-        rank, ranks = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
-        weights, updates = [weight for weight in group["params"] if weight.grad is not None], []
+        rank = dist.get_rank() if dist.is_initialized() else 0
+        ranks = dist.get_world_size() if dist.is_initialized() else 1
+        weights = [weight for weight in group["params"] if weight.grad is not None]
+        updates = []
         for index, weight in enumerate(weights):
             momentum = self.state[weight].setdefault("momentum", torch.zeros_like(weight))
             momentum.lerp_(weight.grad, 0.05)
             update = weight.grad.lerp(momentum, 0.95).flatten(1)
-            updates.append(orthogonalize(update) if index % ranks == rank else update.zero_())  # ranks share the cost
+            # The ranks share the cost: each works out some of the updates, and adds zeros to the others.
+            updates.append(orthogonalize(update) if index % ranks == rank else update.zero_())
         sum_over_ranks(updates)
         for weight, update in zip(weights, updates, strict=True):
             weight.mul_(1 - group["lr"] * group["weight_decay"])
@@ -43,15 +46,17 @@ class Muon(torch.optim.Optimizer):
 
 
 def make_optimizers(model: nn.Module, lr: float, weight_decay: float) -> list[torch.optim.Optimizer]:
-    """Muon for the hidden matrices; AdamW for gains, biases, embeddings and the output layer.
+    """Give the hidden matrices to Muon, and gains, biases, embeddings and the output layer to AdamW.
 
-    AdamW also takes the reasoner, whose job is too easy to be worth Muon's cost.
+    AdamW also takes the reasoner (the layers that read the prompt), whose job is too easy to be worth Muon's cost.
     """
     matrices: list[Tensor] = []
     others: list[Tensor] = []
     for name, weight in model.named_parameters():
-        hidden = weight.squeeze().ndim > 1 and not any(
-            part in name for part in ("embed_tokens", "proj_out", "reasoner")
-        )
-        (matrices if hidden else others).append(weight)
+        is_matrix = weight.squeeze().ndim > 1
+        left_to_adamw = any(part in name for part in ("embed_tokens", "proj_out", "reasoner"))
+        if is_matrix and not left_to_adamw:
+            matrices.append(weight)
+        else:
+            others.append(weight)
     return [Muon(matrices, lr, weight_decay), torch.optim.AdamW(others, lr, betas=(0.9, 0.99), weight_decay=0)]

@@ -22,7 +22,7 @@ VAE_WIDTHS = {"base_dim": 160, "decoder_base_dim": 256}
 
 
 def random_vae(**widths: int) -> Any:
-    """With the published geometry."""
+    """Build a VAE with the published geometry, and these widths."""
     return AutoencoderKLWan(
         **widths,
         **VAE_GEOMETRY,
@@ -36,7 +36,7 @@ def narrow_vae() -> Any:
 
 
 def published_vae() -> Any:
-    """With the published widths too: 705 million weights."""
+    """Build a VAE with the published widths too: 705 million weights."""
     return random_vae(**VAE_WIDTHS)
 
 
@@ -49,7 +49,10 @@ def random_transformer(**config: Any) -> Any:
 
 
 def save_random_model(folder: Path, *, distilled: bool, max_shard_size: str = "5GB", **config: Any) -> Path:
-    """Each word that the pocket model knows is one token, however often it comes."""
+    """Write a checkpoint whose transformer has this `config`.
+
+    Its tokenizer makes a token of each word that the pocket model knows, however often it comes.
+    """
     with torch.random.fork_rng():
         torch.manual_seed(0)
         vae: Any = narrow_vae()

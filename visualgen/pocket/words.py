@@ -46,6 +46,7 @@ ASIDES = (
 
 
 def build_tokenizer() -> Any:
+    """Build a tokenizer that keeps only the known words of a text, each of them once."""
     known = rf"\b(?:{'|'.join(WORDS)})\b"
     rewrites = [(r"\\[nrt]|\s+", " ")]  # JSON prompts arrive with their line breaks escaped
     rewrites += [(rf"\b{aside}\b", " ") for aside in ASIDES]
@@ -62,16 +63,20 @@ def build_tokenizer() -> Any:
 
 
 def token_ids(words: list[str], *, system: bool) -> list[int]:
-    """What the tokenizer and the engine make of a prompt that holds these words."""
-    return [IDS[token] for token in ["<|system|>"] * system + ["<|user|>", *words, "<|im_end|>", "<|vision_start|>"]]
+    """Return the ids that the tokenizer and the engine make of a prompt that holds these words."""
+    tokens = ["<|user|>", *words, "<|im_end|>", "<|vision_start|>"]
+    if system:
+        tokens.insert(0, "<|system|>")
+    return [IDS[token] for token in tokens]
 
 
 def draw_prompt(scene: Scene, rng: np.random.Generator, *, clip: bool, from_image: bool, terse: float) -> list[int]:
-    """Some of the scene's words in any order; `terse` is the chance that each is left out."""
+    """Draw a training prompt: some of the scene's words, in any order. `terse` is the chance to leave each out."""
     # Beside an image, people often name the motion alone. A still's prompt rarely names it.
-    chance = 0.4 if from_image else terse
-    words = [word for word in (scene.subject, scene.colour, scene.time) if rng.uniform() >= chance]
-    if rng.uniform() >= (terse / 2 if clip else 0.7):
+    chance_to_omit_looks = 0.4 if from_image else terse
+    chance_to_omit_motion = terse / 2 if clip else 0.7
+    words = [word for word in (scene.subject, scene.colour, scene.time) if rng.uniform() >= chance_to_omit_looks]
+    if rng.uniform() >= chance_to_omit_motion:
         words.append(scene.motion)
         if scene.motion == "rock" and rng.uniform() < 0.3:
             words.append("still")  # "a rock falls beside the parked car"
