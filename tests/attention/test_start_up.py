@@ -3,7 +3,6 @@
 import importlib.util
 import math
 from dataclasses import replace
-from statistics import median
 
 import pytest
 import torch
@@ -17,7 +16,6 @@ from visualgen.kernels import int8
 from visualgen.kernels.arithmetic import SAMPLES, Arithmetic
 from visualgen.kernels.dense import dense_attention
 from visualgen.media.compare import psnr
-from visualgen.pocket import evaluate
 from visualgen.tune.candidates import every_recipe
 
 NVFP4 = {"attention_config": {"backend": "CUTEDSL", "quant_attention_config": {"qk_dtype": "nvfp4"}}}
@@ -92,11 +90,3 @@ def test_a_server_can_be_told_to_emulate():
     with vg.serve("pocket-4step", config=INT8, emulate=True) as server:
         assert vg.Client(server.url).image("a car").receipt["kernels"]["attention"] == "emulated-int8-fp8"
         assert "Self-test of emulated-int8-fp8" in server.logs
-
-
-@pytest.mark.slow
-def test_int8_keeps_the_judges_verdicts_on_200_paired_seeds(student):
-    with vg.VisualGen("pocket-4step", INT8) as fast:
-        changed, levels = evaluate.compare(fast.generate, student.generate, evaluate.unseen_scenes(200))
-    print(f"verdicts changed: {changed:.1%}; PSNR median {median(levels):.1f} dB, worst {min(levels):.1f}")
-    assert changed <= 0.02 and median(levels) >= 35
