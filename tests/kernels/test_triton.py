@@ -22,7 +22,6 @@ from visualgen.kernels.reference import emulated_attention
 from visualgen.tune.candidates import every_recipe
 
 pytestmark = [
-    pytest.mark.slow,
     pytest.mark.skipif(sys.platform != "linux", reason="Triton has wheels for Linux only"),
     pytest.mark.filterwarnings("ignore::RuntimeWarning"),  # numpy's, of NaN and infinity that are meant
 ]
@@ -32,6 +31,7 @@ each_format = pytest.mark.parametrize("how", [*SAMPLES, native(SAMPLES[0], 80)],
 
 @pytest.fixture(scope="module")
 def kernel():
+    pytest.importorskip("triton", reason="`make test-slow` installs it")
     from tests.kernels.interpreter import mend
     from visualgen.kernels.gpu.launch import triton_attention
 
@@ -51,12 +51,27 @@ def assert_matches(kernel, how, q, k, v, **options):
     return got
 
 
+@each_format
+def test_each_format_matches_its_reference_on_a_full_tile_and_a_ragged_one(kernel, how):
+    assert_matches(kernel, how, *draw(20, 70, heads=1, kv_heads=1))
+
+
+def test_masks_and_sparse_blocks_match_the_reference(kernel):
+    q, k, v = draw(20, 70, heads=1, kv_heads=1)
+    assert_matches(kernel, SAMPLES[0], q, k, v, attn_mask=torch.arange(70) % 3 < 2, is_causal=True)
+    chosen = torch.tensor([[[[True, False, True]]]])
+    tail_bias = torch.linspace(-1, 1, 6).view(1, 1, 1, 6)
+    assert_matches(kernel, SAMPLES[0], q, k, v, blocks=Blocks([20], [40, 24, 6], chosen, tail_bias, skip_below=0.01))
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("how", KERNELS, ids=lambda how: "-".join(map(str, dataclasses.astuple(how))))
 def test_every_kernel_matches_its_reference(kernel, how):
     q, k, v = draw(140, 200, 128, heads=2, kv_heads=1)
     assert l1(assert_matches(kernel, how, q, k + 0.3, v), exact(q, k + 0.3, v)[0]) < most_error(how)
 
 
+@pytest.mark.slow
 @each_format
 @settings(max_examples=8)
 @given(
@@ -74,6 +89,7 @@ def test_any_shape_stride_and_dtype(kernel, how, lengths, dims, counts, dtype, a
     assert_matches(kernel, how, *strided, is_causal=causal, scale=scale)
 
 
+@pytest.mark.slow
 @each_format
 def test_masks_are_honoured(kernel, how):
     q, k, v = draw(130, 150, batch=2, heads=2, kv_heads=1)
@@ -85,6 +101,7 @@ def test_masks_are_honoured(kernel, how):
         assert_matches(kernel, how, q[:1], k[:1], v[:1], attn_mask=huge * (torch.arange(150) < 64))
 
 
+@pytest.mark.slow
 @each_format
 @pytest.mark.parametrize("which", range(4))
 @pytest.mark.parametrize("poison", [math.nan, math.inf])
@@ -94,6 +111,7 @@ def test_nan_is_never_hidden(kernel, how, which, poison):
     assert not kernel(*tensors[:3], how, attn_mask=tensors[3] if which == 3 else None).isfinite().all()
 
 
+@pytest.mark.slow
 @each_format
 @pytest.mark.parametrize(("qk", "values"), [(0, 1), (1e-25, 6e4), (1, 0)])
 def test_degenerate_values(kernel, how, qk, values):
@@ -102,12 +120,14 @@ def test_degenerate_values(kernel, how, qk, values):
     assert (kernel(q, k, v, how) - exact(q, k, v)[0]).abs().max() <= 0.02 * values
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", SAMPLES[:2], ids=str)
 def test_error_does_not_grow_with_length(kernel, how):
     short, long = (l1(kernel(*x, how), exact(*x)[0]) for x in (draw(128, n, heads=1, kv_heads=1) for n in (256, 16384)))
     assert long < 1.15 * short
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", [*SAMPLES[:2], native(SAMPLES[0], 80), WIDE], ids=str)
 @pytest.mark.parametrize("tail", [False, True])
 @pytest.mark.parametrize(
@@ -122,6 +142,7 @@ def test_ragged_blocks_match_the_reference(kernel, how, tail, options):
     assert_matches(kernel, how, *tensors, blocks=Blocks(rows, columns, chosen, bias), **options)
 
 
+@pytest.mark.slow
 def test_each_dense_tiling_matches_the_reference_with_its_tile_of_keys(kernel):
     from visualgen.kernels.gpu.launch import DENSE_TILINGS
 
@@ -131,6 +152,7 @@ def test_each_dense_tiling_matches_the_reference_with_its_tile_of_keys(kernel):
         assert l1(kernel(q, k, v, SAMPLES[0], tiling=tiling), wanted) < 0.002
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", [*SAMPLES, WIDE], ids=str)
 def test_skip_softmax_drops_the_tiles_that_the_reference_drops(kernel, how):
     q, k, v = draw(150, 300, heads=2, kv_heads=1)
@@ -172,6 +194,7 @@ def compiled_for(sm):
     return json.loads(result.stdout)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sm", TARGETS)
 def test_it_compiles_to_tensor_core_instructions_without_spills(sm):
     rows = compiled_for(sm)
@@ -186,10 +209,12 @@ def test_it_compiles_to_tensor_core_instructions_without_spills(sm):
         assert row["v"] != "fp8" or set(attend["products_from_zero"]) == {True}, row
 
 
+@pytest.mark.slow
 def test_ptxas_serializes_no_product_on_hopper():
     assert [row for row in compiled_for(90) if row["attend"]["complaints"]] == []
 
 
+@pytest.mark.slow
 def test_a_sparse_tile_costs_little_more_than_a_dense_one_on_hopper():
     def issued(row):
         return row["attend"]["issued_per_tile"]

@@ -20,6 +20,8 @@ class Groups(NamedTuple):
 
 @dataclass(frozen=True)
 class Arithmetic:
+    """The number formats of one attention recipe, and which values share a scale."""
+
     qk: str  # bf16, int8, fp8, mxfp8 or nvfp4
     v: str  # fp8, mxfp8 or nvfp4; or fp16, on GPUs without FP8
     q_block: int = 0  # tokens to a scale; 0 gives the whole tensor one
@@ -35,15 +37,19 @@ class Arithmetic:
 
     @property
     def token_groups(self) -> tuple[Groups, Groups] | tuple[None, None]:
-        """Q's and K's."""
+        """Return which of Q's tokens, and which of K's, share a scale. None means all of the tensor."""
+        if not self.q_block:
+            return None, None
         if self.q_block == 2:  # Hopper's recipe groups the tokens that one thread holds, which are not neighbours
             return Groups(2, 8, 1), Groups(8, 4, 2)
-        return (Groups(1, 1, self.q_block), Groups(1, 1, self.k_block)) if self.q_block else (None, None)
+        return Groups(1, 1, self.q_block), Groups(1, 1, self.k_block)
 
     @property
     def p_gain(self) -> float:
-        """Lifts the softmax weights to the top of e4m3's range, less the room that a trailing peak needs."""
-        return 2.0 ** math.floor(math.log2(E4M3_MAX) - self.peak_lag) if self.peak_lag else E4M3_MAX
+        """The factor that lifts the softmax weights to the top of e4m3's range, less room for a trailing peak."""
+        if not self.peak_lag:
+            return E4M3_MAX
+        return 2.0 ** math.floor(math.log2(E4M3_MAX) - self.peak_lag)
 
 
 # What a GPU computes for a sparse method without a recipe: 16 bits throughout.
@@ -51,21 +57,22 @@ WIDE = Arithmetic("bf16", "fp16", v_block=1)
 
 # One recipe for each Q/K format, for checks and benchmarks that have no config to read.
 SAMPLES = (
-    Arithmetic("int8", "fp8", 2, 16, 1, smooth_k=True),
-    Arithmetic("fp8", "fp8", 1, 4, 1, smooth_k=True),
+    Arithmetic("int8", "fp8", q_block=2, k_block=16, v_block=1, smooth_k=True),
+    Arithmetic("fp8", "fp8", q_block=1, k_block=4, v_block=1, smooth_k=True),
     Arithmetic("bf16", "fp8"),
     Arithmetic("mxfp8", "fp8", v_block=1, smooth_k=True, balance=True, peak_lag=8),
     Arithmetic("nvfp4", "fp8"),
 )
 
 
+# The limits of the GPU kernels. An "sm" is a compute capability: 90 is an H100's.
 MAX_HEAD_SIZE = 128
 LEAST_SM = {"int8": 80, "bf16": 89, "fp8": 89, "mxfp8": 100, "nvfp4": 100}
 FIRST_WITH_FP8 = 89
 
 
 def native(how: Arithmetic, sm: int) -> Arithmetic | None:
-    """What the kernel computes on that GPU when asked for `how`, or None if there is no kernel."""
+    """Return what the kernel computes on that GPU when asked for `how`, or None if there is no kernel."""
     if how == WIDE:
         return how if sm >= LEAST_SM["int8"] else None
     if how.v != "fp8" or sm < LEAST_SM[how.qk]:

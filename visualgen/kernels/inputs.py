@@ -1,4 +1,4 @@
-"""The checks that every kernel makes of SDPA's arguments."""
+"""What every attention kernel does with its arguments: checks, masks, room for results, and sparse blocks."""
 
 import itertools
 import math
@@ -9,8 +9,12 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
+LARGEST_BLOCK = 128  # tokens; csrc/problem.h has the same limit
+
 
 def check_inputs(q: Tensor, k: Tensor, v: Tensor, max_head_size: float = math.inf) -> None:
+    """Raise ValueError unless q, k and v fit together."""
+
     def refuse(rule: str) -> ValueError:
         return ValueError(f"{rule} (got q {tuple(q.shape)}, k {tuple(k.shape)}, v {tuple(v.shape)})")
 
@@ -34,25 +38,25 @@ def refuse_gradients(*tensors: Tensor) -> None:
 
 
 def as_bias(mask: Tensor | None, q: Tensor, k: Tensor) -> Tensor | None:
-    """An SDPA mask as float32 to add to the scores, broadcast without a copy."""
+    """Turn an SDPA mask into float32 to add to the scores, broadcast without a copy."""
     if mask is None:
         return None
     shape = (*q.shape[:3], k.shape[2])
     if mask.device != q.device or not (mask.dtype == torch.bool or mask.is_floating_point()):
         raise ValueError(f"attn_mask must be boolean or floating, on {q.device} (got {mask.dtype} on {mask.device})")
-    if mask.ndim > 4 or any(have not in (1, need) for have, need in zip(mask.shape[::-1], shape[::-1], strict=False)):
+    trailing_sizes = zip(reversed(mask.shape), reversed(shape), strict=False)
+    if mask.ndim > 4 or any(have not in (1, need) for have, need in trailing_sizes):
         raise ValueError(f"attn_mask {tuple(mask.shape)} does not broadcast to the scores {shape}")
-    return (torch.where(mask, 0.0, -math.inf) if mask.dtype == torch.bool else mask).float().expand(shape)
+    if mask.dtype == torch.bool:
+        mask = torch.where(mask, 0.0, -math.inf)
+    return mask.float().expand(shape)
 
 
 def empty_results(q: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-    """The output and the log-sum-exp. Tokens come before heads in memory, so that merging heads needs no copy."""
+    """Allocate the output and the log-sum-exp. Tokens come before heads in memory, so merging heads needs no copy."""
     batch, heads, queries, _ = q.shape
     out = q.new_empty(batch, queries, heads, v.shape[3]).transpose(1, 2)
     return out, q.new_empty(batch, heads, queries, dtype=torch.float32)
-
-
-LARGEST_BLOCK = 128
 
 
 @dataclass(frozen=True)
@@ -71,12 +75,13 @@ class Blocks:
 
 
 def cut(tokens: int, size: int) -> list[int]:
+    """Return the sizes of the blocks that `tokens` fill. Only the last may be short."""
     return [min(size, tokens - start) for start in range(0, tokens, size)]
 
 
 @lru_cache(maxsize=64)
 def table_on(device: torch.device | str, values: tuple[int, ...]) -> Tensor:
-    """`values` as a tensor, which callers share and must not change.
+    """Return `values` as a tensor, which callers share and must not change.
 
     Every layer needs the same few tables, and each copy to a GPU would make the host wait for all queued work.
     """
@@ -85,7 +90,7 @@ def table_on(device: torch.device | str, values: tuple[int, ...]) -> Tensor:
 
 
 def starts_of(sizes: Sequence[int], device: torch.device | str = "cpu") -> Tensor:
-    """Where each block starts, and then where the last one ends."""
+    """Return where each block starts, and then where the last one ends."""
     return table_on(device, (0, *itertools.accumulate(sizes)))
 
 

@@ -23,26 +23,52 @@ from visualgen.kernels.inputs import (
 
 BUILT = library.load() is not None
 LEADING_KEYS = 16
-NOT_FINITE, OUT_OF_MEMORY = 1, 2
+# What the library returns, beside 0 for success.
+NOT_FINITE = 1
+OUT_OF_MEMORY = 2
 
 
-# These mirror csrc/problem.h.
+# These three mirror View, Cuts and Problem in csrc/problem.h. A field that is not given is zero.
 class View(ctypes.Structure):
-    _fields_ = (("data", ctypes.c_void_p), *((name, ctypes.c_int64) for name in ("batch", "head", "row", "column")))
+    _fields_ = (
+        ("data", ctypes.c_void_p),
+        ("batch", ctypes.c_int64),
+        ("head", ctypes.c_int64),
+        ("row", ctypes.c_int64),
+        ("column", ctypes.c_int64),
+    )
 
 
 class Cuts(ctypes.Structure):
     _fields_ = (("starts", ctypes.c_void_p), ("count", ctypes.c_int64))
 
 
-class Problem(ctypes.Structure):
+class AttentionProblem(ctypes.Structure):
     _fields_ = (
-        *((name, View) for name in ("q", "k", "v", "mask", "out", "lse", "tail_bias")),
-        *((name, Cuts) for name in ("query_blocks", "key_blocks")),
+        ("q", View),
+        ("k", View),
+        ("v", View),
+        ("mask", View),
+        ("out", View),
+        ("lse", View),
+        ("tail_bias", View),
+        ("query_blocks", Cuts),
+        ("key_blocks", Cuts),
         ("computed", ctypes.c_void_p),
-        *((name, ctypes.c_int64) for name in ("batch", "heads", "kv_heads", "queries", "keys", "dim", "value_dim")),
-        *((name, ctypes.c_int64) for name in ("causal", "smooth_k", "threads", "tail_keys", "exempt")),
-        *((name, ctypes.c_double) for name in ("scale", "skip_below")),
+        ("batch", ctypes.c_int64),
+        ("heads", ctypes.c_int64),
+        ("kv_heads", ctypes.c_int64),
+        ("queries", ctypes.c_int64),
+        ("keys", ctypes.c_int64),
+        ("dim", ctypes.c_int64),
+        ("value_dim", ctypes.c_int64),
+        ("causal", ctypes.c_int64),
+        ("smooth_k", ctypes.c_int64),
+        ("threads", ctypes.c_int64),
+        ("tail_keys", ctypes.c_int64),
+        ("exempt", ctypes.c_int64),
+        ("scale", ctypes.c_double),
+        ("skip_below", ctypes.c_double),
     )
 
 
@@ -50,15 +76,16 @@ def view(tensor: Tensor | None) -> View:
     return View() if tensor is None else View(tensor.data_ptr(), *tensor.stride())
 
 
-def dense_sizes(queries: int, keys: int) -> tuple[list[int], list[int]]:
-    """The first keys, a prompt's, draw much of the weight. In one block with them, the others would round to little."""
-    return cut(queries, LARGEST_BLOCK), [
-        *cut(min(keys, LEADING_KEYS), LEADING_KEYS),
-        *cut(keys - LEADING_KEYS, LARGEST_BLOCK),
-    ]
+def dense_key_sizes(keys: int) -> list[int]:
+    """Cut the keys into blocks for dense attention, with the first 16 in a block of their own.
+
+    Those are the prompt's, and get much of the softmax's weight. A block's weights share a scale, so beside them the
+    weights of the other keys would round to little or nothing.
+    """
+    return [min(keys, LEADING_KEYS), *cut(keys - LEADING_KEYS, LARGEST_BLOCK)]
 
 
-def call(
+def call_library(
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -68,25 +95,48 @@ def call(
     smooth_k: bool,
     blocks: Blocks | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """Takes float32 tensors whose shapes have been checked."""
+    """Run the C++ on float32 tensors whose shapes have been checked. Return the output and the log-sum-exp."""
     loaded = library.load()
     assert loaded is not None
+    # The problem holds bare pointers, so each tensor must keep a name until the library returns.
     q, k, v = (x if x.stride(3) == 1 else x.contiguous() for x in (q, k, v))
     out, lse = empty_results(q, v)
-    sizes = (blocks.query_sizes, blocks.key_sizes) if blocks else dense_sizes(q.shape[2], k.shape[2])
-    starts = [starts_of(each) for each in sizes]
-    tail = blocks.tail_bias.contiguous() if blocks and blocks.tail_bias is not None else None
-    problem = Problem(
-        *map(view, (q, k, v, bias, out, lse[..., None], tail)),
-        *(Cuts(each.data_ptr(), len(each) - 1) for each in starts),
-        blocks.computed.data_ptr() if blocks else None,
-        *(q.shape[0], q.shape[1], k.shape[1], q.shape[2], k.shape[2], q.shape[3], v.shape[3]),
-        *(is_causal, smooth_k, torch.get_num_threads(), 0 if tail is None else tail.shape[3]),
-        *((blocks.exempt, scale, blocks.skip_below) if blocks else (0, scale, 0)),
+    batch, heads, queries, dim = q.shape
+    _, kv_heads, keys, value_dim = v.shape
+    query_starts = starts_of(blocks.query_sizes if blocks else cut(queries, LARGEST_BLOCK))
+    key_starts = starts_of(blocks.key_sizes if blocks else dense_key_sizes(keys))
+    problem = AttentionProblem(
+        q=view(q),
+        k=view(k),
+        v=view(v),
+        mask=view(bias),
+        out=view(out),
+        lse=view(lse[..., None]),
+        query_blocks=Cuts(query_starts.data_ptr(), len(query_starts) - 1),
+        key_blocks=Cuts(key_starts.data_ptr(), len(key_starts) - 1),
+        batch=batch,
+        heads=heads,
+        kv_heads=kv_heads,
+        queries=queries,
+        keys=keys,
+        dim=dim,
+        value_dim=value_dim,
+        causal=is_causal,
+        smooth_k=smooth_k,
+        threads=torch.get_num_threads(),
+        scale=scale,
     )
+    if blocks:
+        problem.computed = blocks.computed.data_ptr()
+        problem.exempt = blocks.exempt
+        problem.skip_below = blocks.skip_below
+        if blocks.tail_bias is not None:
+            tail_bias = blocks.tail_bias.contiguous()
+            problem.tail_bias = view(tail_bias)
+            problem.tail_keys = tail_bias.shape[3]
     status = loaded.visualgen_int8_attention(ctypes.byref(problem), library.PATHS.index(library.instruction_set()))
     if status == OUT_OF_MEMORY:
-        raise MemoryError(f"no memory for the quantized copy of {k.shape[2]} keys")
+        raise MemoryError(f"no memory for the quantized copy of {keys} keys")
     if status == NOT_FINITE:  # integer codes would turn NaN into plausible numbers
         out.fill_(math.nan)
         lse.fill_(math.nan)
@@ -97,7 +147,8 @@ def call(
 def run(
     q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, is_causal: bool, scale: float, smooth_k: bool
 ) -> tuple[Tensor, Tensor]:
-    return call(q, k, v, bias, is_causal, scale, smooth_k)
+    """Run dense attention as one operator, which `torch.compile` can keep in its graph."""
+    return call_library(q, k, v, bias, is_causal, scale, smooth_k)
 
 
 @run.register_fake
@@ -116,7 +167,7 @@ def int8_attention(
     smooth_k: bool = True,
     return_lse: bool = False,
 ) -> Any:
-    """softmax(q kᵀ scale) v with both products in 8-bit integers, on torch's CPU threads.
+    """Compute softmax(q kᵀ scale) v with both products in 8-bit integers, on torch's CPU threads.
 
     Tensors are (batch, heads, tokens, head size); k and v may have fewer heads. `smooth_k` centres
     K before rounding it. `return_lse` adds each row's float32 log-sum-exp, as if K were uncentred.
@@ -141,12 +192,14 @@ def in_blocks(
     return_lse: bool = False,
     blocks: Blocks | None = None,
 ) -> Any:
-    """`int8_attention`, on all pairs of blocks or on some."""
+    """Compute `int8_attention` on all pairs of blocks, or on those that `blocks` chooses."""
     check_inputs(q, k, v, library.MAX_HEAD_SIZE)
     refuse_gradients(q, k, v)
     if not q.is_cpu:
         raise ValueError(f"int8_attention runs on the CPU only (got {q.device}); visualgen.attention.attend takes any")
-    bias, scale = as_bias(attn_mask, q, k), q.shape[3] ** -0.5 if scale is None else scale
-    arguments = q.float(), k.float(), v.float(), bias, is_causal, scale, smooth_k
-    out, lse = call(*arguments, blocks) if blocks else run(*arguments)
+    bias = as_bias(attn_mask, q, k)
+    if scale is None:
+        scale = q.shape[3] ** -0.5
+    arguments = (q.float(), k.float(), v.float(), bias, is_causal, scale, smooth_k)
+    out, lse = call_library(*arguments, blocks) if blocks else run(*arguments)
     return (out.to(q.dtype), lse) if return_lse else out.to(q.dtype)

@@ -6,6 +6,7 @@ import os
 from functools import cache
 
 MAX_HEAD_SIZE = 256
+# The kernel is compiled once for each of these instruction sets, or "paths". The order is that of csrc/problem.h.
 PATHS = ("portable", "neon", "avx2", "avxvnni", "avx512", "avx512vnni")
 NOT_BUILT = (
     "the INT8 kernel was not built, so attention runs in float32 SDPA at less than half the speed: "
@@ -16,18 +17,21 @@ SLOW_PATH = "the INT8 kernel is on its portable path, slower than dense attentio
 
 @cache
 def load() -> ctypes.CDLL | None:
+    """Load the compiled library, or return None if it was not built."""
     spec = importlib.util.find_spec("visualgen.kernels._int8")
     return ctypes.CDLL(spec.origin) if spec else None
 
 
 def usable_paths() -> tuple[str, ...]:
-    """From slowest to fastest."""
+    """List the instruction sets that this CPU can run, from slowest to fastest."""
     library = load()
-    return tuple(name for path, name in enumerate(PATHS) if library and library.visualgen_can_take(path))
+    if library is None:
+        return ()
+    return tuple(name for number, name in enumerate(PATHS) if library.visualgen_can_take(number))
 
 
 def instruction_set() -> str | None:
-    """The path that will run here, or None if the kernel was not built. VISUALGEN_CPU_ISA forces one."""
+    """Name the path that will run here, or None if the kernel was not built. VISUALGEN_CPU_ISA forces one."""
     usable = usable_paths()
     if not usable:
         return None

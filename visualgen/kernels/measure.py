@@ -15,7 +15,7 @@ from torch import Tensor
 from visualgen.kernels.arithmetic import Arithmetic
 from visualgen.kernels.dense import dense_attention
 
-KINDS = ("gaussian", "sharp", "offset", "outliers")
+KINDS = ("gaussian", "sharp", "offset", "outliers")  # of input, as `draw` makes them
 CHECKED_ROWS = 512  # float64 for every row would take longer than the timings
 
 
@@ -36,10 +36,11 @@ class Error(NamedTuple):
 
 
 def draw(kind: str, shape: AttentionShape, device: str = "cpu", dtype: torch.dtype = torch.float32) -> list[Tensor]:
-    """Seeded q, k and v. As in a model, they are views of tensors that have tokens before heads."""
+    """Draw seeded q, k and v. As in a model, they are views of tensors that have tokens before heads."""
     generator = torch.Generator(device).manual_seed(0)
-    sizes = (shape.queries, shape.heads), (shape.keys, shape.kv_heads), (shape.keys, shape.kv_heads)
-    q, k, v = (torch.randn(1, *size, shape.head_size, generator=generator, device=device) for size in sizes)
+    q = torch.randn(1, shape.queries, shape.heads, shape.head_size, generator=generator, device=device)
+    k = torch.randn(1, shape.keys, shape.kv_heads, shape.head_size, generator=generator, device=device)
+    v = torch.randn(1, shape.keys, shape.kv_heads, shape.head_size, generator=generator, device=device)
     if kind == "sharp":  # the scores' standard deviation is 3
         q *= 3
     elif kind == "offset":  # all keys share an offset in each channel
@@ -51,48 +52,59 @@ def draw(kind: str, shape: AttentionShape, device: str = "cpu", dtype: torch.dty
 
 
 def checked_rows(x: Tensor) -> Tensor:
+    """Take about `CHECKED_ROWS` evenly spaced tokens."""
     return x[:, :, :: max(x.shape[2] // CHECKED_ROWS, 1)]
 
 
 def exact_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    """In float64, a KV head at a time: on a GPU that stores the scores."""
+    """Compute attention in float64. It takes one KV head at a time, because on a GPU this stores all the scores."""
     parts = zip(q.chunk(k.shape[1], dim=1), k.split(1, dim=1), v.split(1, dim=1), strict=True)
     return torch.cat([dense_attention(*(x.double() for x in part)) for part in parts], dim=1)
 
 
 def find_error(got: Tensor, wanted: Tensor) -> Error:
-    got, wanted = got.double().flatten(), wanted.double().flatten()
+    got = got.double().flatten()
+    wanted = wanted.double().flatten()
     distance = (got - wanted).abs().sum() / wanted.abs().sum().clamp(min=1e-300)
     return Error(F.cosine_similarity(got, wanted, dim=0).item(), distance.item())
 
 
 def most_error(how: Arithmetic | None) -> float:
-    """The relative L1 on Gaussian inputs past which a kernel is broken: about 1.5 times what its formats cost."""
-    return 0.02 if how is None else 0.28 if how.qk == "nvfp4" else 0.08
+    """Return the relative L1 on Gaussian inputs past which a kernel is broken: about 1.5 times its formats' cost."""
+    if how is None:
+        return 0.02
+    return 0.28 if how.qk == "nvfp4" else 0.08
 
 
 def seconds(call: Callable[[], object], device: str) -> float:
-    wait = torch.cuda.synchronize if device == "cuda" else lambda: None
-    wait()
+    """Time one call, with the work that it queues on a GPU."""
+    if device == "cuda":
+        torch.cuda.synchronize()
     started = time.perf_counter()
     call()
-    wait()
+    if device == "cuda":
+        torch.cuda.synchronize()
     return time.perf_counter() - started
 
 
 def time_in_turns(
     calls: Mapping[str, Callable[[], object]], rounds: int, device: str = "cpu"
 ) -> dict[str, list[float]]:
-    """Each call's seconds in each round, after one to warm up. Taking turns gives all the same share of any noise."""
-    taken = [[seconds(call, device) for call in calls.values()] for _ in range(1 + rounds)][1:]
-    return {name: [row[index] for row in taken] for index, name in enumerate(calls)}
+    """Time each call in each round, after one round to warm up. Taking turns gives all the same share of any noise."""
+    taken: dict[str, list[float]] = {name: [] for name in calls}
+    for _ in range(1 + rounds):
+        for name, call in calls.items():
+            taken[name].append(seconds(call, device))
+    return {name: times[1:] for name, times in taken.items()}
 
 
 def speed_up(peer: list[float], ours: list[float]) -> float:
+    """Return the median, over the rounds, of the peer's time divided by ours."""
     return statistics.median(theirs / mine for theirs, mine in zip(peer, ours, strict=True))
 
 
 def sm_of(device: torch.device | str) -> int:
+    """Return a GPU's compute capability as one number: 90 for an H100."""
     major, minor = torch.cuda.get_device_capability(device)
     return 10 * major + minor
 

@@ -13,18 +13,22 @@ from visualgen.kernels.formats import E4M3_MAX, to_e4m3, to_mxfp8, to_nvfp4
 from visualgen.kernels.inputs import Blocks, as_bias, check_inputs, cut, empty_results, per_token, refuse_gradients
 
 Rounding = Callable[[Tensor], Tensor]
+# Formats that are given values already divided by a scale, and formats that find their own scales.
 PLAIN: dict[str, Rounding] = {"int8": torch.round, "fp8": to_e4m3, "fp16": lambda x: x.half().float()}
 BLOCK_SCALED: dict[str, Rounding] = {"mxfp8": to_mxfp8, "nvfp4": to_nvfp4}
 
 
 def group_amax(x: Tensor, groups: Groups) -> Tensor:
-    """For each token, the largest magnitude in its group."""
+    """Return, for each token, the largest magnitude in its group."""
     tokens = x.shape[2]
-    laid_out = F.pad(x.abs().amax(3), (0, -tokens % math.prod(groups))).unflatten(2, (-1, *groups))
-    return laid_out.amax((3, 5), keepdim=True).expand_as(laid_out).flatten(2)[:, :, :tokens, None]
+    token_amax = F.pad(x.abs().amax(3), (0, -tokens % math.prod(groups)))
+    laid_out = token_amax.unflatten(2, (-1, *groups))  # (batch, heads, -1, repeats, groups, run)
+    shared = laid_out.amax((3, 5), keepdim=True).expand_as(laid_out)
+    return shared.flatten(2)[:, :, :tokens, None]
 
 
 def round_qk(x: Tensor, format: str, groups: Groups | None, sizes: list[int] | None = None) -> Tensor:
+    """Round Q or K. `sizes` are those of the blocks of sparse attention."""
     if groups and sizes:  # no scale spans two blocks
         return torch.cat([round_qk(block, format, groups) for block in x.split(sizes, dim=2)], dim=2)
     if format == "bf16":
@@ -39,28 +43,38 @@ def round_qk(x: Tensor, format: str, groups: Groups | None, sizes: list[int] | N
 def round_v(v: Tensor, how: Arithmetic) -> Tensor:
     if how.v in BLOCK_SCALED:  # blocks lie along the axis that the product sums over: here, the keys
         return BLOCK_SCALED[how.v](v.mT).mT
-    scale = v.abs().amax((0, 2) if how.v_block else (), keepdim=True).clamp(min=LEAST_AMAX) / E4M3_MAX
+    shared_axes = (0, 2) if how.v_block else (0, 1, 2, 3)
+    scale = v.abs().amax(shared_axes, keepdim=True).clamp(min=LEAST_AMAX) / E4M3_MAX
     return PLAIN[how.v](v / scale) * scale
 
 
 def round_weights(p: Tensor, how: Arithmetic) -> Tensor:
-    if how.v in BLOCK_SCALED:
-        return to_nvfp4(p, largest=1.0) if how.v == "nvfp4" else to_mxfp8(p)
+    """Round the softmax weights to V's format."""
+    if how.v == "nvfp4":
+        return to_nvfp4(p, largest=1.0)
+    if how.v == "mxfp8":
+        return to_mxfp8(p)
     return PLAIN[how.v](p * how.p_gain) / how.p_gain
 
 
 def balance_for(q_amax: Tensor, k_amax: Tensor) -> Tensor:
-    """What each channel of Q is divided by, and of K multiplied by. Their products stay the same."""
+    """Return what each channel of Q is divided by, and of K multiplied by. Their products stay the same."""
     return (q_amax.clamp(min=1e-4) ** 0.7 / k_amax.clamp(min=1e-4) ** 0.3).clamp(1e-4, 1e4)
 
 
-def choose_pairs(scores: Tensor, peak: Tensor, blocks: Blocks, index: int, from_end: int) -> Tensor:
-    """The scores against one block of keys, which starts `from_end` keys before the end, as `blocks` leaves them."""
+def apply_blocks(scores: Tensor, peak: Tensor, blocks: Blocks, index: int, from_end: int) -> Tensor:
+    """Bias and hide the scores against block `index` of the keys, which starts `from_end` keys before the end.
+
+    A pair of blocks that `skip_below` drops is cleared in `blocks.computed`.
+    """
     if blocks.tail_bias is not None and from_end <= blocks.tail_bias.shape[3]:
-        scores = scores + per_token(blocks.tail_bias[..., -from_end:][..., : scores.shape[3]], blocks.query_sizes)
+        start = blocks.tail_bias.shape[3] - from_end
+        bias = blocks.tail_bias[..., start : start + scores.shape[3]]
+        scores = scores + per_token(bias, blocks.query_sizes)
     if blocks.skip_below and index >= blocks.exempt:
-        faint = scores.amax(3) - peak[..., 0] < math.log(blocks.skip_below)
-        blocks.computed[..., index] &= ~torch.stack([votes.all(2) for votes in faint.split(blocks.query_sizes, 2)], 2)
+        faint_rows = scores.amax(3) - peak[..., 0] < math.log(blocks.skip_below)
+        faint_blocks = [rows.all(2) for rows in faint_rows.split(blocks.query_sizes, dim=2)]
+        blocks.computed[..., index] &= ~torch.stack(faint_blocks, dim=2)
     return scores.where(per_token(blocks.computed[..., index, None], blocks.query_sizes), -math.inf)
 
 
@@ -73,26 +87,38 @@ def online_softmax(
     how: Arithmetic | None,
     blocks: Blocks | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """softmax(q kᵀ + bias) v and its log-sum-exp, a tile of keys at a time. `how` rounds the weights."""
-    tile, lag = (how.key_tile, how.peak_lag * math.log(2)) if how else (256, 0)
-    out, total = q.new_zeros(*q.shape[:3], v.shape[3]), q.new_zeros(*q.shape[:3], 1)
+    """Compute softmax(q kᵀ + bias) v and its log-sum-exp, a tile of keys at a time. `how` rounds the weights."""
+    tile = how.key_tile if how else 256
+    lag = how.peak_lag * math.log(2) if how else 0
+    group = q.shape[1] // k.shape[1]
+    rows = torch.arange(q.shape[2], device=q.device)
+    columns = torch.arange(k.shape[2], device=q.device)
+    # For each query, over the keys so far: the weighted values, the sum of the weights, and the largest score.
+    out = q.new_zeros(*q.shape[:3], v.shape[3])
+    total = q.new_zeros(*q.shape[:3], 1)
     peak = torch.full_like(total, torch.finfo(q.dtype).min)
-    rows, columns = (torch.arange(x.shape[2], device=q.device) for x in (q, k))
     keys = slice(0, 0)
     for index, size in enumerate(blocks.key_sizes if blocks else cut(k.shape[2], tile)):
         keys = slice(keys.stop, keys.stop + size)
-        k_tile, v_tile = (x[:, :, keys].repeat_interleave(q.shape[1] // k.shape[1], dim=1) for x in (k, v))
-        scores = q @ k_tile.mT if bias is None else q @ k_tile.mT + bias[..., keys]
+        k_tile = k[:, :, keys].repeat_interleave(group, dim=1)
+        v_tile = v[:, :, keys].repeat_interleave(group, dim=1)
+        scores = q @ k_tile.mT
+        if bias is not None:
+            scores = scores + bias[..., keys]
         if is_causal:
             scores = scores.masked_fill(columns[keys] > rows[:, None], -math.inf)
         if blocks:
-            scores = choose_pairs(scores, peak, blocks, index, k.shape[2] - keys.start)
+            scores = apply_blocks(scores, peak, blocks, index, k.shape[2] - keys.start)
         highest = scores.amax(3, keepdim=True)
         new_peak = highest.where(highest > peak + lag, peak)
-        fade, weights, peak = (peak - new_peak).exp(), (scores - new_peak).exp(), new_peak
-        out = out * fade + (round_weights(weights, how) if how else weights) @ v_tile
+        fade = (peak - new_peak).exp()
+        weights = (scores - new_peak).exp()
+        rounded = round_weights(weights, how) if how else weights
+        out = out * fade + rounded @ v_tile
         total = total * fade + weights.sum(3, keepdim=True)
-    return out / total.where(total != 0, 1), (peak + total.log())[..., 0]  # a row with no keys is zero, as in SDPA
+        peak = new_peak
+    lse = (peak + total.log())[..., 0]
+    return out / total.where(total != 0, 1), lse  # a row with no keys is zero, as in SDPA
 
 
 def emulated_attention(
@@ -107,16 +133,24 @@ def emulated_attention(
     return_lse: bool = False,
     blocks: Blocks | None = None,
 ) -> Any:
-    """SDPA's arguments. Values are rounded as the recipe rounds them, and then multiplied in float32."""
+    """Compute attention from SDPA's arguments: round as the recipe rounds, and then multiply in float32."""
     check_inputs(q, k, v)
     refuse_gradients(q, k, v)
-    bias, dtype, group = as_bias(attn_mask, q, k), q.dtype, q.shape[1] // k.shape[1]
+    bias = as_bias(attn_mask, q, k)
     if not q.numel():
-        return empty_results(q, v) if return_lse else empty_results(q, v)[0]
-    scale = q.shape[3] ** -0.5 if scale is None else scale
-    q, k, v = q.float(), k.float(), v.float()
+        out, lse = empty_results(q, v)
+        return (out, lse) if return_lse else out
+    if scale is None:
+        scale = q.shape[3] ** -0.5
+    dtype = q.dtype
+    group = q.shape[1] // k.shape[1]
+    q = q.float()
+    k = k.float()
+    v = v.float()
 
-    centre = k.mean(2, keepdim=True) * how.smooth_k
+    centre = k.mean(2, keepdim=True)
+    if not how.smooth_k:
+        centre = centre * 0  # unlike zeros, this passes on NaN and infinity
     shift = scale * (q * centre.repeat_interleave(group, dim=1)).sum(3)  # centring takes this from a row's every score
     balance = torch.ones_like(centre)
     if how.balance:

@@ -1,4 +1,4 @@
-// What Python hands to the kernel. visualgen/kernels/library.py mirrors these structs.
+// What Python hands to the kernel. visualgen/kernels/int8.py and int8_linear.py mirror these structs.
 #pragma once
 #include <cstdint>
 

@@ -10,12 +10,12 @@ from torch import Tensor
 
 from visualgen.kernels.arithmetic import LEAST_AMAX, LEAST_TENSOR_AMAX, MAX_HEAD_SIZE, Arithmetic
 from visualgen.kernels.formats import E4M3_MAX, MX_BLOCK, NV_BLOCK
-from visualgen.kernels.gpu.flash import attend_tile
-from visualgen.kernels.gpu.quantize import quantize_key_values
+from visualgen.kernels.gpu.flash import attend_tile, quantize_key_values
 from visualgen.kernels.inputs import Blocks, as_bias, check_inputs, empty_results, refuse_gradients, starts_of
 from visualgen.kernels.reference import balance_for
 
 FP8 = torch.float8_e4m3fn
+# The dtype in which each format is stored.
 CODES = {
     "bf16": torch.bfloat16,
     "fp16": torch.float16,
@@ -24,6 +24,7 @@ CODES = {
     "mxfp8": FP8,
     "nvfp4": torch.uint8,
 }
+# For the formats that have them: how many values share a scale, and its dtype.
 BLOCK_SCALES = {"mxfp8": (MX_BLOCK, torch.uint8), "nvfp4": (NV_BLOCK, FP8)}
 
 
@@ -53,18 +54,24 @@ def amax(x: Tensor, dims: tuple[int, ...]) -> Tensor:
 
 
 def find_statistics(q: Tensor, k: Tensor, v: Tensor, how: Arithmetic, width: int) -> Statistics:
+    """Measure what a kernel cannot see from one tile. Channels are padded to `width`."""
     batch, heads, _, dim = k.shape
     centre = k.mean(2, dtype=torch.float32) if how.smooth_k else k.new_zeros(batch, heads, dim, dtype=torch.float32)
     balance = torch.ones_like(centre[0])
-    q_amax = k_amax = balance[0, 0]  # unused where groups of tokens have scales of their own
+    # These two are unused where groups of tokens have scales of their own.
+    q_amax = balance[0, 0]
+    k_amax = q_amax
     if not how.q_block and how.qk != "bf16":
-        q_channels, (low, high) = amax(q.unflatten(1, (heads, -1)), (0, 2, 3)), k.aminmax(dim=2)
+        q_channels = amax(q.unflatten(1, (heads, -1)), (0, 2, 3))
+        low, high = k.aminmax(dim=2)
         if how.balance:
             balance = balance_for(q_channels, high.maximum(-low).amax(0).float())
         q_amax = (q_channels / balance).amax().clamp(min=LEAST_TENSOR_AMAX)
         k_amax = ((high - centre).maximum(centre - low) * balance).amax().clamp(min=LEAST_TENSOR_AMAX)
     v_amax = amax(v, (0, 2)).clamp(min=LEAST_AMAX)
-    v_scales = (v_amax if how.v_block else v_amax.amax().expand_as(v_amax)) / E4M3_MAX
+    if not how.v_block:
+        v_amax = v_amax.amax().expand_as(v_amax)
+    v_scales = v_amax / E4M3_MAX
 
     def padded(x: Tensor) -> Tensor:
         return F.pad(x, (0, width - x.shape[-1]), value=1).contiguous()
@@ -73,6 +80,7 @@ def find_statistics(q: Tensor, k: Tensor, v: Tensor, how: Arithmetic, width: int
 
 
 def sparse_arguments(blocks: Blocks | None, device: torch.device) -> dict[str, Any]:
+    """Turn `blocks` into the attention kernel's arguments."""
     if blocks is None:
         tensors = dict.fromkeys(("query_starts", "key_starts", "chosen", "computed", "tail_bias"))
         return tensors | {"tail_keys": 0, "least_gap": 0.0, "exempt": 0, "VOTING": False}
@@ -93,9 +101,10 @@ def sparse_arguments(blocks: Blocks | None, device: torch.device) -> dict[str, A
 
 
 def choose_tiling(how: Arithmetic, biased: bool, blocks: Blocks | None) -> Tiling:
-    """Each block takes one tile."""
+    """Choose the shape of a program's work. In sparse attention, each block takes one tile."""
     if blocks is None:
-        if biased and how.token_groups[1]:  # at 128 queries, a bias beside the keys' scales would spill registers
+        _, k_groups = how.token_groups
+        if biased and k_groups:  # at 128 queries, a bias beside the keys' scales would spill registers
             return Tiling(64, how.key_tile, warps=8)
         return Tiling(128, how.key_tile, warps=8)
     queries = max(blocks.query_sizes)
@@ -110,10 +119,96 @@ def choose_tiling(how: Arithmetic, biased: bool, blocks: Blocks | None) -> Tilin
 
 
 def register_limit(how: Arithmetic, tiling: Tiling) -> int | None:
-    """A limit for the two variants in which ptxas, left to itself, overreaches and spills."""
+    """Return a limit for the two variants in which ptxas, left to itself, overreaches and spills."""
     wide_values = how.v == "fp16" and tiling.warps == 8  # on sm_80
     block_scales = how.qk == "mxfp8" and tiling.warps == 4  # on sm_120
     return 232 if wide_values or block_scales else None
+
+
+def empty_key_values(k: Tensor, how: Arithmetic, padded_keys: int, width: int) -> dict[str, Tensor | None]:
+    """Allocate what the first kernel writes and the second reads, by the names of their arguments."""
+    batch, kv_heads, _, _ = k.shape
+
+    def per_key(count: int, dtype: torch.dtype) -> Tensor:
+        return k.new_empty(batch * kv_heads * padded_keys * count, dtype=dtype)
+
+    _, k_groups = how.token_groups
+    block_scales = None
+    if how.qk in BLOCK_SCALES:
+        block, dtype = BLOCK_SCALES[how.qk]
+        block_scales = per_key(width // block, dtype)
+    return {
+        "k_codes": per_key(width // 2 if how.qk == "nvfp4" else width, CODES[how.qk]),
+        "k_block_scales": block_scales,
+        "k_scales": per_key(1, torch.float32) if k_groups else None,
+        "v_codes": per_key(width, CODES[how.v]),
+    }
+
+
+def launch_kernels(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    how: Arithmetic,
+    bias: Tensor | None,
+    is_causal: bool,
+    scale: float,
+    blocks: Blocks | None,
+    tiling: Tiling,
+) -> tuple[Tensor, Tensor]:
+    """Round K and V with one kernel, and attend with the other. Return the output and the log-sum-exp."""
+    out, lse = empty_results(q, v)
+    batch, heads, queries, dim = q.shape
+    _, kv_heads, keys, value_dim = v.shape
+    width = 64 if max(dim, value_dim) <= 64 else 128
+    q_groups, k_groups = how.token_groups
+    query_tiles = len(blocks.query_sizes) if blocks else triton.cdiv(queries, tiling.queries)
+    key_tiles = len(blocks.key_sizes) if blocks else triton.cdiv(keys, tiling.keys)
+    stats = find_statistics(q, k, v, how, width)
+    sparse = sparse_arguments(blocks, q.device)
+    shared: dict[str, Any] = {  # the arguments that both kernels take
+        "centre": stats.centre,
+        "balance": stats.balance,
+        "k_amax": stats.k_amax,
+        "v_scales": stats.v_scales,
+        "key_starts": sparse.pop("key_starts"),
+        "keys": keys,
+        "dim": dim,
+        "value_dim": value_dim,
+        "FORMAT": how.qk,
+        "TILE": tiling.keys,
+        "DIM": width,
+        "enable_fp_fusion": True,
+        **empty_key_values(k, how, key_tiles * tiling.keys, width),
+    }
+    quantize_key_values[key_tiles, kv_heads, batch](
+        k, k.stride(), v, v.stride(), GROUPS=tuple(k_groups) if k_groups else None, num_warps=8, **shared
+    )
+    attend_tile[query_tiles, heads, batch](
+        q,
+        q.stride(),
+        q_amax=stats.q_amax,
+        bias=bias,
+        bias_strides=None if bias is None else bias.stride(),
+        result=out,
+        result_strides=out.stride(),
+        lse=lse,
+        tiles=key_tiles,
+        queries=queries,
+        scale=scale,
+        group=heads // kv_heads,
+        CAUSAL=is_causal,
+        LIFT=math.log2(how.p_gain),
+        LAG=how.peak_lag,
+        QUERY_TILE=tiling.queries,
+        GROUPS=tuple(q_groups) if q_groups else None,
+        num_warps=tiling.warps,
+        num_stages=tiling.stages,
+        maxnreg=register_limit(how, tiling),
+        **sparse,
+        **shared,
+    )
+    return out, lse
 
 
 def triton_attention(
@@ -129,7 +224,7 @@ def triton_attention(
     blocks: Blocks | None = None,
     tiling: Tiling | None = None,
 ) -> Any:
-    """`reference.emulated_attention` on tensor cores. `arithmetic.native` says which `how` a GPU can run.
+    """Compute `reference.emulated_attention` on tensor cores. `arithmetic.native` says which `how` a GPU can run.
 
     `tiling` is for timing another shape of the dense kernel. Its `keys` then stand in for `how.key_tile`.
     """
@@ -137,60 +232,14 @@ def triton_attention(
         raise ValueError("tiling is for dense attention, as blocks set their own")
     check_inputs(q, k, v, MAX_HEAD_SIZE)
     refuse_gradients(q, k, v)
-    bias, (out, lse) = as_bias(attn_mask, q, k), empty_results(q, v)
+    bias = as_bias(attn_mask, q, k)
     if not q.numel():
+        out, lse = empty_results(q, v)
         return (out, lse) if return_lse else out
-    (batch, heads, queries, dim), (_, kv_heads, keys, value_dim) = q.shape, v.shape
-    width, (q_groups, k_groups) = 64 if max(dim, value_dim) <= 64 else 128, how.token_groups
-    tiling = tiling or choose_tiling(how, bias is not None, blocks)
-    query_tiles = len(blocks.query_sizes) if blocks else triton.cdiv(queries, tiling.queries)
-    tiles = len(blocks.key_sizes) if blocks else triton.cdiv(keys, tiling.keys)
-    stats, sparse = find_statistics(q, k, v, how, width), sparse_arguments(blocks, q.device)
-
-    def per_key(count: int, dtype: torch.dtype) -> Tensor:
-        return q.new_empty(batch * kv_heads * tiles * tiling.keys * count, dtype=dtype)
-
-    block, block_dtype = BLOCK_SCALES.get(how.qk, (0, FP8))
-    quantized = {
-        "k_codes": per_key(width // 2 if how.qk == "nvfp4" else width, CODES[how.qk]),
-        "k_block_scales": per_key(width // block, block_dtype) if block else None,
-        "k_scales": per_key(1, torch.float32) if k_groups else None,
-        "v_codes": per_key(width, CODES[how.v]),
-    }
-    shared: dict[str, Any] = {
-        "centre": stats.centre,
-        "balance": stats.balance,
-        "k_amax": stats.k_amax,
-        "v_scales": stats.v_scales,
-    }
-    shared |= {"keys": keys, "dim": dim, "value_dim": value_dim, "FORMAT": how.qk, "TILE": tiling.keys, "DIM": width}
-    shared |= {"enable_fp_fusion": True, "key_starts": sparse.pop("key_starts"), **quantized}
+    if scale is None:
+        scale = q.shape[3] ** -0.5
+    if tiling is None:
+        tiling = choose_tiling(how, bias is not None, blocks)
     with torch.cuda.device_of(q):
-        quantize_key_values[tiles, kv_heads, batch](
-            k, k.stride(), v, v.stride(), GROUPS=k_groups and tuple(k_groups), num_warps=8, **shared
-        )
-        attend_tile[query_tiles, heads, batch](
-            q,
-            q.stride(),
-            q_amax=stats.q_amax,
-            bias=bias,
-            bias_strides=None if bias is None else bias.stride(),
-            result=out,
-            result_strides=out.stride(),
-            lse=lse,
-            tiles=tiles,
-            queries=queries,
-            scale=dim**-0.5 if scale is None else float(scale),
-            group=heads // kv_heads,
-            CAUSAL=is_causal,
-            LIFT=math.log2(how.p_gain),
-            LAG=how.peak_lag,
-            QUERY_TILE=tiling.queries,
-            GROUPS=q_groups and tuple(q_groups),
-            num_warps=tiling.warps,
-            num_stages=tiling.stages,
-            maxnreg=register_limit(how, tiling),
-            **sparse,
-            **shared,
-        )
+        out, lse = launch_kernels(q, k, v, how, bias, is_causal, float(scale), blocks, tiling)
     return (out, lse) if return_lse else out
