@@ -1,5 +1,6 @@
 """What a rank does that needs no second process to see: its start-up, its compiled graphs and its warnings."""
 
+from contextlib import contextmanager
 from dataclasses import replace
 from unittest.mock import MagicMock
 
@@ -10,10 +11,24 @@ import torch.distributed as dist
 import visualgen as vg
 from tests.helpers import IMAGE, QUICK
 from visualgen.config import ParallelConfig
-from visualgen.parallel.mesh import Mesh, join_ranks
+from visualgen.parallel.mesh import Mesh, join_ranks, lay_out
 from visualgen.pocket.random_model import save_random_model
 
 STILL = vg.VisualGenParams(seed=0, width=32, height=32, extra_params=IMAGE)
+
+
+@contextmanager
+def alone_as_rank(rank, of):
+    """Join torch's fake backend, on which one process can make the groups of any rank."""
+    new_group = dist.new_group
+    dist.init_process_group("fake", rank=rank, world_size=of)
+    try:
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(dist, "new_group", lambda ranks=None, **options: new_group(ranks))  # gloo would connect
+            patch.setattr(dist.ProcessGroup, "set_timeout", lambda group, timeout: None)
+            yield
+    finally:
+        dist.destroy_process_group()
 
 
 @pytest.fixture
@@ -21,16 +36,65 @@ def second_of_four(monkeypatch):
     """torch.distributed as rank 1 of cfg 2 x tp 2 sees it. Each collective answers as two sound ranks would."""
     for name, value in {"WORLD_SIZE": "4", "LOCAL_WORLD_SIZE": "4", "LOCAL_RANK": "1"}.items():
         monkeypatch.setenv(name, value)
+
+    def exchange(target, *others, **options):
+        target.copy_(torch.arange(2))
+        return MagicMock()
+
     calls = MagicMock()
-    calls.get_rank.return_value = 1
-    calls.new_subgroups_by_enumeration.side_effect = lambda members, timeout: (str(members), None)
     calls.all_reduce.side_effect = lambda x, group: x.fill_(1)
-    calls.all_to_all_single.side_effect = lambda target, *_, **__: (target.copy_(torch.arange(2)), MagicMock())[1]
-    for name in ("init_process_group", "get_rank", "new_subgroups_by_enumeration", "new_group"):
-        monkeypatch.setattr(dist, name, getattr(calls, name))
-    for name in ("all_reduce", "all_to_all_single"):
-        monkeypatch.setattr(dist, name, getattr(calls, name))
-    return calls
+    calls.all_to_all_single.side_effect = exchange
+    with alone_as_rank(1, of=4):
+        for name in ("init_process_group", "all_reduce", "all_to_all_single"):
+            monkeypatch.setattr(dist, name, getattr(calls, name))
+        yield calls
+
+
+@pytest.mark.parametrize("rank", [0, 13, 38, 47])
+@pytest.mark.parametrize(
+    ("keys", "shape"),
+    [({"tp_size": 4, "ring_size": 3}, (2, 4, 3, 1, 2)), ({"attn2d_size": (4, 3)}, (2, 1, 4, 3, 2))],
+    ids=["ring", "attn2d"],
+)
+def test_the_ranks_lie_in_upstreams_order(rank, keys, shape):
+    config = ParallelConfig(cfg_size=2, ulysses_size=2, parallel_vae_size=14, **keys)
+    grid = torch.arange(48).view(shape)
+    cfg, tp, row, column, ulysses = (grid == rank).nonzero()[0]
+    wanted = {
+        "cfg": grid[:, tp, row, column, ulysses],
+        "tp": grid[cfg, :, row, column, ulysses],
+        "keys": grid[cfg, tp, :, column, ulysses],
+        "queries": grid[cfg, tp, row, :, ulysses],
+        "ulysses": grid[cfg, tp, row, column],
+        "tokens": grid[cfg, tp].flatten(),
+    }
+    with alone_as_rank(rank, of=48):
+        mesh = lay_out(config)
+        if rank < 14:
+            wanted["vae"] = torch.arange(14)
+        else:
+            assert mesh.vae is None
+        for name, ranks in wanted.items():
+            group = getattr(mesh, name)
+            members = dist.get_process_group_ranks(group.handle) if group.handle else [rank]
+            assert members == ranks.tolist()
+            assert group.size == len(ranks) and ranks[group.index] == rank
+
+
+@pytest.mark.parametrize(
+    ("variables", "device", "message"),
+    [
+        ({"WORLD_SIZE": "3"}, "cpu", "makes 4 rank.*started 3"),
+        ({}, "cuda", "4 ranks need a GPU each, but there are 1"),
+        ({"VISUALGEN_RANK_TIMEOUT": "soon"}, "cpu", "whole number of seconds"),
+    ],
+)
+def test_a_start_that_cannot_work_is_refused(second_of_four, monkeypatch, variables, device, message):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    with pytest.raises(vg.ConfigError, match=message):
+        join_ranks(ParallelConfig(cfg_size=2, tp_size=2), device)
 
 
 def test_nccl_is_told_its_device(second_of_four, monkeypatch):
