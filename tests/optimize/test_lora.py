@@ -1,4 +1,6 @@
+import hashlib
 import json
+from types import SimpleNamespace
 
 import diffusers
 import pytest
@@ -7,11 +9,14 @@ from safetensors.torch import save_file
 
 import visualgen as vg
 from tests.helpers import IMAGE, QUICK, ROOT
+from visualgen.config import RuntimeLoRAConfig
 from visualgen.media.compare import psnr
+from visualgen.optimize.lora import read_adapter
 from visualgen.pocket.fog import in_fog
 
 LAYER = "layers.1.self_attn.add_q_proj"
-UP, DOWN = torch.randn(256, 2, generator=torch.Generator().manual_seed(0)), torch.ones(2, 128)
+UP = torch.randn(256, 2, generator=torch.Generator().manual_seed(0))
+DOWN = torch.ones(2, 128)
 PAIR = {f"{LAYER}.lora_A.weight": DOWN, f"{LAYER}.lora_B.weight": UP}
 
 
@@ -117,6 +122,74 @@ def test_each_expert_takes_its_own_keys_in_kohyas_spelling(family, tmp_path):
     save_file(tensors, tmp_path / "a.safetensors")
     blocks = load(tmp_path, family("Wan2.2-T2V-A14B"), target_components=["transformer_2"])._runner.pipeline.blocks
     assert [round(float(blocks[n].attn1.inner.to_q.weight.mean())) for n in (0, 3)] == [0, 5]
+
+
+# Each linear layer of a block in Wan's own repository, and diffusers' name for it.
+WAN_NAMES = {
+    "self_attn.q": "attn1.to_q",
+    "self_attn.k": "attn1.to_k",
+    "self_attn.v": "attn1.to_v",
+    "self_attn.o": "attn1.to_out.0",
+    "cross_attn.q": "attn2.to_q",
+    "cross_attn.k": "attn2.to_k",
+    "cross_attn.v": "attn2.to_v",
+    "cross_attn.o": "attn2.to_out.0",
+    "cross_attn.k_img": "attn2.add_k_proj",
+    "cross_attn.v_img": "attn2.add_v_proj",
+    "ffn.0": "ffn.net.0.proj",
+    "ffn.2": "ffn.net.2",
+}
+HALF_CONVERTED = {"self_attn.to_q": "attn1.to_q", "cross_attn.to_out.0": "attn2.to_out.0", "attn2.v": "attn2.to_v"}
+
+
+def read_for_wan(path, **keys):
+    shapes = {f"blocks.12.{name}": torch.Size([4, 4]) for name in WAN_NAMES.values()}
+    checkpoint = SimpleNamespace(files=SimpleNamespace(denoisers=["transformer"]))
+    return read_adapter(RuntimeLoRAConfig(path=str(path), **keys), "transformer", shapes, checkpoint)
+
+
+@pytest.mark.parametrize(("theirs", "ours"), [*WAN_NAMES.items(), *HALF_CONVERTED.items()])
+@pytest.mark.parametrize("kohya", [False, True])
+def test_each_of_wans_layers_can_be_adapted_alone_and_alpha_is_applied_in_float32(tmp_path, theirs, ours, kohya):
+    stem = f"lora_unet_blocks_12_{theirs.replace('.', '_')}" if kohya else f"diffusion_model.blocks.12.{theirs}"
+    up = UP[:4].bfloat16()
+    tensors = {f"{stem}.lora_up.weight": up, f"{stem}.lora_down.weight": torch.ones(2, 4)}
+    save_file(tensors | {f"{stem}.alpha": torch.tensor(3.0)}, tmp_path / "a.safetensors")
+    deltas = read_for_wan(tmp_path).deltas
+    assert list(deltas) == [f"blocks.12.{ours}"]
+    assert torch.equal(deltas[f"blocks.12.{ours}"].up, 1.5 * up.float())
+
+
+def test_keys_that_diffusers_would_drop_are_named_and_count_in_the_digest(tmp_path):
+    stem = "diffusion_model.blocks.12"
+    tensors = {  # in order
+        f"{stem}.norm3.diff": torch.ones(4),
+        f"{stem}.self_attn.q.lora_A.weight": torch.ones(1, 4),
+        f"{stem}.self_attn.q.lora_B.weight": torch.ones(4, 1),
+        f"{stem}.self_attn.z.lora_A.weight": torch.ones(1, 4),
+    }
+    save_file(tensors, tmp_path / "a.safetensors")
+    with pytest.raises(vg.ConfigError, match=r"norm3\.diff' is no part.*self_attn\.z' fits no linear layer"):
+        read_for_wan(tmp_path)
+    stored = b"".join(key.encode() + tensor.numpy().tobytes() for key, tensor in tensors.items())
+    assert read_for_wan(tmp_path, strict=False).digest == hashlib.sha256(stored).hexdigest()[:16]
+
+
+@pytest.mark.parametrize(("rslora", "factor"), [(False, 6 / 4), (True, 6 / 2)])
+def test_the_settings_that_diffusers_puts_in_the_file_set_the_strength(tmp_path, rslora, factor):
+    tensors = {f"transformer.blocks.12.attn1.to_q.lora_{half}.weight": torch.ones(4, 4) for half in "AB"}
+    settings = {"transformer.lora_alpha": 6, "transformer.use_rslora": rslora, "text_encoder.lora_alpha": 99}
+    save_file(tensors, tmp_path / "a.safetensors", {"lora_adapter_metadata": json.dumps(settings)})
+    assert read_for_wan(tmp_path).deltas["blocks.12.attn1.to_q"].up.unique().tolist() == [factor]
+
+
+def test_a_long_list_of_problems_is_cut_short_and_a_key_in_two_files_is_refused(tmp_path):
+    save_file({f"stray{number}": torch.ones(1) for number in range(8)}, tmp_path / "a.safetensors")
+    with pytest.raises(vg.ConfigError, match="stray4' is no part of a LoRA pair; and 3 more"):
+        read_for_wan(tmp_path)
+    save_file({"stray1": torch.ones(1)}, tmp_path / "b.safetensors")
+    with pytest.raises(vg.ConfigError, match="stray1 is in another file too"):
+        read_for_wan(tmp_path)
 
 
 def test_the_fog_adapter_makes_fog(student):
