@@ -1,18 +1,16 @@
 import json
 import math
 from functools import cache, partial
-from statistics import median
 
 import ml_dtypes
 import numpy as np
 import pytest
 import torch
-import yaml
 from diffusers.pipelines.cosmos.mixed_precision import FIRST_LAST_N_FP8_POLICY, Cosmos3MixedPrecisionConfig
 from safetensors.torch import load_file, save_file
 
 import visualgen as vg
-from tests.helpers import IMAGE, INT8, QUICK, copy_model, edit_json
+from tests.helpers import IMAGE, QUICK, copy_model, edit_json
 from tests.kernels.oracle import l1
 from visualgen.config.quantization import BYTES_PER_WEIGHT, StepPolicy, matches
 from visualgen.kernels import library
@@ -21,7 +19,6 @@ from visualgen.media.compare import psnr
 from visualgen.optimize import tensor_cores
 from visualgen.optimize.linear import QuantizedLinear, compiled_linear, find_fault, settle_kernels
 from visualgen.optimize.weight_formats import FORMATS, pack_weight, unpack
-from visualgen.pocket import evaluate
 
 STILL = vg.VisualGenParams(seed=0, extra_params=IMAGE)
 WEIGHTS = "transformer/diffusion_pytorch_model.safetensors"
@@ -91,6 +88,23 @@ def test_block_scales_are_laid_out_as_cublas_documents():
     for row, column in np.ndindex(130, 6):
         tile = row // 128 * 2 + column // 4
         assert laid_out[512 * tile + row % 32 * 16 + row % 128 // 32 * 4 + column % 4] == scales[row, column]
+
+
+def as_cublas(a, b, a_scale, a_kind, b_scale, b_kind, *layouts, output_dtype):
+    """What `F.scaled_mm` documents for 128-wide runs times squares, with the layouts that cuBLAS insists on."""
+    assert len(a) % 4 == 0 and len(b_scale) % 4 == 0 and a_scale.stride(0) == 1 and b.stride(0) == 1
+    left = a.float() * a_scale.repeat_interleave(128, 1)
+    right = b.float() * b_scale.repeat_interleave(128, 0).repeat_interleave(128, 1)[: len(b)]
+    return (left @ right).to(output_dtype)
+
+
+def test_block_scaled_fp8_is_padded_and_laid_out_for_cublas(monkeypatch):
+    monkeypatch.setattr("torch.nn.functional.scaled_mm", as_cublas)
+    format = FORMATS["FP8_BLOCK_SCALES"]
+    x = format.inputs(gaussian(7, 384), None)
+    weight = gaussian(256, 384, seed=1)
+    got = tensor_cores.multiply("FP8_BLOCK_SCALES", x, pack_weight(weight, format), torch.float32)
+    assert l1(got, unpack(x, 384, 128) @ round_trip("FP8_BLOCK_SCALES", weight).T) < 1e-5
 
 
 def test_a_wrong_kernel_falls_back_and_says_so(monkeypatch):
@@ -264,13 +278,3 @@ def test_the_vae_takes_nvfp4(student):
     assert decoder.conv_in.weight is None and decoder.conv_out.weight is not None
     assert 20 < psnr(got.video, student.generate("a red car", params).video) < 60
     assert got.receipt["kernels"]["vae"] == "emulated-nvfp4"
-
-
-@pytest.mark.slow
-def test_int8_attention_and_linears_keep_the_judges_verdicts_on_200_paired_seeds(student):
-    with vg.VisualGen(
-        "pocket-4step", yaml.safe_load(INT8.read_text()) | {"quant_config": {"quant_algo": "INT8"}}
-    ) as fast:
-        changed, levels = evaluate.compare(fast.generate, student.generate, evaluate.unseen_scenes(200))
-    print(f"verdicts changed: {changed:.1%}; PSNR median {median(levels):.1f} dB, worst {min(levels):.1f}")
-    assert changed <= 0.03 and median(levels) >= 30

@@ -13,8 +13,12 @@ log = logging.getLogger(__name__)
 
 
 def load_whole(kind: Any, folder: Path, dtype: torch.dtype) -> Any:
-    """Load the set of weights that `choose_set` picks. Both libraries would fill a missing tensor with noise."""
-    chosen = choose_set(folder, kind.__module__.partition(".")[0])
+    """Load the set of weights that `choose_set` picks into the class `kind`.
+
+    A missing tensor is refused, where both libraries would fill it with noise.
+    """
+    library, _, _ = kind.__module__.partition(".")
+    chosen = choose_set(folder, library)
     if chosen:
         log.info("Reading %s", chosen.path)
     try:
@@ -28,6 +32,7 @@ def load_whole(kind: Any, folder: Path, dtype: torch.dtype) -> Any:
         )
     except Exception as error:  # safetensors and each library have errors of their own
         raise CheckpointError(f"cannot load {folder}: {error}") from None
-    if missing := report["missing_keys"]:
+    missing = report["missing_keys"]
+    if missing:
         raise CheckpointError(f"{folder} lacks {len(missing)} tensors, {min(missing)} among them")
     return model.requires_grad_(False)

@@ -20,9 +20,9 @@ from visualgen.kernels.formats import NV_BLOCK
 log = logging.getLogger(__name__)
 
 SINGLE_FILE = "diffusion_pytorch_model.safetensors"
+# Dtypes, as safetensors names them: those of plain weights, and those of quantized ones with their `quant_algo`.
 PLAIN = ("BF16", "F16", "F32", "F64")
 PACKED = {"F8_E4M3": "FP8", "U8": "NVFP4"}
-# As safetensors names them.
 DTYPE_NAMES = {
     torch.bfloat16: "BF16",
     torch.float16: "F16",
@@ -35,6 +35,8 @@ RESTATED = re.compile(r"_quantizer\._(amax|scale|double_scale)$")  # ModelOpt ma
 
 
 class Entry(NamedTuple):
+    """One tensor of a weight file, not yet read."""
+
     shard: Path
     key: str
     shape: list[int]
@@ -42,7 +44,7 @@ class Entry(NamedTuple):
     mapped: Tensor | None = None  # for a .bin file, which cannot be opened for one tensor
 
     def read(self, *index: slice) -> Tensor:
-        """The file is opened for each tensor, so that the pages already read do not stay mapped."""
+        """Read the tensor, or a slice of it. The file is opened anew, so that pages read before do not stay mapped."""
         if self.mapped is not None:
             return self.mapped[index]
         with safe_open(self.shard, "pt") as file:
@@ -56,7 +58,10 @@ def list_safetensors(shard: Path) -> list[Entry]:
 
 
 def list_pickle(shard: Path) -> list[Entry]:
-    """`weights_only` keeps the file from running code. Only torch's zip format can be mapped rather than read."""
+    """List the tensors of a .bin file.
+
+    `weights_only` keeps the file from running code. Only torch's zip format can be mapped rather than read.
+    """
     try:
         tensors = torch.load(shard, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(shard))
     except UnpicklingError:  # its message advises turning the protection off
@@ -70,10 +75,11 @@ def list_pickle(shard: Path) -> list[Entry]:
 
 
 def read_headers(folder: Path) -> dict[str, Entry]:
-    """Every tensor of the set of weights that `choose_set` picks, by its name in the model."""
+    """List every tensor of the set of weights that `choose_set` picks, by its name in the model."""
     chosen = choose_set(folder, "diffusers")
     if chosen is None:
-        present = ", ".join(sorted(path.name for path in folder.glob("*"))[:8]) or "nothing"
+        names = sorted(path.name for path in folder.glob("*"))
+        present = ", ".join(names[:8]) if names else "nothing"
         raise CheckpointError(
             f"{folder} has no {SINGLE_FILE}, nor shards, a variant or a .bin file of that name "
             f"(is the download complete?). It holds {present}"
@@ -86,13 +92,15 @@ def read_headers(folder: Path) -> dict[str, Entry]:
         except (OSError, SafetensorError, RuntimeError, ValueError, EOFError) as error:
             raise CheckpointError(f"cannot read the weights in {shard} (is the download complete?): {error}") from None
         for entry in found:
-            if entries.setdefault(entry.key.removeprefix("model."), entry) is not entry:
+            name = entry.key.removeprefix("model.")
+            if name in entries:
                 raise CheckpointError(f"{shard} holds {entry.key}, which is repeated")
+            entries[name] = entry
     return entries
 
 
 def packed_shapes(layer: str, shape: list[int], algo: str, static_inputs: bool) -> dict[str, list[int]]:
-    """What ModelOpt stores for one linear layer. An empty shape is one number."""
+    """Return the shapes that ModelOpt stores for one linear layer. An empty shape is one number."""
     wanted: dict[str, list[int]] = {"weight": shape, "weight_scale": []}
     if algo == "NVFP4":
         rows, columns = shape
@@ -102,29 +110,40 @@ def packed_shapes(layer: str, shape: list[int], algo: str, static_inputs: bool) 
     return {f"{layer}.{part}": size for part, size in wanted.items()}
 
 
+def explains(scheme: Scheme, entry: Entry) -> bool:
+    """Say whether the entry's dtype is that of a format that the scheme names."""
+    algos = scheme.mixture if scheme.mixture else [scheme.algo]
+    return PACKED.get(entry.dtype) in algos
+
+
 def check_entries(
     entries: Mapping[str, Entry], parameters: Mapping[str, torch.Size], linears: set[str], scheme: Scheme | None
 ) -> None:
-    wanted, spare = dict[str, list[int]](), set[str]()
+    """Raise CheckpointError unless the files hold just the model's `parameters`, plain or as `scheme` packs them."""
+    wanted: dict[str, list[int]] = {}
+    optional = set()
     for name, shape in parameters.items():
-        layer, entry = name.removesuffix(".weight"), entries.get(name)
+        layer = name.removesuffix(".weight")
+        entry = entries.get(name)
         if entry is None or entry.dtype in PLAIN:
             wanted[name] = list(shape)
-        elif scheme and layer in linears and PACKED.get(entry.dtype) in (scheme.mixture or [scheme.algo]):
+        elif scheme and layer in linears and explains(scheme, entry):
             wanted |= packed_shapes(layer, list(shape), PACKED[entry.dtype], scheme.static_inputs)
-            spare.add(f"{layer}.input_scale")
+            optional.add(f"{layer}.input_scale")
         else:
             raise CheckpointError(
                 f"{entry.shard}: {entry.key} is {entry.dtype}, which its config.json does not explain"
             )
     for name, entry in entries.items():
-        if name in spare - wanted.keys() or RESTATED.search(name):
+        if (name in optional and name not in wanted) or RESTATED.search(name):
             continue
         if name not in wanted:
             raise CheckpointError(f"{entry.shard} holds {entry.key}, which has no place in this model's config")
-        if entry.shape != wanted[name] and (wanted[name] or entry.shape != [1]):
+        is_number_in_a_list = wanted[name] == [] and entry.shape == [1]
+        if entry.shape != wanted[name] and not is_number_in_a_list:
             raise CheckpointError(
                 f"{entry.shard}: {name} has shape {entry.shape}, but config.json implies {wanted[name]}"
             )
-    if missing := [name for name in wanted if name not in entries]:
+    missing = [name for name in wanted if name not in entries]
+    if missing:
         raise CheckpointError(f"the transformer's files lack {len(missing)} tensors, {missing[0]} among them")

@@ -8,6 +8,7 @@ import itertools
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
@@ -16,7 +17,7 @@ from visualgen.config.sections import share_out
 
 
 def margin_of(decoder: Any) -> int:
-    """The margin that each up block needs, in its own pixels.
+    """Return the margin that each up block needs, in its own pixels.
 
     Each 3x3 convolution spoils one pixel of it. So a block spoils half at most, and its upsampling doubles the rest.
     """
@@ -37,35 +38,39 @@ class Tile:
     length: int
 
     def part_of(self, frames: Tensor) -> Tensor:
-        """This tile's view of frames (T, H, W, 3)."""
+        """Return this tile's view of frames (T, H, W, 3)."""
         axis = self.axis - 1
         growth = frames.shape[axis] // self.length
         return frames.narrow(axis, growth * self.start, growth * (self.stop - self.start))
 
     def span(self, growth: int, margin: int) -> range:
-        """The tile and its margin, where the picture is `growth` times as large as its latents."""
-        return range(max(growth * self.start - margin, 0), min(growth * self.stop + margin, growth * self.length))
+        """Return the tile and its margin, where the picture is `growth` times as large as its latents."""
+        start = max(growth * self.start - margin, 0)
+        stop = min(growth * self.stop + margin, growth * self.length)
+        return range(start, stop)
 
     @contextmanager
     def decoding(self, decoder: Any) -> Iterator[None]:
         """Make the decoder take whole latents, and return this tile's pixels alone."""
         margin = margin_of(decoder)
 
-        def crop(wanted: range, first_held: int, x: Tensor) -> Tensor:
-            return x.narrow(self.axis, wanted.start - first_held, len(wanted))
+        def crop_input(kept: range, block: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+            x, *others = inputs
+            return x.narrow(self.axis, kept.start, len(kept)), *others
+
+        def crop_output(kept: range, decoder: nn.Module, inputs: object, pixels: Tensor) -> Tensor:
+            return pixels.narrow(self.axis, kept.start, len(kept))
 
         with ExitStack() as hooks:
             first_held = 0  # where the tensor that comes into a block begins, in the whole picture
             for level, block in enumerate(decoder.up_blocks):
                 wanted = self.span(2**level, margin)
-                hooks.enter_context(
-                    block.register_forward_pre_hook(
-                        lambda _, inputs, wanted=wanted, first=first_held: (crop(wanted, first, inputs[0]), *inputs[1:])
-                    )
-                )
+                kept = range(wanted.start - first_held, wanted.stop - first_held)
+                hooks.enter_context(block.register_forward_pre_hook(partial(crop_input, kept)))
                 first_held = 2 * wanted.start
-            own = self.span(2**level, 0)  # the last block does not upsample
-            hooks.enter_context(decoder.register_forward_hook(lambda _, __, pixels: crop(own, wanted.start, pixels)))
+            own = self.span(2**level, margin=0)  # the last block does not upsample
+            kept = range(own.start - wanted.start, own.stop - wanted.start)
+            hooks.enter_context(decoder.register_forward_hook(partial(crop_output, kept)))
             yield
 
 

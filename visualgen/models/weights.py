@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from visualgen.config.quantization import Scheme
 from visualgen.errors import CheckpointError
-from visualgen.models.shards import PACKED, PLAIN, Entry, check_entries
+from visualgen.models.shards import PACKED, Entry, check_entries
 from visualgen.optimize.linear import QuantizedLinear
 from visualgen.optimize.lora import Delta
 from visualgen.optimize.weight_formats import FORMATS, Packed, pack_weight, unpack
@@ -26,7 +26,7 @@ class Cut(NamedTuple):
     stop: int
 
     def slices(self, shrink: int = 1) -> tuple[slice, ...]:
-        """`shrink` is the number of inputs to each column that is stored."""
+        """Return this share's index into a stored matrix. `shrink` is the number of inputs to each of its columns."""
         if self.axis == 0:
             return (slice(self.start, self.stop),)
         if self.start % shrink or self.stop % shrink:
@@ -36,25 +36,95 @@ class Cut(NamedTuple):
 
 @dataclass
 class Loader:
+    """Fills a model one layer at a time, so that no whole copy of its weights is ever held."""
+
     entries: Mapping[str, Entry]
     device: str
-    dtype_of: Callable[[str], torch.dtype]
-    place: Callable[[str, Tensor], Tensor]  # a finished tensor, to where it is to stay
+    dtype_of: Callable[[str], torch.dtype]  # by the parameter's name
+    place: Callable[[str, Tensor], Tensor]  # moves a finished tensor to where it is to stay
     scheme: Scheme | None = None
     never_quantized: Callable[[str], bool] = lambda layer: False
-    deltas: Mapping[str, Delta] = field(default_factory=dict)
-    cuts: Mapping[str, Cut] = field(default_factory=dict)
+    deltas: Mapping[str, Delta] = field(default_factory=dict)  # a LoRA's, by layer
+    cuts: Mapping[str, Cut] = field(default_factory=dict)  # for tensor parallelism, by layer
 
-    def read_plain(self, layer: str, leaf: str) -> Tensor:
-        name, cut = f"{layer}.{leaf}".lstrip("."), self.cuts.get(layer)
-        if cut and leaf == "bias" and cut.axis == 1:  # the ranks' outputs are summed, so only one may add it
-            return self.entries[name].read() * (cut.start == 0)
-        tensor = self.entries[name].read(*cut.slices() if cut else ())
-        if leaf == "weight" and (delta := self.deltas.get(layer)):
-            up = delta.up[cut.slices()] if cut and cut.axis == 0 else delta.up
-            down = delta.down[cut.slices()] if cut and cut.axis == 1 else delta.down
-            return torch.addmm(*(each.to(self.device, torch.float32) for each in (tensor, up, down)))
-        return tensor
+    def load(self, model: nn.Module, unused: Callable[[str], bool]) -> None:
+        """Check the files against the model, and then load every parameter that is not `unused`."""
+        shapes = {name: weight.shape for name, weight in model.named_parameters() if not unused(name)}
+        layers: dict[str, nn.Module] = {}
+        for name in shapes:
+            layer, _, _ = name.rpartition(".")
+            layers[layer] = model.get_submodule(layer)
+        linears = {layer: module for layer, module in layers.items() if type(module) is nn.Linear}
+        entries = {name: entry for name, entry in self.entries.items() if not unused(name)}
+        check_entries(entries, shapes, set(linears), self.scheme)
+
+        for done, (layer, module) in enumerate(layers.items()):
+            if len(layers) > 200 and done % 100 == 0:
+                log.info("Loaded %d of %d layers", done, len(layers))
+            if layer in linears:
+                model.set_submodule(layer, self.load_linear(layer, linears[layer]))
+                continue
+            for leaf, _ in list(module.named_parameters(recurse=False)):
+                name = f"{layer}.{leaf}".lstrip(".")  # the model's own parameters have no layer
+                adapted = leaf == "weight" and layer in self.deltas  # as a subclass of nn.Linear may be
+                tensor = self.read_weight(layer) if adapted else self.entries[name].read()
+                module.register_parameter(leaf, self.finish(name, tensor))
+
+    def load_linear(self, layer: str, linear: nn.Linear) -> nn.Module:
+        """Return the layer with its weights, or a `QuantizedLinear` to take its place."""
+        name = f"{layer}.weight"
+        cut = self.cuts.get(layer)
+        columns = cut.stop - cut.start if cut and cut.axis == 1 else linear.in_features
+        stored_algo = PACKED.get(self.entries[name].dtype)  # None for plain weights
+        scheme = self.scheme
+        if scheme and (not scheme.covers(layer) or self.never_quantized(layer)):
+            scheme = None
+
+        quantized = None
+        if scheme and stored_algo:
+            packed = self.read_packed(layer, linear.in_features)
+            input_scale = self.read_number(f"{layer}.input_scale") if scheme.static_inputs else None
+            quantized = QuantizedLinear(stored_algo, packed, columns, self.device, input_scale)
+        elif scheme and scheme.at_load:
+            packed = pack_weight(self.read_weight(layer).to(self.device), FORMATS[scheme.algo])
+            quantized = QuantizedLinear(scheme.algo, packed, columns, self.device)
+        elif stored_algo:  # it is stored quantized, but is to run plain
+            packed = self.read_packed(layer, linear.in_features)
+            linear.weight = self.finish(name, unpack(packed, columns, FORMATS[stored_algo].run))
+        else:
+            linear.weight = self.finish(name, self.read_weight(layer))
+
+        if linear.bias is not None:
+            linear.bias = self.finish(f"{layer}.bias", self.read_bias(layer))
+        if quantized is None:
+            return linear
+        for leaf, tensor in quantized.named_buffers():
+            setattr(quantized, leaf, self.place(name, tensor))
+        if linear.bias is not None:
+            quantized.bias = linear.bias.data
+        return quantized
+
+    def read_weight(self, layer: str) -> Tensor:
+        """Read this rank's share of a plain weight, with the LoRA added to it in float32."""
+        cut = self.cuts.get(layer)
+        index = cut.slices() if cut else ()
+        weight = self.entries[f"{layer}.weight"].read(*index)
+        delta = self.deltas.get(layer)
+        if delta is None:
+            return weight
+        up = delta.up[index] if cut and cut.axis == 0 else delta.up
+        down = delta.down[index] if cut and cut.axis == 1 else delta.down
+        return torch.addmm(*(each.to(self.device, torch.float32) for each in (weight, up, down)))
+
+    def read_bias(self, layer: str) -> Tensor:
+        entry = self.entries[f"{layer}.bias"]
+        cut = self.cuts.get(layer)
+        if cut is None:
+            return entry.read()
+        if cut.axis == 0:
+            return entry.read(*cut.slices())
+        # The ranks' outputs are summed, so only the first may add it.
+        return entry.read() if cut.start == 0 else torch.zeros_like(entry.read())
 
     def read_number(self, name: str) -> Tensor:
         number = self.entries[name].read().float().reshape(())
@@ -63,57 +133,19 @@ class Loader:
         return number
 
     def read_packed(self, layer: str, columns: int) -> Packed:
-        def read(leaf: str) -> Tensor:
-            entry, cut = self.entries[f"{layer}.{leaf}"], self.cuts.get(layer)
-            return (
-                entry.read(*cut.slices(columns // entry.shape[1]) if cut else ())
-                .to(self.device, copy=True)
-                .contiguous()
-            )
+        """Read this rank's share of a weight that is stored quantized. `columns` are the whole layer's inputs."""
+        cut = self.cuts.get(layer)
 
-        if self.entries[f"{layer}.weight"].dtype == "U8":
+        def read(leaf: str) -> Tensor:
+            entry = self.entries[f"{layer}.{leaf}"]
+            index = cut.slices(columns // entry.shape[1]) if cut else ()
+            return entry.read(*index).to(self.device, copy=True).contiguous()
+
+        if PACKED[self.entries[f"{layer}.weight"].dtype] == "NVFP4":
             return Packed(read("weight"), read("weight_scale"), self.read_number(f"{layer}.weight_scale_2"))
         return Packed(read("weight"), self.read_number(f"{layer}.weight_scale"))
 
-    def load_linear(self, layer: str, linear: nn.Linear) -> nn.Module:
-        scheme, cut, name = self.scheme, self.cuts.get(layer), f"{layer}.weight"
-        columns = cut.stop - cut.start if cut and cut.axis == 1 else linear.in_features
-        wanted = scheme and scheme.covers(layer) and not self.never_quantized(layer)
-        stored = None if self.entries[name].dtype in PLAIN else self.read_packed(layer, linear.in_features)
-        algo = PACKED.get(self.entries[name].dtype) or (scheme.algo if scheme else "")
-        result: nn.Module = linear
-        if scheme and wanted and (stored or scheme.at_load):
-            packed = stored or pack_weight(self.read_plain(layer, "weight").to(self.device), FORMATS[algo])
-            input_scale = self.read_number(f"{layer}.input_scale") if stored and scheme.static_inputs else None
-            result = QuantizedLinear(algo, packed, columns, self.device, input_scale)
-            for leaf, tensor in result.named_buffers():
-                setattr(result, leaf, self.place(name, tensor))
-        elif scheme and stored:
-            linear.weight = self.finish(name, unpack(stored, columns, FORMATS[algo].run))
-        else:
-            linear.weight = self.finish(name, self.read_plain(layer, "weight"))
-        if linear.bias is not None:
-            bias = self.finish(f"{layer}.bias", self.read_plain(layer, "bias"))
-            result.bias = bias if result is linear else bias.data
-        return result
-
     def finish(self, name: str, tensor: Tensor) -> nn.Parameter:
-        own = tensor.to(self.dtype_of(name), memory_format=torch.contiguous_format, copy=True)  # not the mapped file's
+        """Make a parameter in its final dtype and place. It is a copy, so it does not keep the file mapped."""
+        own = tensor.to(self.dtype_of(name), memory_format=torch.contiguous_format, copy=True)
         return nn.Parameter(self.place(name, own), requires_grad=False)
-
-    def load(self, model: nn.Module, unused: Callable[[str], bool]) -> None:
-        parameters = {name: weight.shape for name, weight in model.named_parameters() if not unused(name)}
-        layers = {
-            name: model.get_submodule(name) for name in dict.fromkeys(key.rpartition(".")[0] for key in parameters)
-        }
-        linears = {name for name, layer in layers.items() if type(layer) is nn.Linear}
-        entries = {name: entry for name, entry in self.entries.items() if not unused(name)}
-        check_entries(entries, parameters, linears, self.scheme)
-        for done, (name, layer) in enumerate(layers.items()):
-            if len(layers) > 200 and done % 100 == 0:
-                log.info("Loaded %d of %d layers", done, len(layers))
-            if name in linears and isinstance(layer, nn.Linear):
-                model.set_submodule(name, self.load_linear(name, layer))
-                continue
-            for leaf, _ in list(layer.named_parameters(recurse=False)):
-                layer.register_parameter(leaf, self.finish(f"{name}.{leaf}".lstrip("."), self.read_plain(name, leaf)))

@@ -1,9 +1,14 @@
-"""Stages take turns on the device. Each keeps a copy elsewhere, so leaving costs nothing."""
+"""Lets the parts of a pipeline take turns on the device, when they do not fit there together.
+
+A *component* is one such part, like the VAE, and a *stage* is the components that are on the device at the same time.
+Each weight keeps a copy elsewhere, so nothing is copied back when its stage leaves.
+"""
 
 import os
 import tempfile
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 import torch
@@ -22,7 +27,10 @@ ALIGNMENT = 512
 
 
 def room_in_container() -> int | None:
-    """Rented GPUs come in containers, whose limit is often far below the machine's memory. None if there is none."""
+    """Return the bytes left under this container's memory limit, or None if there is no limit.
+
+    Rented GPUs come in containers, whose limit is often far below the machine's memory.
+    """
     for limit_file, statistics_file, held in CONTAINER_FILES:
         try:
             limit = int((CGROUP / limit_file).read_text())
@@ -34,7 +42,7 @@ def room_in_container() -> int | None:
 
 
 def free_host_memory(*, pinned: bool) -> int:
-    """The bytes that this process could still take. Pinned memory cannot be swapped out."""
+    """Return the bytes that this process could still take. Pinned memory cannot be swapped out."""
     free = psutil.virtual_memory().available
     container = room_in_container()
     if container is not None:
@@ -57,7 +65,7 @@ def padded_size(tensor: Tensor) -> int:
 
 
 def slab_size(waiting: list[Tensor]) -> int:
-    """The largest power of two that these tensors can fill, or else the smallest that holds the first of them."""
+    """Return the largest power of two that these tensors can fill, or else the smallest that holds the first."""
     filled = 1 << (sum(map(padded_size, waiting)).bit_length() - 1)
     holds_first = 1 << (padded_size(waiting[0]) - 1).bit_length()
     return max(min(filled, LARGEST_SLAB), holds_first)
@@ -88,7 +96,7 @@ def pin_together(tensors: Iterable[Tensor]) -> None:
 
 
 def in_file(tensor: Tensor) -> Tensor:
-    """A copy in a mapped file that has no name: the system may drop its pages, and read them again."""
+    """Copy a tensor into a mapped file that has no name. The system may drop its pages, and read them again."""
     with tempfile.NamedTemporaryFile(prefix="visualgen-") as file:
         # A full disk fails here, not in a page fault.
         file.write(tensor.contiguous().flatten().view(torch.uint8).numpy().data)
@@ -97,16 +105,23 @@ def in_file(tensor: Tensor) -> Tensor:
     return mapped.view(tensor.dtype).view(tensor.shape)
 
 
+class OffloadedWeight(NamedTuple):
+    tensor: Tensor  # the module's own, whose `.data` is swapped
+    copy: Tensor  # where its values stay for good
+
+
 class Offload:
-    """The copies are in the host's memory beside a GPU, and in temporary files beside a CPU."""
+    """Swaps stages on and off the device. The copies are in host memory beside a GPU, and in files beside a CPU."""
 
     def __init__(self, stages: Sequence[tuple[str, ...]], device: str, pin: bool) -> None:
-        self.stages, self.device, self.pin = stages, device, pin
-        self.copies: dict[str, list[tuple[Tensor, Tensor]]] = {name: [] for stage in stages for name in stage}
-        self.resident: tuple[str, ...] = ()
+        self.stages = stages
+        self.device = device
+        self.pin = pin
+        self.copies: dict[str, list[OffloadedWeight]] = {name: [] for stage in stages for name in stage}
+        self.resident: tuple[str, ...] = ()  # the stage that is on the device
 
     def place(self, component: str, tensor: Tensor) -> Tensor:
-        """Where a weight belongs while its stage is not running."""
+        """Move a weight to where it belongs while its stage is not running."""
         if component not in self.copies or not tensor.numel():
             return tensor.to(self.device)
         if self.device == "cpu":
@@ -124,18 +139,21 @@ class Offload:
             return
         if self.pin and self.device == "cuda":
             pin_together(tensors)
-        self.copies[component] += [(tensor, tensor.data) for tensor in tensors]
+        self.copies[component] += [OffloadedWeight(tensor, tensor.data) for tensor in tensors]
 
     def use(self, component: str) -> None:
-        if component not in self.copies and len(self.stages) == 1:  # no other stage would ever take its turn
-            self._leave(self.resident)
-        if component not in self.copies or component in self.resident:
+        """Bring the component's stage onto the device, in place of the one that is there."""
+        if component not in self.copies:
+            if len(self.stages) == 1:  # no other stage would ever push it off
+                self._leave(self.resident)
+            return
+        if component in self.resident:
             return
         stage = next(stage for stage in self.stages if component in stage)
         try:
             self._leave(self.resident)
-            for tensor, copy in (pair for name in stage for pair in self.copies[name]):
-                tensor.data = copy.to(self.device, non_blocking=True, copy=True)
+            for weight in self._weights_of(stage):
+                weight.tensor.data = weight.copy.to(self.device, non_blocking=True, copy=True)
             self.resident = stage
         except BaseException:  # a stage that did not fit must not keep its share
             self._leave(stage)
@@ -143,5 +161,8 @@ class Offload:
 
     def _leave(self, stage: tuple[str, ...]) -> None:
         self.resident = ()
-        for tensor, copy in (pair for name in stage for pair in self.copies[name]):
-            tensor.data = copy
+        for weight in self._weights_of(stage):
+            weight.tensor.data = weight.copy
+
+    def _weights_of(self, stage: tuple[str, ...]) -> list[OffloadedWeight]:
+        return [weight for component in stage for weight in self.copies[component]]

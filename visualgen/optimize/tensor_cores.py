@@ -2,6 +2,7 @@
 
 import torch
 import torch.nn.functional as F
+from einops import rearrange
 from torch import Tensor
 from torch.nn.functional import ScalingType, SwizzleType
 
@@ -11,7 +12,7 @@ from visualgen.optimize.weight_formats import Packed
 
 # What both sides of a matrix must be multiples of.
 MULTIPLES = {"INT8": 8, "FP8": 16, "FP8_PER_CHANNEL_PER_TOKEN": 16, "FP8_BLOCK_SCALES": 128, "MXFP8": 32, "NVFP4": 32}
-LEAST_INT8_ROWS = 17
+LEAST_INT8_ROWS = 17  # that torch._int_mm takes
 
 
 def can_take(algo: str, outputs: int, inputs: int) -> bool:
@@ -21,15 +22,16 @@ def can_take(algo: str, outputs: int, inputs: int) -> bool:
 
 
 def swizzle(scales: Tensor) -> Tensor:
-    """Block scales as cuBLAS reads them: in tiles of 128 rows by 4, whose rows are interleaved 32 apart."""
-    padded = F.pad(scales.view(torch.uint8), (0, -scales.shape[1] % 4, 0, -len(scales) % 128))
-    tiles = padded.unflatten(1, (-1, 4)).unflatten(0, (-1, 4, 32))
-    return tiles.permute(0, 3, 2, 1, 4).flatten().view(scales.dtype)
+    """Lay out block scales as cuBLAS reads them: in tiles of 128 rows by 4, whose rows are interleaved 32 apart."""
+    rows, columns = scales.shape
+    padded = F.pad(scales.view(torch.uint8), (0, -columns % 4, 0, -rows % 128))
+    pattern = "(down band row) (across column) -> (down across row band column)"
+    return rearrange(padded, pattern, band=4, row=32, column=4).view(scales.dtype)
 
 
 @torch.library.custom_op("visualgen::block_scaled_product", mutates_args=(), tags=[torch.Tag.needs_exact_strides])
 def block_scaled_product(a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor, dtype: torch.dtype) -> Tensor:
-    """a times b transposed, in MXFP8 or, for codes in pairs, NVFP4.
+    """Multiply a by b transposed, in MXFP8 or, for codes in pairs, NVFP4.
 
     It is an operator of ours so that Inductor leaves it whole: its own lowering refuses swizzled scales.
     """
@@ -47,21 +49,34 @@ def _(a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor, dtype: torch.dtype
     return a.new_empty(a.shape[0], b.shape[0], dtype=dtype)
 
 
+def int8_product(x: Packed, w: Packed, dtype: torch.dtype) -> Tensor:
+    rows = len(x.weight)
+    padded = F.pad(x.weight, (0, 0, 0, max(LEAST_INT8_ROWS - rows, 0)))
+    sums = torch._int_mm(padded, w.weight.T)[:rows]
+    return (sums * x.weight_scale * w.weight_scale.T).to(dtype)
+
+
+def square_scaled_product(x: Packed, w: Packed, dtype: torch.dtype) -> Tensor:
+    """Multiply in FP8_BLOCK_SCALES. cuBLAS takes x's rows in fours, and also the scales along each row of w."""
+    rows = len(x.weight)
+    spare_rows = (0, 0, 0, -rows % 4)
+    x_codes = F.pad(x.weight.view(torch.uint8), spare_rows).view(x.weight.dtype)
+    x_scale = F.pad(x.weight_scale, spare_rows, value=1).T.contiguous().T  # column-major
+    w_scale = F.pad(w.weight_scale, (0, -w.weight_scale.shape[1] % 4)).T
+    x_kind = ScalingType.BlockWise1x128
+    w_kind = ScalingType.BlockWise128x128
+    return F.scaled_mm(x_codes, w.weight.T, x_scale, x_kind, w_scale, w_kind, output_dtype=dtype)[:rows]
+
+
 def multiply(algo: str, x: Packed, w: Packed, dtype: torch.dtype) -> Tensor:
-    """x times w transposed."""
-    a, b, a_scale, b_scale = x.weight, w.weight, x.weight_scale, w.weight_scale
+    """Multiply x by w transposed."""
     if algo == "INT8":
-        sums = torch._int_mm(F.pad(a, (0, 0, 0, max(LEAST_INT8_ROWS - len(a), 0))), b.T)[: len(a)]
-        return (sums * a_scale * b_scale.T).to(dtype)
+        return int8_product(x, w, dtype)
     if algo in ("FP8", "FP8_PER_CHANNEL_PER_TOKEN"):
-        return torch._scaled_mm(a, b.T, a_scale, b_scale.t(), out_dtype=dtype)
+        return torch._scaled_mm(x.weight, w.weight.T, x.weight_scale, w.weight_scale.t(), out_dtype=dtype)
     if algo == "FP8_BLOCK_SCALES":
-        b_scale = F.pad(b_scale, (0, -b_scale.shape[1] % 4)).T
-        kinds = ScalingType.BlockWise1x128, ScalingType.BlockWise128x128
-        count, spare = len(a), (0, 0, 0, -len(a) % 4)  # cuBLAS takes rows in fours
-        a, a_scale = F.pad(a.view(torch.uint8), spare).view(a.dtype), F.pad(a_scale, spare, value=1)
-        return F.scaled_mm(a, b.T, a_scale.T.contiguous().T, kinds[0], b_scale, kinds[1], output_dtype=dtype)[:count]
-    out = block_scaled_product(a, b, a_scale, b_scale, dtype)
+        return square_scaled_product(x, w, dtype)
+    out = block_scaled_product(x.weight, w.weight, x.weight_scale, w.weight_scale, dtype)
     if x.weight_scale_2 is None or w.weight_scale_2 is None:
         return out
     return (out * (x.weight_scale_2 * w.weight_scale_2)).to(dtype)
