@@ -1,81 +1,176 @@
-"""`extra_params`."""
+"""A request's `extra_params`: the settings that not every model takes.
+
+Users pass a dict. `find_problems` says what is wrong with it, and `read_extras` turns it into typed fields.
+To add a key, add a field to `Extras`, and name it in `EVERYWHERE` or in the `extras` of each family that takes it.
+"""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from visualgen.checkpoint.reader import Checkpoint
 from visualgen.errors import quote, suggest
 
 
+class Extras(BaseModel):
+    model_config = ConfigDict(strict=True, frozen=True, extra="forbid")
+
+    output_type: Literal["video", "image"] = Field("video", description="image makes a still, with the image defaults")
+    use_duration_template: bool = Field(True, description="State the length and the frame rate in the prompt")
+    use_resolution_template: bool = Field(True, description="State the size in the prompt")
+    use_system_prompt: bool | None = Field(None, description="Put the system prompt first; null follows the checkpoint")
+    use_guardrails: bool = Field(True, description="Check the prompts before generating")
+    enable_audio: bool = Field(False, description="Sound is not built yet, so true is refused")
+    flow_shift: float | None = Field(
+        None, ge=0.01, le=1000.0, description="Moves a base model's steps towards high noise"
+    )
+    guidance_scale_2: float | None = Field(
+        None, ge=1.0, le=1000.0, description="Guidance for the low-noise transformer"
+    )
+
+
+EVERYWHERE = ("output_type", "use_guardrails", "enable_audio")  # the keys that every family takes
+
+# The keys that trtllm-serve has for features that we lack.
+UNBUILT = {
+    "video-to-video": ("condition_video_latent_indexes", "condition_video_keep", "condition_frame_indexes_vision"),
+    "action generation": (
+        "action_mode",
+        "domain_name",
+        "domain_id",
+        "raw_action_dim",
+        "action_chunk_size",
+        "action",
+        "use_state",
+        "action_resolution",
+        "action_fps",
+        "view_point",
+    ),
+    "transfer": (
+        "edge",
+        "blur",
+        "depth",
+        "seg",
+        "wsm",
+        "control_guidance",
+        "control_guidance_interval",
+        "num_video_frames_per_chunk",
+        "num_conditional_frames",
+        "num_first_chunk_conditional_frames",
+        "max_frames",
+        "show_control_condition",
+        "show_input",
+        "share_vision_temporal_positions",
+        "emphasize_control_in_prompt",
+    ),
+}
+FEATURE_OF = {key: feature for feature, keys in UNBUILT.items() for key in keys}
+# trtllm-serve's defaults for two of those. They ask for nothing, and scripts send them back.
+HARMLESS = {"condition_video_latent_indexes": [0, 1], "condition_video_keep": "first"}
+
+
 @dataclass(frozen=True)
 class ExtraParam:
+    """One key, as `VisualGen.extra_param_specs` describes it."""
+
     type: str
     default: Any
     description: str
     range: tuple[Any, ...] | None = None  # the choices for text; the least and the most for a number
 
 
-SPECS = {
-    "output_type": ExtraParam("str", "video", "image makes a still, with the image defaults", ("video", "image")),
-    "use_duration_template": ExtraParam("bool", True, "State the length and the frame rate in the prompt"),
-    "use_resolution_template": ExtraParam("bool", True, "State the size in the prompt"),
-    "use_system_prompt": ExtraParam("bool", None, "Put the system prompt first; null follows the checkpoint"),
-    "use_guardrails": ExtraParam("bool", True, "Check the prompts before generating"),
-    "enable_audio": ExtraParam("bool", False, "Sound is not built yet, so true is refused"),
-    "flow_shift": ExtraParam("float", None, "Moves a base model's steps towards high noise", (0.01, 1000.0)),
-    "guidance_scale_2": ExtraParam("float", None, "Guidance for the low-noise transformer", (1.0, 1000.0)),
-}
-EVERYWHERE = ("output_type", "use_guardrails", "enable_audio")
-UNBUILT = {
-    "video-to-video": "condition_video_latent_indexes condition_video_keep condition_frame_indexes_vision",
-    "action generation": "action_mode domain_name domain_id raw_action_dim action_chunk_size action use_state "
-    "action_resolution action_fps view_point",
-    "transfer": "edge blur depth seg wsm control_guidance control_guidance_interval num_video_frames_per_chunk "
-    "num_conditional_frames num_first_chunk_conditional_frames max_frames show_control_condition show_input "
-    "share_vision_temporal_positions emphasize_control_in_prompt",
-}
-FEATURE_OF = {key: feature for feature, keys in UNBUILT.items() for key in keys.split()}
-# Upstream's defaults ask for nothing, and scripts send them back.
-HARMLESS = {"condition_video_latent_indexes": [0, 1], "condition_video_keep": "first"}
-TYPES = {"bool": (bool,), "str": (str,), "float": (float, int)}
+PYTHON_TYPES = {"boolean": "bool", "string": "str", "number": "float"}  # by JSON Schema's name
+
+
+def spec_from_schema(field: dict[str, Any]) -> ExtraParam:
+    """Describe a field of `Extras`, given its JSON Schema."""
+    value = field
+    if "anyOf" in field:  # the field may be null
+        value, _null = field["anyOf"]
+    allowed = None
+    if "enum" in value:
+        allowed = tuple(value["enum"])
+    elif "minimum" in value:
+        allowed = (value["minimum"], value["maximum"])
+    return ExtraParam(PYTHON_TYPES[value["type"]], field["default"], field["description"], allowed)
+
+
+SPECS = {key: spec_from_schema(field) for key, field in Extras.model_json_schema()["properties"].items()}
 
 
 def specs_for(checkpoint: Checkpoint) -> dict[str, ExtraParam]:
-    specs = {key: spec for key, spec in SPECS.items() if key in (*EVERYWHERE, *checkpoint.family.extras)}
+    """Describe the keys that this checkpoint takes, with its own defaults."""
+    taken = (*EVERYWHERE, *checkpoint.family.extras)
+    specs = {key: spec for key, spec in SPECS.items() if key in taken}
     if checkpoint.tasks == ("text-to-image",):
         specs["output_type"] = replace(specs["output_type"], default="image")
     return specs
 
 
+def given_values(extras: Mapping[str, Any], specs: Mapping[str, ExtraParam]) -> dict[str, Any]:
+    """Pick the values of the keys in `specs`. Null means the default, so it is left out."""
+    return {key: extras[key] for key in specs if extras.get(key) is not None}
+
+
+def invalid_values(values: dict[str, Any]) -> dict[str, str]:
+    """Validate the values, and say what is wrong with each bad one, by key."""
+    try:
+        Extras.model_validate(values)
+    except ValidationError as error:
+        problems = {}
+        for problem in error.errors():
+            key = str(problem["loc"][0])
+            problems[key] = describe(problem["type"], values[key], SPECS[key])
+        return problems
+    return {}
+
+
+def describe(error_type: str, value: Any, spec: ExtraParam) -> str:
+    """Put one of pydantic's errors into our words."""
+    beyond_a_bound = error_type in ("greater_than_equal", "less_than_equal")
+    not_a_choice = spec.type == "str" and isinstance(value, str)
+    if spec.range and (beyond_a_bound or not_a_choice):
+        return f"{quote(value)} is out of range {list(spec.range)}"
+    return f"expected type {spec.type} (got {quote(value)})"
+
+
+def asks_for_nothing(key: str, value: Any) -> bool:
+    """Say whether the value leaves its feature off, so that a model without the feature can ignore it."""
+    if value is None or value is False:
+        return True
+    return key in HARMLESS and value == HARMLESS[key]
+
+
 def find_problems(extras: Mapping[str, Any], checkpoint: Checkpoint | None = None) -> Iterator[str]:
-    """Without a checkpoint, only those that every model would have."""
+    """Say what is wrong with `extras`. Without a checkpoint, only what would be wrong for every model."""
     specs = specs_for(checkpoint) if checkpoint else SPECS
-    if unknown := [key for key in extras if key not in SPECS and key not in FEATURE_OF]:
+    unknown = [key for key in extras if key not in SPECS and key not in FEATURE_OF]
+    if unknown:
         yield f"Unknown extra_params {quote(unknown)}. Supported: {sorted(specs)}{suggest(unknown[0], specs)}"
+
+    invalid = invalid_values(given_values(extras, specs))
     for key, value in extras.items():
-        if value is None or key in unknown:
+        if key in invalid:
+            yield f"extra_params.{key}: {invalid[key]}"
+        elif key in specs or asks_for_nothing(key, value):
             continue
-        if checkpoint and key in SPECS and key not in specs:
-            if value is not False:
-                yield f"extra_params.{key}: {checkpoint.family.name} does not take it"
-            continue
-        if key in FEATURE_OF:
-            if value is not False and value != HARMLESS.get(key):
-                yield f"extra_params.{key}: not built yet: {FEATURE_OF[key]}"
-            continue
-        spec = SPECS[key]
-        if type(value) not in TYPES[spec.type]:
-            yield f"extra_params.{key}: expected type {spec.type} (got {quote(value)})"
-        elif spec.range and not (
-            value in spec.range if spec.type == "str" else spec.range[0] <= value <= spec.range[1]
-        ):
-            yield f"extra_params.{key}: {quote(value)} is out of range {list(spec.range)}"
+        elif key in FEATURE_OF:
+            yield f"extra_params.{key}: not built yet: {FEATURE_OF[key]}"
+        elif key in SPECS and checkpoint:
+            yield f"extra_params.{key}: {checkpoint.family.name} does not take it"
 
 
-def with_defaults(extras: Mapping[str, Any], checkpoint: Checkpoint) -> dict[str, Any]:
-    """Every key. One that the family does not take is None."""
-    given = {
-        key: spec.default if extras.get(key) is None else extras[key] for key, spec in specs_for(checkpoint).items()
-    }
-    return dict.fromkeys(SPECS) | given
+def read_extras(extras: Mapping[str, Any], checkpoint: Checkpoint) -> Extras:
+    """Fill in the checkpoint's defaults. A switch that its family does not take is off.
+
+    A bad value gives way to the default, so that the rest of the request can be checked: `find_problems` reports it.
+    """
+    specs = specs_for(checkpoint)
+    switched_off = {key: False for key, spec in SPECS.items() if key not in specs and spec.default is True}
+    defaults = {key: spec.default for key, spec in specs.items()}
+    given = given_values(extras, specs)
+    for key in invalid_values(given):
+        del given[key]
+    return Extras.model_validate(switched_off | defaults | given)
