@@ -1,4 +1,4 @@
-"""What a check finds, and how it is put into words."""
+"""What a check finds: in which field of a prompt, at which place, and how that is put into words."""
 
 import json
 import re
@@ -10,16 +10,24 @@ from typing import Any, NamedTuple
 from visualgen.errors import quote
 from visualgen.files import parse_json
 
-KEY = " (key)"
+KEY = " (key)"  # ends the name of a field that is a JSON key
 STRING = re.compile(r'"(?:[^"\\]|\\.)*+"')
+# One character of a JSON string as it is written: a surrogate pair, an escape, or itself.
 CHARACTER = re.compile(r"(?i:\\ud[89ab]..\\ud[c-f]..)|\\u....|\\.|.", re.DOTALL)
+# Guidance mixes the two prompts' predictions as negative + scale * (prompt - negative).
+NEGATIVE_NOTE = (
+    "Negative prompts are checked too, as on trtllm-serve: with a guidance_scale below 1, a model draws what they name."
+    " They only list what to avoid, so you can simply drop the refused words"
+)
 
 
 @dataclass(frozen=True)
 class Field:
+    """One piece of text to check: a whole plain prompt, or one string of a JSON prompt."""
+
     name: str
     text: str
-    start: int  # where `written` begins in the source
+    start: int  # where `written` begins in the source, which is the prompt as it was sent
     written: str  # the text as the source spells it, escapes and all
 
     @cached_property
@@ -28,11 +36,27 @@ class Field:
         end = self.start + len(self.written)
         if self.written == self.text:
             return list(range(self.start, end + 1))
-        return [*(self.start + character.start() for character in CHARACTER.finditer(self.written)), end]
+        starts = [self.start + character.start() for character in CHARACTER.finditer(self.written)]
+        return [*starts, end]
+
+
+def split_fields(source: str, name: str) -> list[Field]:
+    """Split a JSON prompt into its strings. Any other prompt is one field, called `name`."""
+    try:
+        document = parse_json(source)
+    except ValueError:
+        document = None
+    if not isinstance(document, dict | list):
+        return [Field(name, source, 0, source)]
+    fields = []
+    for path, found in zip(names_in(document, name), STRING.finditer(source), strict=True):
+        quoted = found[0]
+        fields.append(Field(path, text=json.loads(quoted), start=found.start() + 1, written=quoted[1:-1]))
+    return fields
 
 
 def names_in(value: Any, name: str) -> Iterator[str]:
-    """A name for each string, in file order. Keys count, as the model reads them too."""
+    """Name each string of a JSON value by its path, in file order. Keys count, as the model reads them too."""
     if isinstance(value, str):
         yield name
     elif isinstance(value, list):
@@ -43,24 +67,6 @@ def names_in(value: Any, name: str) -> Iterator[str]:
             path = f"{name}.{key}" if re.fullmatch(r"\w{1,60}", key) else f"{name}[{json.dumps(key[:60])}]"
             yield path + KEY
             yield from names_in(item, path)
-
-
-def split_fields(source: str, name: str) -> list[Field]:
-    try:
-        document = parse_json(source)
-    except ValueError:
-        document = None
-    if not isinstance(document, dict | list):
-        return [Field(name, source, 0, source)]
-    strings = zip(names_in(document, name), STRING.finditer(source), strict=True)
-    return [Field(path, json.loads(found[0]), found.start() + 1, found[0][1:-1]) for path, found in strings]
-
-
-# Guidance mixes the two prompts' predictions as negative + scale * (prompt - negative).
-NEGATIVE_NOTE = (
-    "Negative prompts are checked too, as on trtllm-serve: with a guidance_scale below 1, a model draws what they name."
-    " They only list what to avoid, so you can simply drop the refused words"
-)
 
 
 class Hit(NamedTuple):
@@ -74,6 +80,8 @@ class Hit(NamedTuple):
 
 @dataclass(frozen=True)
 class Finding:
+    """One reason to refuse a prompt."""
+
     field: str  # "prompt", or a path such as "negative_prompt.subjects[0].description"
     span: tuple[int, int]  # within that field's text
     text: str  # what stands there
@@ -106,6 +114,8 @@ def notes_of(findings: Sequence[Finding]) -> list[str]:
 
 @dataclass(frozen=True)
 class Report:
+    """All that one check found. It is true if the prompts are safe."""
+
     findings: tuple[Finding, ...]
 
     @property

@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 PARTS = ("custom", "exact_match", "whitelist")
 DEFAULT = Path(__file__).with_name("default_lists")
 GATED = "NVIDIA's own are in the gated Hub repository nvidia/Cosmos-1.0-Guardrail"
-LITTER = ("thumbs.db", "desktop.ini")
+LITTER = ("thumbs.db", "desktop.ini")  # Windows leaves these in folders
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,8 @@ def gather(folder: Path, custom: list[Line], exact: list[Line], allowed: list[Li
     """Join lines into lists. An entry that stands in several files takes the category of the first."""
     categories: dict[str, str] = {}
     # A blank line matters only in exact_match/, so that is the file to name for one.
-    for line in [line for line in custom if line.entry] + exact:
+    custom_entries = [line for line in custom if line.entry]
+    for line in custom_entries + exact:
         categories.setdefault(line.entry, line.category)
     return WordLists(
         folder,
@@ -63,6 +64,7 @@ def gather(folder: Path, custom: list[Line], exact: list[Line], allowed: list[Li
 
 
 def read_lines(folder: Path) -> list[Line]:
+    """Read every file of one of the three folders, which need not exist."""
     if not folder.exists() and not folder.is_symlink():
         return []
     lines: list[Line] = []
@@ -77,25 +79,40 @@ def read_lines(folder: Path) -> list[Line]:
             text = read_text(path)  # a dangling link raises here
             if text.startswith("version https://git-lfs") or "\0" in text:
                 raise ValueError("it is not a word list, but a binary file or a Git LFS pointer")
-            lines += (Line(line.strip(), path.name.removesuffix(".txt")) for line in text.splitlines())
+            category = path.name.removesuffix(".txt")
+            lines += [Line(line.strip(), category) for line in text.splitlines()]
     except (OSError, ValueError) as error:
         raise ConfigError(f"blocklist: {path}: {error}") from None
     return lines
 
 
+def refuse_strays(root: Path) -> None:
+    """Raise ConfigError for a misnamed folder or a loose list, which would otherwise be skipped in silence."""
+    for path in root.iterdir():
+        if path.name in PARTS:
+            continue
+        hint = suggest(path.name, PARTS)
+        is_list = path.suffix == ".txt" and not path.name.upper().startswith(("README", "LICEN", "NOTICE"))
+        if hint or is_list:
+            raise ConfigError(f"blocklist: {path} would not be read: lists belong in {', '.join(PARTS)}{hint}")
+
+
 def load_lists(folder: PathLike | None) -> WordLists:
-    """`folder` holds custom/, exact_match/ and whitelist/, directly or under blocklist/. None takes the default."""
+    """Read custom/, exact_match/ and whitelist/ in `folder` or in its blocklist/. None takes the default lists."""
+    if folder == "":  # Path would take it for the current folder
+        raise ConfigError(f"blocklist: there is no folder ''. {GATED}")
     root = DEFAULT if folder is None else Path(folder).expanduser().absolute()
-    if folder == "" or not root.is_dir():
-        raise ConfigError(f"blocklist: there is no folder {root if folder else repr(folder)}. {GATED}")
+    if not root.is_dir():
+        raise ConfigError(f"blocklist: there is no folder {root}. {GATED}")
     if (root / "blocklist").is_dir():
         root /= "blocklist"
-    for path in root.iterdir():
-        hint = suggest(path.name, PARTS)
-        stray = path.suffix == ".txt" and not path.name.upper().startswith(("README", "LICEN", "NOTICE"))
-        if path.name not in PARTS and (hint or stray):
-            raise ConfigError(f"blocklist: {path} would not be read: lists belong in {', '.join(PARTS)}{hint}")
-    lists = gather(root, *(read_lines(root / part) for part in PARTS))
+    refuse_strays(root)
+    lists = gather(
+        root,
+        custom=read_lines(root / "custom"),
+        exact=read_lines(root / "exact_match"),
+        allowed=read_lines(root / "whitelist"),
+    )
     if not lists.size:
         raise ConfigError(
             f"blocklist: {root} holds no entries. Put files with one word or phrase a line in its "

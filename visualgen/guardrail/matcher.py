@@ -1,52 +1,122 @@
-"""Our own matcher: whole words and phrases only, in time linear in the text."""
+"""`vg.Guardrail`, and the matcher behind it: whole words and phrases only, in time linear in the text."""
 
 import re
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 from visualgen.errors import ConfigError, quote
-from visualgen.guardrail.findings import Finding, Hit, split_fields
-from visualgen.guardrail.lists import WordLists
+from visualgen.files import PathLike, compact
+from visualgen.guardrail.findings import Finding, Hit, Report, split_fields
+from visualgen.guardrail.lists import WordLists, load_lists
 from visualgen.guardrail.rewording import explain
-from visualgen.guardrail.spelling import SKELETON, Spellings
-from visualgen.guardrail.words import Word, readings, split_words
+from visualgen.guardrail.words import SKELETON, FoldedWord, Spellings, readings, split_words
 
+MAX_ENTRY_CHARACTERS = 200
 # Only digits and symbols: letting one letter stand for another confuses real words.
 STAND_INS = {"a": "@4*", "e": "3*", "i": "1*", "l": "1", "o": "0@*", "s": "$5", "t": "7", "u": "*"}
 
 
-def spell(entry: str) -> str:
-    """Its words; or nothing, if its symbols matter, as in "18+" or an emoji."""
-    words = split_words(entry)
-    whole = words and words[0].start == 0 and (words[-1].end == len(entry) or not entry[-1].isascii())
-    return " ".join(word.text for word in words) if whole else ""
+class Guardrail:
+    """Checks prompts against word lists: a modest default, or the folder `blocklist` in NVIDIA's layout."""
+
+    def __init__(self, *, blocklist: PathLike | None = None) -> None:
+        self._lists = load_lists(blocklist)
+        self._matcher = Matcher(self._lists)
+
+    def check(self, prompt: str | dict[str, Any], *, negative_prompt: str | dict[str, Any] | None = None) -> Report:
+        """Check prompts that are plain text, JSON text or a dict. The report has `safe` and `findings`, and prints."""
+        if negative_prompt is None:
+            negative_prompt = ""
+        if not isinstance(prompt, str | dict) or not isinstance(negative_prompt, str | dict):
+            raise TypeError("a prompt must be a string or a dict")
+        findings = self._find(compact(prompt), "prompt")
+        findings += self._find(compact(negative_prompt), "negative_prompt")
+        return Report(tuple(findings))
+
+    def _find(self, source: str, name: str) -> list[Finding]:
+        return self._matcher.findings(source, name)
 
 
-def as_pattern(entry: str) -> str:
-    return r"\b" * entry[0].isalnum() + re.escape(entry) + r"\b" * entry[-1].isalnum()
+class Matcher:
+    def __init__(self, lists: WordLists) -> None:
+        entries = (*lists.custom, *lists.exact)
+        for entry in entries:
+            if len(entry) > MAX_ENTRY_CHARACTERS:
+                raise ConfigError(
+                    f"blocklist: {quote(entry)} is too long for an entry: write one word or phrase a line"
+                )
+        self._categories = lists.categories
+        self._blocked = (Phrases(lists.custom, loose=True), Phrases(lists.exact, loose=False))
+        allowed_plurals = [plural(entry) for entry in lists.allowed if " " in entry]
+        self._allowed = Phrases([*lists.allowed, *allowed_plurals], loose=False)
 
+        # Entries such as "18+" are not words, so they are matched as they are written.
+        literals = sorted({entry for entry in entries if entry and not spell(entry)})
+        self._literals = {entry: re.compile(re.escape(entry), re.IGNORECASE) for entry in literals}
+        self._any_literal = re.compile("|".join(map(literal_pattern, literals)), re.IGNORECASE)
 
-def plural(spelling: str) -> str:
-    if re.search("[^aeiou]y$", spelling):
-        return f"{spelling[:-1]}ies"
-    return spelling + ("es" if spelling.endswith(("s", "x", "z", "ch", "sh")) else "s")
+    def findings(self, source: str, name: str) -> list[Finding]:
+        """Check a whole prompt, plain or JSON. `name` is "prompt" or "negative_prompt"."""
+        findings = []
+        for field in split_fields(source, name):
+            for hit in self.find(field.text):
+                findings.append(explain(field, hit, self._categories[hit.entry]))
+        return findings
+
+    def find(self, text: str) -> list[Hit]:
+        """Find the entries in one piece of text, in order, with one hit for each span."""
+        hits = []
+        for words in all_readings(text):
+            hits += self._word_hits(text, words)
+        if self._literals:
+            hits += self._literal_hits(text)
+        by_span = {(hit.start, hit.end): hit for hit in hits}
+        return sorted(by_span.values())
+
+    def _word_hits(self, text: str, words: list[FoldedWord]) -> list[Hit]:
+        """Find the blocked words and phrases that no allowed phrase covers."""
+        hits = [hit for phrases in self._blocked for hit in phrases.find(words)]
+        if not hits:
+            return []
+        allowed_until: dict[int, int] = {}  # for each place in an allowed phrase, where the longest such phrase ends
+        for allowed in self._allowed.find(words):
+            if text.startswith("-", allowed.end):  # "naked eye-catching" is not "naked eye"
+                continue
+            for place in range(allowed.start, allowed.end):
+                allowed_until[place] = max(allowed_until.get(place, 0), allowed.end)
+        return [hit for hit in hits if allowed_until.get(hit.start, 0) < hit.end]
+
+    def _literal_hits(self, text: str) -> Iterator[Hit]:
+        for found in self._any_literal.finditer(text):
+            entry = next(entry for entry, pattern in self._literals.items() if pattern.fullmatch(found[0]))
+            yield Hit(found.start(), found.end(), entry, "whole word")
 
 
 class Phrases:
-    """One list. A loose one also matches plurals, stand-in letters and a phrase written as one word."""
+    """One word list. A loose one also matches plurals, stand-in letters and a phrase written as one word."""
 
     def __init__(self, entries: Iterable[str], *, loose: bool) -> None:
-        spelt = {spelling: entry for entry in entries if (spelling := spell(entry))}
-        self._plurals = {plural(spelling): entry for spelling, entry in spelt.items() if loose and len(spelling) > 2}
-        joined = {spelling.replace(" ", ""): entry for spelling, entry in spelt.items() if loose}
-        forms = self._plurals | joined | spelt
-        self._plurals = {spelling: entry for spelling, entry in self._plurals.items() if spelling not in spelt}
-        self._spellings = Spellings(forms.items(), STAND_INS if loose else {})
+        as_listed = {}  # like the other forms below, it maps a spelling to its entry
+        for entry in entries:
+            if spelling := spell(entry):
+                as_listed[spelling] = entry
+        plurals = {}
+        joined = {}
+        if loose:
+            plurals = {plural(spelling): entry for spelling, entry in as_listed.items() if len(spelling) > 2}
+            joined = {spelling.replace(" ", ""): entry for spelling, entry in as_listed.items()}
+        forms = plurals | joined | as_listed
+        self._spellings = Spellings(forms, STAND_INS if loose else {})
+        self._plurals = plurals.keys() - as_listed.keys()
+
+        # The lengths of the phrases, in words, by the skeleton of their first word.
         # Most words start no entry, and one look-up rules them out.
         self._lengths: dict[str, set[int]] = {}
         for spelling in forms:
-            self._lengths.setdefault(spelling.split()[0].translate(SKELETON), set()).add(spelling.count(" ") + 1)
+            words = spelling.split()
+            self._lengths.setdefault(words[0].translate(SKELETON), set()).add(len(words))
 
-    def find(self, words: list[Word]) -> Iterator[Hit]:
+    def find(self, words: list[FoldedWord]) -> Iterator[Hit]:
         for index, first in enumerate(words):
             for length in self._lengths.get(first.text.translate(SKELETON), ()):
                 phrase = words[index : index + length]
@@ -54,66 +124,59 @@ class Phrases:
                 found = self._spellings.find(text)
                 if not found or any(word.after_pause for word in phrase[1:]):
                     continue
-                entry, disguised = found
-                if not disguised:
-                    yield Hit(first.start, phrase[-1].end, entry, "plural" if text in self._plurals else "whole word")
+                if not found.with_stand_ins:
+                    rule = "plural" if text in self._plurals else "whole word"
+                    yield Hit(first.start, phrase[-1].end, found.entry, rule)
                 elif any(map(str.isalpha, text)):  # 455 is a number
-                    yield Hit(first.start, phrase[-1].end, entry, "stand-in letters")
+                    yield Hit(first.start, phrase[-1].end, found.entry, "stand-in letters")
 
 
-def trim_symbols(words: list[Word]) -> list[Word]:
-    """In "@name" and "name@host" the symbol is punctuation, not a letter."""
+def all_readings(text: str) -> list[list[FoldedWord]]:
+    """Split the text into words in each way that a reader might."""
+    ways = readings(text)
+    if "\\" in text:  # in JSON that did not parse, an escaped line break would glue an n to the next word
+        ways += readings(re.sub(r"\\[nrt]", "  ", text))
+    if re.search("[@$*]", text):
+        ways += [split_at_symbols(words) for words in ways]
+    return ways
+
+
+def split_at_symbols(words: list[FoldedWord]) -> list[FoldedWord]:
+    """Read @, $ and * as punctuation and not as letters, as in "@name" and "name@host"."""
     pieces = []
     for word in words:
-        exact = word.end - word.start == len(word.text)  # else the places inside it are unknown
+        kept_its_length = word.end - word.start == len(word.text)
         for part in re.finditer(r"[^@$*]+", word.text):
-            span = (word.start + part.start(), word.start + part.end()) if exact else (word.start, word.end)
-            pieces.append(Word(part[0], *span, word.after_pause and not part.start()))
+            after_pause = word.after_pause and part.start() == 0
+            if kept_its_length:
+                pieces.append(FoldedWord(part[0], word.start + part.start(), word.start + part.end(), after_pause))
+            else:  # folding has moved the places inside the word
+                pieces.append(FoldedWord(part[0], word.start, word.end, after_pause))
     return pieces
 
 
-class Matcher:
-    def __init__(self, lists: WordLists) -> None:
-        self._categories = lists.categories
-        self._blocked = (Phrases(lists.custom, loose=True), Phrases(lists.exact, loose=False))
-        self._allowed = Phrases(
-            [*lists.allowed, *(plural(entry) for entry in lists.allowed if " " in entry)], loose=False
-        )
-        symbols = sorted({entry for entry in (*lists.custom, *lists.exact) if entry and not spell(entry)})
-        self._symbols = re.compile("|".join(map(as_pattern, symbols)), re.IGNORECASE) if symbols else None
-        self._each_symbol = {entry: re.compile(re.escape(entry), re.IGNORECASE) for entry in symbols}
-        if overlong := [entry for entry in (*lists.custom, *lists.exact) if len(entry) > 200]:
-            raise ConfigError(
-                f"blocklist: {quote(overlong[0])} is too long for an entry: write one word or phrase a line"
-            )
+def spell(entry: str) -> str:
+    """Fold an entry into words with single spaces. It is empty if the entry's symbols matter, as in "18+"."""
+    words = split_words(entry)
+    if not words:
+        return ""
+    starts_with_symbol = words[0].start > 0
+    ends_with_symbol = words[-1].end < len(entry) and entry[-1].isascii()  # otherwise it may be an accent
+    if starts_with_symbol or ends_with_symbol:
+        return ""
+    return " ".join(word.text for word in words)
 
-    def findings(self, source: str, name: str) -> list[Finding]:
-        """Check a whole prompt, plain or JSON. `name` is "prompt" or "negative_prompt"."""
-        return [
-            explain(field, hit, self._categories[hit.entry])
-            for field in split_fields(source, name)
-            for hit in self.find(field.text)
-        ]
 
-    def find(self, text: str) -> list[Hit]:
-        hits: dict[tuple[int, int], Hit] = {}
-        ways = readings(text)
-        if "\\" in text:  # in JSON that did not parse, an escaped line break would glue an n to the next word
-            ways += readings(re.sub(r"\\[nrt]", "  ", text))
-        if re.search("[@$*]", text):
-            ways += [trim_symbols(words) for words in ways]
-        for words in ways:
-            found = [hit for phrases in self._blocked for hit in phrases.find(words)]
-            # For each place, how far the allowed phrase that covers it reaches. "Naked eye-catching" is none.
-            allowed = [hit for hit in self._allowed.find(words if found else []) if text[hit.end : hit.end + 1] != "-"]
-            reach = {
-                place: hit.end
-                for hit in sorted(allowed, key=lambda hit: hit.end)
-                for place in range(hit.start, hit.end)
-            }
-            hits |= {hit[:2]: hit for hit in found if reach.get(hit.start, 0) < hit.end}
-        if self._symbols:
-            for symbol in self._symbols.finditer(text):
-                entry = next(entry for entry, pattern in self._each_symbol.items() if pattern.fullmatch(symbol[0]))
-                hits[symbol.span()] = Hit(*symbol.span(), entry, "whole word")
-        return sorted(hits.values())
+def literal_pattern(entry: str) -> str:
+    """Make a regular expression that matches the entry as it is written, but not inside a longer word."""
+    before = r"\b" if entry[0].isalnum() else ""
+    after = r"\b" if entry[-1].isalnum() else ""
+    return before + re.escape(entry) + after
+
+
+def plural(spelling: str) -> str:
+    if re.search("[^aeiou]y$", spelling):
+        return f"{spelling[:-1]}ies"
+    if spelling.endswith(("s", "x", "z", "ch", "sh")):
+        return f"{spelling}es"
+    return f"{spelling}s"

@@ -7,18 +7,19 @@ from typing import Any, Literal, get_args
 
 from visualgen.errors import ConfigError, GuardrailError, quote
 from visualgen.files import PathLike
-from visualgen.guardrail.api import Guardrail
 from visualgen.guardrail.findings import describe, notes_of
+from visualgen.guardrail.matcher import Guardrail
 
 log = logging.getLogger(__name__)
 
 Mode = Literal["on", "required", "off"]
-SWITCH = "TRTLLM_DISABLE_COSMOS3_GUARDRAILS"
+SWITCH = "TRTLLM_DISABLE_COSMOS3_GUARDRAILS"  # trtllm-serve's environment variable
 BLOCKED = "Text guardrail blocked prompt"
 SHOWN_FINDINGS = 8
 
 
 def failed(stage: str, error: Exception) -> GuardrailError:
+    """Log that a stage could not check a request, and make the error that refuses it."""
     log.error("The guardrail's %s stage failed", stage, exc_info=error)
     return GuardrailError(f"The guardrail's {stage} stage failed, so the request is refused: {error!r}", status=500)
 
@@ -26,16 +27,17 @@ def failed(stage: str, error: Exception) -> GuardrailError:
 @dataclass(frozen=True)
 class Policy:
     guardrail: Guardrail | None  # None: off for every request
-    required: bool
-    networks: bool
+    required: bool  # a request cannot opt out
+    networks: bool  # NVIDIA's text model and face blur run too
 
     def applies(self, use_guardrails: bool) -> bool:
+        """Say whether a request is checked. Raises GuardrailError if it opts out where it may not."""
         if self.required and not use_guardrails:
             raise GuardrailError("extra_params.use_guardrails cannot be false: guardrails are required here")
         return use_guardrails and self.guardrail is not None
 
     def screen(self, prompt: str, negative_prompt: str | None) -> dict[str, Any]:
-        """Raises unless both prompts pass. Returns the stage's line for the receipt."""
+        """Check both prompts, and return the stage's record for the receipt. Raises GuardrailError to refuse."""
         assert self.guardrail
         try:
             findings = self.guardrail.check(prompt, negative_prompt=negative_prompt).findings
@@ -51,16 +53,13 @@ class Policy:
         return {"stage": "blocklist", "lists": lists.name, "entries": lists.size, "sha256": lists.sha256}
 
     def announce(self, *, toy_model: bool) -> None:
+        """Log at start-up what guards the model, and warn if that is too little."""
         if not self.guardrail:
             log.warning("The guardrail is off")
             return
         lists = self.guardrail._lists
-        log.info(
-            "Guardrail: %d entries from the %s lists%s",
-            lists.size,
-            lists.name,
-            ", and NVIDIA's networks" * self.networks,
-        )
+        networks = ", and NVIDIA's networks" if self.networks else ""
+        log.info("Guardrail: %d entries from the %s lists%s", lists.size, lists.name, networks)
         if lists.name == "default" and not self.networks and not toy_model:
             log.warning(
                 "This model can draw real people and harm, but only the small default word list guards it. "
@@ -69,11 +68,12 @@ class Policy:
 
 
 def make_policy(mode: Mode, blocklist: PathLike | None, networks: bool) -> Policy:
+    """Turn the start-up options into a policy. Raises ConfigError if they conflict or the lists cannot be read."""
     if mode not in get_args(Mode):
         raise ConfigError(f"guardrails must be on, required or off (got {quote(mode)})")
     if mode != "off" and os.environ.get(SWITCH) != "1":
-        return Policy(Guardrail(blocklist=blocklist), mode == "required", networks)
+        return Policy(Guardrail(blocklist=blocklist), required=mode == "required", networks=networks)
     if mode == "required" or blocklist is not None or networks:
         cause = "guardrails is off" if mode == "off" else f"{SWITCH} is 1"
         raise ConfigError(f"{cause}, which conflicts with a blocklist, guardrail networks or required guardrails")
-    return Policy(None, False, False)
+    return Policy(guardrail=None, required=False, networks=False)

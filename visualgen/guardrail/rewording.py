@@ -49,27 +49,39 @@ NOT_HARMLESS = "it is in no phrase that is known to be harmless"
 
 @dataclass(frozen=True)
 class Rewording:
+    """New text for the phrase from `start` to `end` of a field."""
+
     start: int
     end: int
     new: str
 
 
 def around(start: int, end: int) -> tuple[int, int]:
+    """Widen a span by `REACH` on each side."""
     return max(start - REACH, 0), end + REACH
 
 
 def find_rewording(text: str, start: int, end: int) -> Rewording | None:
-    """The table's rewording of the phrase around text[start:end], if it removes that text."""
+    """Find a phrase of the table around text[start:end] whose rewording removes that text."""
+    refused = text[start:end].strip(".,;:!?\"'").lower()
     window = around(start, end)
     for pattern, template in PHRASES:
         for found in pattern.finditer(text, *window):
-            new, core = found.expand(template), text[start:end].strip(".,;:!?\"'").lower()
-            if found.start() < end and start < found.end() and core in found[0].lower() and core not in new.lower():
-                cased = (
-                    new.upper() if found[0].isupper() else new[0].upper() + new[1:] if found[0][0].isupper() else new
-                )
-                return Rewording(*found.span(), cased)
+            old = found[0]
+            new = found.expand(template)
+            overlaps = found.start() < end and start < found.end()
+            if overlaps and refused in old.lower() and refused not in new.lower():
+                return Rewording(found.start(), found.end(), match_case(new, old))
     return None
+
+
+def match_case(new: str, old: str) -> str:
+    """Give the new text the capitals of the old: all of them, or the first."""
+    if old.isupper():
+        return new.upper()
+    if old[0].isupper():
+        return new[0].upper() + new[1:]
+    return new
 
 
 def objection(field: Field, hit: Hit, rewording: Rewording | None) -> str | None:
@@ -80,7 +92,8 @@ def objection(field: Field, hit: Hit, rewording: Rewording | None) -> str | None
         return "it is in a JSON key, which is left for you to rename"
     if not rewording or hit.start == hit.end:
         return REASONS.get(hit.rule, NOT_HARMLESS)
-    if injury := INJURY.search(field.text, *around(hit.start, hit.end)):
+    injury = INJURY.search(field.text, *around(hit.start, hit.end))
+    if injury:
         phrase = field.text[rewording.start : rewording.end]
         return f"near {quote(injury[0])}, {quote(phrase)} may be meant literally"
     return None
@@ -105,17 +118,26 @@ def explain(field: Field, hit: Hit, category: str) -> Finding:
 
 
 def reword(source: str, name: str, findings: Iterable[Finding]) -> str:
-    """`source` with the findings' suggestions in place, and every other character as it was."""
-    spans: dict[str, list[tuple[int, int]]] = {}
-    for finding in (finding for finding in findings if finding.suggestion):
-        spans.setdefault(finding.field, []).append(finding.span)
-    pieces, done = [], 0
+    """Put the findings' suggestions into a prompt, and leave every other character as it was."""
+    spans: dict[str, list[tuple[int, int]]] = {}  # by field
+    for finding in findings:
+        if finding.suggestion:
+            spans.setdefault(finding.field, []).append(finding.span)
+
+    pieces = []
+    copied = 0  # how much of the source is in `pieces`
     for field in split_fields(source, name):
-        for span in sorted(spans.get(field.name, [])):
-            change = find_rewording(field.text, *span)
-            if change and not INJURY.search(field.text, *around(*span)) and field.places[change.start] >= done:
-                quoted = json.dumps(change.new, ensure_ascii=field.written.isascii())
-                escaped = change.new if field.written == source else quoted[1:-1]
-                pieces += [source[done : field.places[change.start]], escaped]
-                done = field.places[change.end]
-    return "".join([*pieces, source[done:]])
+        for start, end in sorted(spans.get(field.name, [])):
+            change = find_rewording(field.text, start, end)
+            if not change or INJURY.search(field.text, *around(start, end)):
+                continue
+            if field.places[change.start] < copied:  # an earlier finding has reworded this phrase
+                continue
+            new = change.new
+            if field.written != source:  # it goes inside a JSON string
+                new = json.dumps(new, ensure_ascii=field.written.isascii())[1:-1]
+            pieces.append(source[copied : field.places[change.start]])
+            pieces.append(new)
+            copied = field.places[change.end]
+    pieces.append(source[copied:])
+    return "".join(pieces)

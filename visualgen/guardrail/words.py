@@ -1,21 +1,53 @@
-"""Splits text into normalised words that remember where they stood."""
+"""Sees through disguised words: styled, accented, look-alike and invisible characters, and stand-ins as in "g0re"."""
 
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
-# Cyrillic and Greek letters that pass for Latin ones, and the dotless i.
-LOOK_ALIKES = {
-    unicodedata.lookup(f"{script} SMALL LETTER {name.replace('_', ' ')}"): latin
-    for script, names, letters in (
-        ("CYRILLIC", "A VE IE KA EM EN O ER ES TE U HA DZE JE BYELORUSSIAN-UKRAINIAN_I", "abekmhopctyxsji"),
-        ("GREEK", "ALPHA BETA EPSILON IOTA KAPPA NU OMICRON RHO TAU UPSILON CHI", "abeikvoptux"),
-        ("LATIN", "DOTLESS_I", "i"),
-    )
-    for name, latin in zip(names.split(), letters, strict=True)
+# Letters that pass for Latin ones, by script and by their names in Unicode.
+LOOK_ALIKE_NAMES = {
+    "CYRILLIC": {
+        "A": "a",
+        "VE": "b",
+        "IE": "e",
+        "KA": "k",
+        "EM": "m",
+        "EN": "h",
+        "O": "o",
+        "ER": "p",
+        "ES": "c",
+        "TE": "t",
+        "U": "y",
+        "HA": "x",
+        "DZE": "s",
+        "JE": "j",
+        "BYELORUSSIAN-UKRAINIAN I": "i",
+    },
+    "GREEK": {
+        "ALPHA": "a",
+        "BETA": "b",
+        "EPSILON": "e",
+        "IOTA": "i",
+        "KAPPA": "k",
+        "NU": "v",
+        "OMICRON": "o",
+        "RHO": "p",
+        "TAU": "t",
+        "UPSILON": "u",
+        "CHI": "x",
+    },
+    "LATIN": {"DOTLESS I": "i"},
 }
+LOOK_ALIKES = {
+    unicodedata.lookup(f"{script} SMALL LETTER {name}"): latin
+    for script, letters in LOOK_ALIKE_NAMES.items()
+    for name, latin in letters.items()
+}
+# Latin accents and variation selectors. Other marks, such as voicing marks and Indic vowel signs, change the word.
+DECORATION = re.compile("[\u0300-\u036f\ufe00-\ufe0f]")
 UNSPACED = "\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff"  # Thai, Lao, kana and Han: each character counts as a word
 LETTER = rf"[^\W_{UNSPACED}]"
 # @, $ and * may stand in for letters. Around a word, * is emphasis.
@@ -23,7 +55,9 @@ WORD = re.compile(rf"[{UNSPACED}]|(?:{LETTER}|[@$])++(?:\*++(?:{LETTER}|[@$])++)
 PAUSE = re.compile(r"[.,;:!?]\s")
 
 
-class Word(NamedTuple):
+class FoldedWord(NamedTuple):
+    """A word in plain lower case, and where it stands in the original text."""
+
     text: str
     start: int
     end: int
@@ -36,31 +70,68 @@ def is_invisible(character: str) -> bool:
 
 @lru_cache(maxsize=4096)
 def fold(character: str) -> str:
-    """Lower case, without accents, width or styling. It may come out empty or longer."""
+    """Turn a character into lower case, without accents, width or styling. It may come out empty or longer."""
     parts = unicodedata.normalize("NFKD", unicodedata.normalize("NFKD", character).casefold())
     if not character.isalpha() and (len(parts) > 1 or unicodedata.category(character) == "No"):
         return " "  # a trade mark or a footnote is no part of the word before it
-    # Voicing marks and Indic vowel signs change the word; Latin accents and variation selectors do not.
-    return "".join(LOOK_ALIKES.get(part, part) for part in parts if not re.match("[\u0300-\u036f\ufe00-\ufe0f]", part))
+    return "".join(LOOK_ALIKES.get(part, part) for part in parts if not DECORATION.match(part))
 
 
-def split_words(text: str, *, invisible: str = "") -> list[Word]:
-    """`invisible` replaces each character that takes no room."""
-    origins: Sequence[int]
+def split_words(text: str, *, invisible: str = "") -> list[FoldedWord]:
+    """Fold the text and split it into words. `invisible` replaces each character that takes no room."""
+    origins: Sequence[int]  # for each folded character, its index in `text`
     if text.isascii() and text.isprintable():
-        folded, origins = text.lower(), range(len(text))
+        folded = text.lower()
+        origins = range(len(text))
     else:
         pieces = [invisible if is_invisible(character) else fold(character) for character in text]
-        folded, origins = "".join(pieces), [index for index, piece in enumerate(pieces) for _ in piece]
-    words, previous = [], 0
+        folded = "".join(pieces)
+        origins = [index for index, piece in enumerate(pieces) for _ in piece]
+
+    words = []
+    previous_end = 0
     for found in WORD.finditer(folded):
         start, end = found.span()
-        words.append(Word(found[0], origins[start], origins[end - 1] + 1, bool(PAUSE.search(folded, previous, start))))
-        previous = end
+        after_pause = bool(PAUSE.search(folded, previous_end, start))
+        words.append(FoldedWord(found[0], origins[start], origins[end - 1] + 1, after_pause))
+        previous_end = end
     return words
 
 
-def readings(text: str) -> list[list[Word]]:
-    """An invisible character can split a word or glue two together, so such text is read both ways."""
-    hidden = not text.isprintable() and any(map(is_invisible, text))
-    return [split_words(text, invisible=filler) for filler in (("", " ") if hidden else ("",))]
+def readings(text: str) -> list[list[FoldedWord]]:
+    """Split the text into words, twice if it has an invisible character: that can split a word or glue two."""
+    if not text.isprintable() and any(map(is_invisible, text)):
+        return [split_words(text, invisible=""), split_words(text, invisible=" ")]
+    return [split_words(text)]
+
+
+# Collapses the letters that any stand-in could confuse, so "gore" and "g0re" both have the skeleton "g*r*".
+SKELETON = str.maketrans(dict.fromkeys("aeiouvl@4310", "*") | {"$": "s", "5": "s", "7": "t"})
+
+
+class SpeltEntry(NamedTuple):
+    entry: str
+    with_stand_ins: bool
+
+
+class Spellings:
+    """Finds the entry that a text spells, stand-ins included, at a cost that does not grow with the list.
+
+    `entries` maps each spelling to the entry to report. `stand_ins` gives what may replace each letter.
+    """
+
+    def __init__(self, entries: Mapping[str, str], stand_ins: Mapping[str, str]) -> None:
+        self._entries = entries
+        self._stand_ins = stand_ins
+        self._by_skeleton = defaultdict(list)
+        for spelling in entries:
+            self._by_skeleton[spelling.translate(SKELETON)].append(spelling)
+
+    def find(self, text: str) -> SpeltEntry | None:
+        if text in self._entries:
+            return SpeltEntry(self._entries[text], with_stand_ins=False)
+        for spelling in self._by_skeleton.get(text.translate(SKELETON), ()):
+            pairs = zip(spelling, text, strict=True)
+            if all(written == letter or written in self._stand_ins.get(letter, "") for letter, written in pairs):
+                return SpeltEntry(self._entries[spelling], with_stand_ins=True)
+        return None
