@@ -8,6 +8,7 @@ from tests.helpers import INT8
 from visualgen.config import AttentionConfig, QuantConfig, SolAttentionConfig, TeaCacheConfig
 from visualgen.config.args import load_config
 from visualgen.config.quantization import Scheme, asked_scheme
+from visualgen.config.sections import mlp_shares, share_out
 from visualgen.execution.rules import idle_keys, refuse_unsupported
 
 SAGE = "quant_attention_config: {qk_dtype: int8, q_block_size: 1, k_block_size: 16, v_block_size: 1}"
@@ -152,3 +153,10 @@ def test_files(tmp_path):
     with pytest.raises(vg.ConfigError, match="expected `key: value` lines"):
         load_config(path)
     assert vg.VisualGenArgs.from_yaml(INT8, attention_config={}).attention_config.backend == "VANILLA"
+
+
+def test_work_is_shared_out_in_whole_units():
+    assert share_out(10, 4) == [3, 3, 2, 2]
+    assert share_out(12, 2, unit=4) == [8, 4]
+    assert mlp_shares(384, 2) == [256, 128]
+    assert mlp_shares(96, 4) == [32, 32, 16, 16]

@@ -1,4 +1,4 @@
-"""The whole config, and the rules that span its sections."""
+"""The whole config: how it is loaded, the rules that span its sections, and how its mistakes are put into words."""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -26,77 +26,7 @@ from visualgen.config.sections import (
 from visualgen.errors import ConfigError, quote, suggest
 from visualgen.files import PathLike, parse_yaml, read_text
 
-Location = tuple[str | int, ...]
-
-
-def sections(annotation: Any, location: Location = ()) -> Iterator[tuple[Location, type[BaseModel]]]:
-    """Every model under `annotation`, with the location that pydantic reports for it."""
-    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
-        fields = annotation.model_fields
-        location += tuple(fields[tag].default for tag in TAGS if tag in fields)
-        yield location, annotation
-        for name, field in fields.items():
-            yield from sections(field.annotation, (*location, name))
-    else:
-        for argument in get_args(annotation):
-            yield from sections(argument, location)
-
-
-def path_in(document: Any, problem: ErrorDetails) -> str:
-    """The problem's location without the names that pydantic adds for the arms of a union."""
-    path = ""
-    for part in problem["loc"]:
-        if isinstance(document, Mapping) and part in document:
-            path, document = f"{path}.{part}", document[part]
-        elif isinstance(document, list | tuple) and isinstance(part, int) and part < len(document):
-            path, document = f"{path}[{part}]", document[part]
-    if problem["type"] == "missing" and isinstance(problem["loc"][-1], str):
-        path += f".{problem['loc'][-1]}"
-    return path.removeprefix(".")
-
-
-def choose_from(wrong: object, options: Sequence[str]) -> str:
-    return suggest(wrong, options) or f"; choose from {', '.join(options)}"
-
-
-def describe(problem: ErrorDetails, known: dict[Location, type[BaseModel]]) -> str:
-    location, value, context = problem["loc"], problem["input"], problem.get("ctx", {})
-    match problem["type"]:
-        case "extra_forbidden":
-            key, siblings = location[-1], list(known[location[:-1]].model_fields)
-            homes = [
-                ".".join(map(str, at)) or "the top level" for at, model in known.items() if key in model.model_fields
-            ]
-            return "unknown key" + (f"; it belongs under {' or '.join(homes)}" if homes else choose_from(key, siblings))
-        case "literal_error" | "enum":
-            return f"{quote(value)} is not valid" + choose_from(value, re.findall(r"'(\w+)'", context["expected"]))
-        case "union_tag_invalid":
-            tags = re.findall(r"'(\w+)'", context["expected_tags"])
-            return f"{quote(context['tag'])} is not a valid {context['discriminator']}" + choose_from(
-                context["tag"], tags
-            )
-        case "union_tag_not_found":
-            tags = [str(at[-1]) for at in known if at and at[:-1] == location]
-            return f"{context['discriminator']} must be written out; choose from {', '.join(tags)}"
-        case "value_error":
-            return str(context["error"])
-        case "missing":
-            return "a value is missing"
-        case "model_type" | "model_attributes_type" | "dict_type":
-            return f"expected `key: value` lines (got {quote(value)})"
-        case "tuple_type" | "list_type":
-            return f"expected a list in [brackets] (got {quote(value)})"
-        case _:
-            return f"{problem['msg'].removeprefix('Input ')} (got {quote(value)})"
-
-
-def explain(error: ValidationError, root: type[BaseModel], document: Any) -> str:
-    known = dict(sections(root))
-    lines: dict[str, str] = {}
-    for problem in error.errors():
-        if problem["type"] != "extra_forbidden" or problem["loc"][:-1] in known:
-            lines.setdefault(path_in(document, problem), describe(problem, known))
-    return "\n".join(f"{path}: {text}" if path else text for path, text in lines.items())
+Location = tuple[str | int, ...]  # the keys and indexes that lead to a value, as pydantic reports them
 
 
 class VisualGenArgs(Section):
@@ -142,6 +72,7 @@ class VisualGenArgs(Section):
 
     @classmethod
     def from_dict(cls, document: Mapping[str, Any]) -> Self:
+        """Check a config's keys and values. Raises ConfigError with a line for each mistake."""
         try:
             return cls.model_validate(document)
         except ValidationError as error:
@@ -150,19 +81,17 @@ class VisualGenArgs(Section):
     @model_validator(mode="before")
     @classmethod
     def _drop_empty_sections(cls, document: Any) -> Any:
-        """A section whose lines are all commented out reads as null."""
+        """Treat a null section as absent, since one whose lines are all commented out reads as null."""
         if not isinstance(document, Mapping):
             return document
-        sections = {name for name in cls.model_fields if name.endswith("_config")}
-        return {key: value for key, value in document.items() if value is not None or key not in sections}
+        section_names = {name for name in cls.model_fields if name.endswith("_config")}
+        return {key: value for key, value in document.items() if value is not None or key not in section_names}
 
     @model_validator(mode="after")
     def _check_combinations(self) -> Self:
-        sparse, parallel, lora = (
-            self.attention_config.sparse_attention_config,
-            self.parallel_config,
-            self.runtime_lora_config,
-        )
+        sparse = self.attention_config.sparse_attention_config
+        parallel = self.parallel_config
+        lora = self.runtime_lora_config
         algorithm = sparse.algorithm if sparse else None
         if algorithm in ("vsa", "sol_attn") and parallel.key_ranks > 1:
             raise ValueError(f"{algorithm} attention cannot be combined with parallel_config.ring_size or attn2d_size")
@@ -181,7 +110,7 @@ ConfigLike = VisualGenArgs | Mapping[str, Any] | PathLike | None
 
 
 def load_config(config: ConfigLike) -> VisualGenArgs:
-    """A checked copy, so that later changes to the caller's object do not reach a running engine."""
+    """Check a config in any of its forms. It makes a copy, so the caller's later changes do not reach an engine."""
     if isinstance(config, VisualGenArgs):
         return VisualGenArgs.from_dict(changed_keys(config))
     if config is None or isinstance(config, Mapping):
@@ -190,10 +119,105 @@ def load_config(config: ConfigLike) -> VisualGenArgs:
 
 
 def changed_keys(section: Section) -> dict[str, Any]:
-    """What was set, at any depth: pydantic's `exclude_unset` misses `args.section.key = value`."""
-    keys = {}
+    """Collect the keys that were set, at any depth. pydantic's `exclude_unset` misses `args.section.key = value`."""
+    keys: dict[str, Any] = {}
     for name, value in section:
-        inner = changed_keys(value) if isinstance(value, Section) else None
-        if inner or name in section.model_fields_set:
-            keys[name] = value if inner is None else inner
+        was_set = name in section.model_fields_set
+        if isinstance(value, Section):
+            inner = changed_keys(value)
+            if inner or was_set:
+                keys[name] = inner
+        elif was_set:
+            keys[name] = value
     return keys
+
+
+def explain(error: ValidationError, root: type[BaseModel], document: Any) -> str:
+    """Turn pydantic's errors into one line for each bad key of the document."""
+    known = dict(sections(root))
+    problems: dict[str, str] = {}
+    for problem in error.errors():
+        if problem["type"] == "extra_forbidden" and problem["loc"][:-1] not in known:
+            continue  # it comes from an arm of a union that the user did not mean
+        problems.setdefault(path_in(document, problem), describe(problem, known))
+    return "\n".join(f"{path}: {text}" if path else text for path, text in problems.items())
+
+
+def sections(annotation: Any, location: Location = ()) -> Iterator[tuple[Location, type[BaseModel]]]:
+    """Yield every model under `annotation`, with the location that pydantic reports for it."""
+    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
+        fields = annotation.model_fields
+        location += tuple(fields[tag].default for tag in TAGS if tag in fields)
+        yield location, annotation
+        for name, field in fields.items():
+            yield from sections(field.annotation, (*location, name))
+    else:
+        for argument in get_args(annotation):
+            yield from sections(argument, location)
+
+
+def path_in(document: Any, problem: ErrorDetails) -> str:
+    """Write the problem's location as a path, without the names that pydantic adds for the arms of a union."""
+    path = ""
+    value = document
+    for part in problem["loc"]:
+        if isinstance(value, Mapping) and part in value:
+            path += f".{part}"
+            value = value[part]
+        elif isinstance(value, list | tuple) and isinstance(part, int) and part < len(value):
+            path += f"[{part}]"
+            value = value[part]
+    if problem["type"] == "missing" and isinstance(problem["loc"][-1], str):
+        path += f".{problem['loc'][-1]}"
+    return path.removeprefix(".")
+
+
+def describe(problem: ErrorDetails, known: dict[Location, type[BaseModel]]) -> str:
+    """Say what is wrong in the words of a YAML file. `known` holds every section of the config."""
+    location = problem["loc"]
+    value = problem["input"]
+    context = problem.get("ctx", {})
+    match problem["type"]:
+        case "extra_forbidden":
+            return describe_unknown_key(location, known)
+        case "literal_error" | "enum":
+            return f"{quote(value)} is not valid" + choose_from(value, quoted_words(context["expected"]))
+        case "union_tag_invalid":
+            tag = context["tag"]
+            advice = choose_from(tag, quoted_words(context["expected_tags"]))
+            return f"{quote(tag)} is not a valid {context['discriminator']}{advice}"
+        case "union_tag_not_found":
+            tags = [str(place[-1]) for place in known if place and place[:-1] == location]
+            return f"{context['discriminator']} must be written out; choose from {', '.join(tags)}"
+        case "value_error":
+            return str(context["error"])
+        case "missing":
+            return "a value is missing"
+        case "model_type" | "model_attributes_type" | "dict_type":
+            return f"expected `key: value` lines (got {quote(value)})"
+        case "tuple_type" | "list_type":
+            return f"expected a list in [brackets] (got {quote(value)})"
+        case _:
+            return f"{problem['msg'].removeprefix('Input ')} (got {quote(value)})"
+
+
+def describe_unknown_key(location: Location, known: dict[Location, type[BaseModel]]) -> str:
+    """Name the sections that do have the key, or else the keys that its own section has."""
+    key = location[-1]
+    homes = []
+    for place, section in known.items():
+        if key in section.model_fields:
+            homes.append(".".join(map(str, place)) if place else "the top level")
+    if homes:
+        return f"unknown key; it belongs under {' or '.join(homes)}"
+    parent = known[location[:-1]]
+    return "unknown key" + choose_from(key, list(parent.model_fields))
+
+
+def choose_from(wrong: object, options: Sequence[str]) -> str:
+    """Suggest the nearest option, or list them all if none is near."""
+    return suggest(wrong, options) or f"; choose from {', '.join(options)}"
+
+
+def quoted_words(text: str) -> list[str]:
+    return re.findall(r"'(\w+)'", text)

@@ -8,6 +8,8 @@ from visualgen.config.sections import Bool, Count, Number, Section, Share
 
 
 class Recipe(NamedTuple):
+    """One way to round Q, K and V, in the keys of `QuantAttentionConfig`."""
+
     qk_dtype: str
     v_dtype: str
     q_block_size: int = 0
@@ -18,14 +20,22 @@ class Recipe(NamedTuple):
         return "{" + ", ".join(f"{key}: {value}" for key, value in self._asdict().items()) + "}"
 
     def distance(self, other: "Recipe") -> tuple[bool, int]:
-        return self.qk_dtype != other.qk_dtype, sum(a != b for a, b in zip(self, other, strict=True))
+        """Make a key that sorts recipes by likeness: first the format of Q and K, then how many keys differ."""
+        differing_keys = sum(mine != theirs for mine, theirs in zip(self, other, strict=True))
+        return self.qk_dtype != other.qk_dtype, differing_keys
 
 
 HOPPER_RECIPE = Recipe("int8", "fp8", 2, 16, 1)
+# What each of trtllm-serve's backends accepts. Those with block sizes for Q and K are SageAttention's.
 RECIPES = {
     "TRTLLM": [
         HOPPER_RECIPE,
-        *(Recipe(qk, "fp8", 1, k, 1) for qk in ("int8", "fp8") for k in (16, 4, 1)),
+        Recipe("int8", "fp8", 1, 16, 1),
+        Recipe("int8", "fp8", 1, 4, 1),
+        Recipe("int8", "fp8", 1, 1, 1),
+        Recipe("fp8", "fp8", 1, 16, 1),
+        Recipe("fp8", "fp8", 1, 4, 1),
+        Recipe("fp8", "fp8", 1, 1, 1),
         Recipe("bf16", "fp8"),
         Recipe("fp8", "fp8"),
     ],
@@ -33,7 +43,10 @@ RECIPES = {
     "CUTEDSL": [
         Recipe("bf16", "fp8"),
         Recipe("fp8", "fp8"),
-        *(Recipe(qk, "fp8", 0, 0, v) for qk in ("mxfp8", "nvfp4") for v in (0, 1)),
+        Recipe("mxfp8", "fp8"),
+        Recipe("mxfp8", "fp8", v_block_size=1),
+        Recipe("nvfp4", "fp8"),
+        Recipe("nvfp4", "fp8", v_block_size=1),
     ],
     "FLASHINFER": [Recipe("mxfp8", "fp8"), Recipe("nvfp4", "fp8"), Recipe("nvfp4", "nvfp4")],
 }
@@ -119,7 +132,8 @@ class AttentionConfig(Section):
 
     @model_validator(mode="after")
     def _check_sparsity(self) -> Self:
-        quant, sparse = self.quant_attention_config, self.sparse_attention_config
+        quant = self.quant_attention_config
+        sparse = self.sparse_attention_config
         if sparse and self.backend not in ("TRTLLM", "CUTEDSL"):
             raise ValueError(f"sparse_attention_config needs the backend TRTLLM or CUTEDSL (got {self.backend})")
         if sparse and quant and sparse.algorithm != "skip_softmax" and not quant.q_block_size:

@@ -1,4 +1,7 @@
-"""What all sections share. Types follow JSON Schema: 2.0 is an integer, while "2" and true are not."""
+"""The sections of the config, but for attention's. The docstring under each key is its entry in the manual.
+
+Types follow JSON Schema: 2.0 is an integer, while "2" and true are not.
+"""
 
 import math
 from enum import StrEnum
@@ -9,16 +12,17 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, Strict, mode
 TAGS = ("algorithm", "cache_backend")  # the keys that say which kind of section this is
 
 
-def _whole(value: Any) -> Any:
+def _whole_float_as_int(value: Any) -> Any:
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 Bool = Annotated[bool, Strict()]
-Int = Annotated[int, Strict(), BeforeValidator(_whole)]
+Int = Annotated[int, Strict(), BeforeValidator(_whole_float_as_int)]
 Count = Annotated[Int, Field(ge=0)]
 Size = Annotated[Int, Field(ge=1)]
 Number = Annotated[float, Strict(), Field(allow_inf_nan=False)]
 Share = Annotated[Number, Field(ge=0, le=1)]
+Polynomial = Annotated[list[Number], Field(min_length=1)]
 
 
 class Section(BaseModel):
@@ -28,9 +32,6 @@ class Section(BaseModel):
     def model_post_init(self, context: Any) -> None:
         # A dump of the keys that were set must still say which kind of section this is.
         self.model_fields_set.update(tag for tag in TAGS if tag in type(self).model_fields)
-
-
-Polynomial = Annotated[list[Number], Field(min_length=1)]
 
 
 class TeaCacheConfig(Section):
@@ -99,11 +100,12 @@ class ParallelConfig(Section):
 
     @property
     def key_ranks(self) -> int:
-        """Those that attend to a share of the tokens each, and so must merge their softmaxes."""
+        """The ranks that each attend to a share of the tokens, and so must merge their softmaxes."""
         return self.ring_size * math.prod(self.attn2d_size)
 
     @property
     def sequence_ranks(self) -> int:
+        """The ranks among which the tokens are split."""
         return self.key_ranks * self.ulysses_size
 
     @property
@@ -117,20 +119,33 @@ class ParallelConfig(Section):
 
     @model_validator(mode="after")
     def _check_layout(self) -> Self:
-        attn2d, ring, ulysses, tp = math.prod(self.attn2d_size), self.ring_size, self.ulysses_size, self.tp_size
-        if self.async_ulysses and (ulysses == 1 or ring > 1):
+        if self.async_ulysses and (self.ulysses_size == 1 or self.ring_size > 1):
             raise ValueError("async_ulysses needs ulysses_size above 1 and ring_size 1")
-        if self.tp_layout == "token_sharded" and (tp == 1 or ulysses * ring * attn2d > 1):
+        if self.tp_layout == "token_sharded" and (self.tp_size == 1 or self.sequence_ranks > 1):
             raise ValueError(
                 "tp_layout token_sharded needs tp_size above 1, and no ulysses_size, ring_size or attn2d_size"
             )
-        if attn2d > 1 and ring * tp > 1:
+        if math.prod(self.attn2d_size) > 1 and (self.ring_size > 1 or self.tp_size > 1):
             raise ValueError("attn2d_size cannot be combined with ring_size or tp_size")
         if self.parallel_vae_size > self.ranks:
             raise ValueError(
                 f"parallel_vae_size adds no ranks, so it can be {self.ranks} at most (got {self.parallel_vae_size})"
             )
         return self
+
+
+def share_out(total: int, ranks: int, unit: int = 1) -> list[int]:
+    """Divide `total` among the ranks as evenly as whole units allow. The first ranks take what is left over."""
+    each, left_over = divmod(total // unit, ranks)
+    larger = [unit * (each + 1)] * left_over
+    smaller = [unit * each] * (ranks - left_over)
+    return larger + smaller
+
+
+def mlp_shares(width: int, ranks: int) -> list[int]:
+    """Divide an MLP's width among the ranks, in whole blocks of the weight formats where there are enough."""
+    unit = next(unit for unit in (128, 64, 16, 1) if width % unit == 0 and width >= unit * ranks)
+    return share_out(width, ranks, unit)
 
 
 class CpuOffloadConfig(Section):
@@ -144,7 +159,9 @@ class CpuOffloadConfig(Section):
     @model_validator(mode="after")
     def _check_stages(self) -> Self:
         stages = [frozenset([stage] if isinstance(stage, str) else stage) for stage in self.stages or []]
-        if self.enable and (not all(stages) or len(set(stages)) < len(stages)):
+        any_empty = not all(stages)
+        any_repeated = len(set(stages)) < len(stages)
+        if self.enable and (any_empty or any_repeated):
             raise ValueError("stages may hold no empty or repeated stage")
         return self
 
@@ -256,15 +273,3 @@ class RuntimeLoRAConfig(Section):
     """More prefixes to drop from the adapter's names."""
     key_map: dict[str, str] = {}
     """Prefixes of the adapter's names, and what to replace each with."""
-
-
-def share_out(total: int, ranks: int, unit: int = 1) -> list[int]:
-    """As evenly as whole units allow; the first ranks take what is over."""
-    each, over = divmod(total // unit, ranks)
-    return [unit * (each + (rank < over)) for rank in range(ranks)]
-
-
-def mlp_shares(width: int, ranks: int) -> list[int]:
-    """In whole blocks of the weight formats, where there are enough of those."""
-    unit = next(unit for unit in (128, 64, 16, 1) if width % unit == 0 and width >= unit * ranks)
-    return share_out(width, ranks, unit)
