@@ -1,5 +1,6 @@
 import io
 import json
+import shutil
 
 import av
 import pytest
@@ -61,6 +62,7 @@ def test_the_receipt_can_be_left_out(student, tmp_path):
         (b'{"visualgen": "0", "format": 1, "model": 3}', "model: "),
         (b"\0\0\0\x18ftypisom", "could not be decoded"),
         (b"text", "not a recognized image"),
+        (b'{"prompt": "a car"}', "holds no receipt"),
     ],
 )
 def test_what_cannot_be_replayed_says_why(tmp_path, content, message):
@@ -125,3 +127,97 @@ def test_another_decoder_or_text_rule_is_named(tmp_path):
     assert list(original.differences(tiled)) == ["the VAE kernel was 'plain' and is now 'tiled', so pixels may differ"]
     (warning,) = original.differences(receipt | {"request": receipt["request"] | {"text_rule": 2}})
     assert "by another rule" in warning
+
+
+@pytest.mark.parametrize(
+    ("part", "change", "warning"),
+    [
+        ("runtime", {"compiled": True}, "the execution mode was 'uncompiled' and is now 'compiled'"),
+        ("runtime", {"dtype": "bfloat16"}, "the dtype was 'float32' and is now 'bfloat16'"),
+        ("runtime", {"ranks": 2}, "the number of ranks was 1 and is now 2"),
+        ("kernels", {"sparse": "vsa"}, "the sparse attention method was 'none' and is now 'vsa'"),
+        ("kernels", {"attention": "sdpa-cudnn"}, "the attention kernel was 'sdpa' and is now 'sdpa-cudnn'"),
+    ],
+)
+def test_each_change_in_how_it_ran_is_named(tmp_path, part, change, warning):
+    receipt = release_1_receipt(tmp_path)
+    replayed = receipt | {part: receipt[part] | change}
+    assert list(read_original(tmp_path / "old.json").differences(replayed)) == [f"{warning}, so pixels may differ"]
+
+
+def test_what_is_gone_is_told_from_what_a_server_does_not_report(tmp_path):
+    receipt = release_1_receipt(tmp_path)
+    sparse = receipt | {"kernels": {"attention": "sdpa", "sparse": "vsa"}}
+    (tmp_path / "old.json").write_text(json.dumps(sparse))
+    original = read_original(tmp_path / "old.json")
+    (warning,) = original.differences(receipt)
+    assert "was 'vsa' and is now 'none'" in warning
+    from_trtllm_serve = dict.fromkeys(receipt) | {"request": {"prompt": "a car", "seed": 6}}
+    warnings = list(original.differences(from_trtllm_serve))
+    assert warnings and all("is now 'unknown'" in warning for warning in warnings)
+
+
+@pytest.mark.parametrize(
+    ("part", "key", "value", "message"),
+    [
+        ("request", "seed", ..., "its receipt lacks request.seed"),
+        ("runtime", "compiled", ..., "its receipt lacks runtime.compiled"),
+        ("request", "frame_rate", 0, "request.frame_rate: Input should be greater than 0"),
+        ("request", "text_rule", 3, "request.text_rule: Input should be 1 or 2"),
+    ],
+)
+def test_a_damaged_receipt_names_the_key(tmp_path, part, key, value, message):
+    receipt = release_1_receipt(tmp_path)
+    receipt[part][key] = value
+    if value is ...:
+        del receipt[part][key]
+    (tmp_path / "old.json").write_text(json.dumps(receipt))
+    with pytest.raises(vg.RequestError, match=message):
+        read_original(tmp_path / "old.json")
+
+
+def test_keys_of_a_later_release_are_ignored(tmp_path):
+    receipt = release_1_receipt(tmp_path, colour="blue")
+    (tmp_path / "old.json").write_text(json.dumps(receipt | {"audio": None}))
+    assert read_original(tmp_path / "old.json").fields()["seed"] == 6
+
+
+def test_wans_settings_are_sent_again_and_its_text_is_left_alone(tmp_path):
+    off = {"use_duration_template": False, "use_resolution_template": False}
+    receipt = release_1_receipt(tmp_path, prompt="a car", flow_shift=3, guidance_scale_2=2, requested_frames=18, **off)
+    receipt["model"] |= {"family": "Wan", "distilled": False}
+    (tmp_path / "old.json").write_text(json.dumps(receipt))
+    original = read_original(tmp_path / "old.json")
+    fields = original.fields()
+    assert original.request_today().prompt == "a car"
+    assert fields["num_frames"] == 18
+    assert fields["extra_params"].items() >= {"flow_shift": 3, "guidance_scale_2": 2}.items()
+
+
+def test_only_the_originals_first_frame_is_accepted(tmp_path):
+    stored = ROOT / "tests/release_1/data"
+    original = read_original(stored / "receipt.json")
+    original.check_image(stored / "frame.png")
+    wrong = {None: "pass it as --image", ROOT / "assets/gallery/02.png": "is another", tmp_path / "x": "no file"}
+    for path, message in wrong.items():
+        with pytest.raises(vg.RequestError, match=message):
+            original.check_image(path)
+    with pytest.raises(vg.RequestError, match="drop --image"):
+        read_original(stored / "still.png").check_image(FIRST_FRAME)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["-o", "a.png"], "give a PROMPT"),
+        (["--replay", "still.png", "-o", "a.png", "--seed", "0"], "--replay takes the prompt"),
+        (["--replay", "still.png", "-o", "a.mp4"], "the original is an image"),
+        (["--replay", "clip.mp4", "-o", "a.png"], "the original is a clip"),
+    ],
+)
+def test_flags_that_conflict_with_a_replay_are_refused(tmp_path, monkeypatch, arguments, message):
+    monkeypatch.chdir(tmp_path)
+    for name in ("still.png", "clip.mp4"):
+        shutil.copy(ROOT / "tests/release_1/data" / name, tmp_path)
+    result = CliRunner().invoke(app, ["generate", *arguments])
+    assert result.exit_code == 2 and message in result.output

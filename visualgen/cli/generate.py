@@ -114,13 +114,12 @@ def generate_on_server(bar: Progress, request: FileRequest, url: str) -> tuple[b
     from visualgen.client import Client
 
     client = Client(url)
-    fields = request.fields | {"format": request.format}
     bar.add_task("Waiting for the server", total=None)
     if request.fields["extra_params"]["output_type"] == "image":
-        result = client.image(request.prompt, **fields)
-    else:
-        result = client.video(request.prompt, image=request.image, **fields)
-    return result.data, result.receipt
+        picture = client.image(request.prompt, format=request.format, **request.fields)
+        return picture.data, picture.receipt
+    clip = client.video(request.prompt, image=request.image, format=request.format, **request.fields)
+    return clip.data, clip.receipt
 
 
 def generate(
