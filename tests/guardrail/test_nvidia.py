@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import visualgen as vg
 from tests.helpers import write_lists
 from visualgen.guardrail.lists import WordLists, load_lists
 from visualgen.guardrail.nvidia import NvidiaMatcher
@@ -52,6 +53,14 @@ def test_rules(matcher, text, wanted):
 
 def test_a_blank_line_refuses_everything(tmp_path):
     assert "blank line" in NvidiaMatcher(load_lists(write_lists(tmp_path, ["a"], [""]))).find("car", "prompt")[0].rule
+
+
+def test_a_damaged_wordnet_is_an_error_and_not_a_pass(tmp_path):
+    corpora = write_lists(tmp_path, ["slate"]) / "blocklist/nltk_data/corpora"
+    corpora.mkdir(parents=True)
+    (corpora / "wordnet.zip").write_text("not an archive")
+    with pytest.raises(vg.ConfigError, match="cannot read WordNet"):
+        NvidiaMatcher(load_lists(tmp_path)).find("slates", "prompt")
 
 
 @settings(max_examples=500)

@@ -10,7 +10,7 @@ import torch
 import visualgen as vg
 from tests.helpers import IMAGE, copy_model, run_cli, write_lists
 from visualgen.guardrail.matcher import Matcher
-from visualgen.guardrail.policy import SWITCH
+from visualgen.guardrail.policy import SWITCH, make_policy
 
 OFF = {"use_guardrails": False}
 
@@ -56,6 +56,15 @@ def test_an_empty_or_missing_folder_stops_start_up(tmp_path, folder):
     assert (
         result.returncode == 1 and result.stderr.startswith("error: blocklist: ") and "Listening" not in result.stderr
     )
+
+
+def test_a_request_cannot_opt_out_where_it_is_required():
+    assert not make_policy("on", None, False).applies(use_guardrails=False)
+    assert not make_policy("off", None, False).applies(use_guardrails=True)
+    with pytest.raises(vg.GuardrailError, match="cannot be false"):
+        make_policy("required", None, False).applies(use_guardrails=False)
+    with pytest.raises(vg.ConfigError, match="must be on, required or off"):
+        make_policy("yes", None, False)
 
 
 def test_a_checker_that_raises_refuses_the_request(student, monkeypatch):

@@ -8,6 +8,7 @@ import pytest
 import visualgen as vg
 from tests.helpers import FIRST_FRAME, IMAGE, copy_model, edit_json, file_bytes
 from visualgen.checkpoint.reader import open_checkpoint
+from visualgen.config import ParallelConfig
 from visualgen.request.prompts import default_negative_prompt, read_prompt, system_prompt
 from visualgen.request.resolve import resolve
 
@@ -77,6 +78,14 @@ def test_plain_prompt_text(plan):
         ("pocket", {"width": 1280, "height": 720}, "limit of pocket, which is 192x128 with 33 frames"),
         ("pocket", {"num_frames": 189}, "limit of pocket"),
         ("base", {"num_inference_steps": 501}, "500 at most"),
+        ("base", {"guidance_scale": 1001}, "guidance_scale can be 1000 at most"),
+        ("base", {"frame_rate": 121}, "frame_rate must be from 0.1 to 120"),
+        ("base", {"max_sequence_length": 2}, "must be 3 or more"),
+        ("base", {"num_images_per_prompt": 2}, "call once for each seed"),
+        ("base", {"width": 8, "height": 16}, "(got 8x16): try 16x16"),
+        ("base", {"image_reference": vg.MediaRef("a", "bytes")}, "the bytes format cannot hold str"),
+        ("base", {"image_reference": vg.MediaRef(b"a", "path")}, "the path format cannot hold bytes"),
+        ("base", {"image_reference": vg.MediaRef(b"\0\0\0\x18ftypisom", "bytes")}, "a video, not an image"),
         ("base", {"prompt": "a" * 100_001}, "the limit is 100,000"),
         ("base", {"prompt": "\ud800"}, "not valid Unicode"),
         ("base", {"extra_params": {"use_guardrail": None}}, "did you mean 'use_guardrails'"),
@@ -118,6 +127,9 @@ def test_refusals(plan, model, fields, message):
             {"negative_prompt": "blur", "guidance_scale": 1, "num_inference_steps": 4},
             "negative_prompt has no effect",
         ),
+        ("base", {"frame_rate": 9, "extra_params": IMAGE}, "frame_rate has no effect on an image"),
+        ("base", {"extra_params": IMAGE | {"enable_audio": True}}, "enable_audio has no effect on an image"),
+        ("base", {"negative_prompt": "blur", "guidance_scale": 1}, "no effect, as guidance_scale is 1.0"),
         ("distilled", {"extra_params": {"flow_shift": 3}}, "flow_shift has no effect"),
         ("pocket", {"width": 64}, "64x64 with 17 frames may look wrong"),
     ],
@@ -125,6 +137,32 @@ def test_refusals(plan, model, fields, message):
 def test_nothing_is_changed_or_ignored_in_silence(plan, model, fields, warning):
     (got,) = plan(model, **fields).warnings
     assert warning in got
+
+
+def test_every_problem_of_a_request_is_reported_at_once(plan):
+    with pytest.raises(vg.RequestError) as caught:
+        plan(width=100, num_inference_steps=501, extra_params={"flow_shift": "3", "output_type": "gif"})
+    problems = str(caught.value).split("\n  - ")[1:]
+    assert [problem.split()[0] for problem in problems] == [
+        "extra_params.flow_shift:",
+        "extra_params.output_type:",
+        "num_inference_steps",
+        "width",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("parallel", "message"),
+    [
+        ({"ulysses_size": 8}, "has 4 tokens, too few to share among 8 ranks"),
+        ({"tp_size": 8, "tp_layout": "token_sharded"}, "too few to share among 8 ranks"),
+        ({"tp_size": 8, "parallel_vae_size": 8}, "width must be 128 or more"),
+    ],
+)
+def test_a_shape_too_small_for_the_ranks_is_refused(models, parallel, message):
+    params = vg.VisualGenParams(width=32, height=32, num_frames=1)
+    with pytest.raises(vg.RequestError, match=message):
+        resolve("a car", params, models["base"], ParallelConfig(**parallel))
 
 
 def test_every_way_to_pass_an_image_gives_the_same_plan(plan):

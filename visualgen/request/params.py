@@ -1,7 +1,6 @@
 """A request as the user states it. None means the model's default."""
 
 import base64
-import binascii
 import os
 from typing import Annotated, Any, Literal
 
@@ -21,6 +20,8 @@ def path_as_text(content: Any) -> Any:
 
 
 class Strict(BaseModel):
+    """Refuses unknown fields, and true or false in place of a number."""
+
     model_config = ConfigDict(extra="forbid", validate_assignment=True)
 
     @field_validator("*", mode="before")
@@ -61,12 +62,18 @@ class VisualGenParams(Strict):
 
 
 def as_list(references: References) -> list[MediaRef]:
-    return [references] if isinstance(references, MediaRef) else references or []
+    if references is None:
+        return []
+    if isinstance(references, MediaRef):
+        return [references]
+    return references
 
 
 def read_reference(reference: MediaRef) -> bytes:
+    """Fetch, read or decode an image's bytes. Raises RequestError if that fails."""
     content = reference.content
-    if (reference.format == "bytes") != isinstance(content, bytes):
+    needed_type = bytes if reference.format == "bytes" else str
+    if not isinstance(content, needed_type):
         raise RequestError(f"image_reference: the {reference.format} format cannot hold {type(content).__name__}")
     if isinstance(content, bytes):
         return content
@@ -79,8 +86,9 @@ def read_reference(reference: MediaRef) -> bytes:
             return read_bytes(content.removeprefix("file://"), MAX_IMAGE_BYTES)
         except ValueError as error:
             raise RequestError(f"image_reference: {error}") from None
-    payload = content.partition(",")[2] if content.startswith("data:") else content
+    if content.startswith("data:"):
+        _media_type, _, content = content.partition(",")
     try:
-        return base64.b64decode("".join(payload.split()), validate=True)  # `base64` wraps its lines
-    except (binascii.Error, ValueError):
+        return base64.b64decode("".join(content.split()), validate=True)  # the base64 command wraps its lines
+    except ValueError:
         raise RequestError("image_reference is not valid base64") from None

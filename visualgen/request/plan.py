@@ -9,6 +9,8 @@ from visualgen.media.images import InputImage
 
 @dataclass(frozen=True)
 class Plan:
+    """All that the model needs to know of one request. Only `resolve` makes one from a user's input."""
+
     output_type: str
     prompt: str
     negative_prompt: str
@@ -19,7 +21,7 @@ class Plan:
     frame_rate: float
     num_inference_steps: int
     guidance_scale: float
-    guidance_interval: tuple[float, float]
+    guidance_interval: tuple[float, float]  # the timesteps, from 0 to 1000, at which guidance applies
     flow_shift: float
     seed: int
     max_sequence_length: int
@@ -29,7 +31,7 @@ class Plan:
     use_guardrails: bool
     prompt_text: str  # the prompts as the model reads them, with the templates applied
     negative_text: str
-    image: InputImage | None
+    image: InputImage | None  # the first frame
     warnings: tuple[str, ...]
     guardrail: tuple[dict[str, Any], ...] = ()  # the stages that it has passed
     guidance_scale_2: float | None = None  # of a second, low-noise transformer; None for a model with one
@@ -41,4 +43,6 @@ class Plan:
 
     @property
     def task(self) -> str:
-        return "image-to-video" if self.image else "text-to-video" if self.num_frames > 1 else "text-to-image"
+        if self.image:
+            return "image-to-video"
+        return "text-to-video" if self.num_frames > 1 else "text-to-image"

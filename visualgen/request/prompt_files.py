@@ -30,8 +30,14 @@ SPELLINGS = {
     "input_reference": "image",
 }
 SETTINGS = {
-    *("width", "height", "num_frames", "frame_rate", "seed"),
-    *("num_inference_steps", "guidance_scale", "max_sequence_length"),
+    "width",
+    "height",
+    "num_frames",
+    "frame_rate",
+    "seed",
+    "num_inference_steps",
+    "guidance_scale",
+    "max_sequence_length",
 }
 TEXT_FILES = {"prompt": "prompt_path", "negative_prompt": "negative_prompt_file"}  # keys that name a text's file
 OUTPUT_TYPES = {"text2image": "image", "text2video": "video", "image2video": "video"}  # by model_mode
@@ -65,15 +71,16 @@ class PromptFile:
     unused: tuple[str, ...] = ()  # keys that mean nothing to us
 
     def first_frame(self, given: Path | None) -> Path | None:
-        """The caller's image, or else the file's. Raises RequestError if the file needs one that it cannot give."""
+        """Choose the caller's image, or else the file's. Raises RequestError if one is needed and neither has it."""
         if given is None and self.missing_image:
             raise RequestError(self.missing_image)
         return given or self.image
 
     def under(self, given: dict[str, Any]) -> dict[str, Any]:
-        """The file's settings, with each of the caller's that is not None in their place."""
+        """Merge the file's settings with the caller's, each of which wins unless it is None."""
         merged = self.settings | {name: value for name, value in given.items() if value is not None}
-        if extra_params := self.settings.get("extra_params", {}) | (given.get("extra_params") or {}):
+        extra_params = self.settings.get("extra_params", {}) | (given.get("extra_params") or {})
+        if extra_params:
             merged["extra_params"] = extra_params
         return merged
 
@@ -83,14 +90,14 @@ class PromptFile:
 
 
 def unused_warning(path: PathLike, keys: Sequence[str]) -> list[str]:
-    """A warning that names the keys, if there are any."""
+    """Warn that these keys of a request file have no effect. The list is empty if there are none."""
     if not keys:
         return []
     return [f"{path} is a request, and these keys of it have no effect here: {', '.join(map(quote, keys))}"]
 
 
 def text_in(body: dict[str, Any], key: str, path: Path) -> Text | None:
-    """The body's `prompt` or `negative_prompt`. A string is taken as it is, though it may hold JSON."""
+    """Read the body's `prompt` or `negative_prompt`. A string is taken as it is, though it may hold JSON."""
     value = body.get(key)
     name = body.get(TEXT_FILES[key])
     if name is not None:
@@ -107,13 +114,17 @@ def text_in(body: dict[str, Any], key: str, path: Path) -> Text | None:
 
 
 def read_texts(path: PathLike, role: str = "prompt") -> dict[str, Text]:
-    """The texts in a file, as `prompt` and `negative_prompt`. `role` is the one that the file is given as."""
+    """Read the texts in a file, as `prompt` and `negative_prompt`. `role` is the one that the file is given as."""
     path = Path(path).expanduser()
     whole = read_prompt(path)
     body = request_body_in(whole)
     if body is None:
         return {role: Text(whole, path)}
-    texts = {key: text for key in TEXT_FILES if (text := text_in(body, key, path))}
+    texts = {}
+    for key in TEXT_FILES:
+        text = text_in(body, key, path)
+        if text:
+            texts[key] = text
     if role == "negative_prompt" and texts:
         return {role: texts.get(role) or texts["prompt"]}
     if "prompt" not in texts or not texts["prompt"].value.strip():
@@ -122,7 +133,7 @@ def read_texts(path: PathLike, role: str = "prompt") -> dict[str, Text]:
 
 
 def read_text_only(path: PathLike, role: str = "prompt") -> tuple[str, list[str]]:
-    """One text of a file, for a caller that takes no settings, and a warning of what else the file holds."""
+    """Read one text of a file, for a caller that takes no settings. Also returns a warning of what else it holds."""
     text = read_texts(path, role)[role]
     body = request_body_in(read_prompt(path)) or {}
     has_role = body.get(role) is not None or body.get(TEXT_FILES[role]) is not None
@@ -132,7 +143,7 @@ def read_text_only(path: PathLike, role: str = "prompt") -> tuple[str, list[str]
 
 
 def respell(body: dict[str, Any]) -> dict[str, Any]:
-    """The body's settings under our names, with those of `extra_params` among them. Null means absent."""
+    """Collect the body's settings under our names, with those of `extra_params` among them. Null means absent."""
     nested = body.get("extra_params") or {}
     if not isinstance(nested, dict):
         raise ValueError(f"extra_params must be a JSON object (got {quote(nested)})")
@@ -153,23 +164,27 @@ def take_size(keys: dict[str, Any]) -> dict[str, Any]:
         return {side: keys.pop(side) for side in ("width", "height") if side in keys}
     size = keys.pop("size", "auto")
     if size != "auto":
-        if not (sides := re.fullmatch(r"([0-9]{1,9})x([0-9]{1,9})", str(size))):
+        sides = re.fullmatch(r"(?P<width>[0-9]{1,9})x(?P<height>[0-9]{1,9})", str(size))
+        if not sides:
             raise ValueError(f"size must be WIDTHxHEIGHT, such as 1280x720 (got {quote(size)})")
-        return {"width": int(sides[1]), "height": int(sides[2])}
+        return {"width": int(sides["width"]), "height": int(sides["height"])}
     if "resolution" not in keys:
         return {}
     tier = keys.pop("resolution")
     if isinstance(tier, dict) and tier.keys() == {"W", "H"}:  # as a JSON prompt writes it
         return {"width": tier["W"], "height": tier["H"]}
     ratio = str(keys.pop("aspect_ratio", "16,9"))
-    wide = TIERS.get(str(tier), {}).get(UPRIGHT.get(ratio, ratio))
-    if wide is None:
+    sizes = TIERS.get(str(tier), {})
+    landscape = sizes.get(UPRIGHT.get(ratio, ratio))
+    if landscape is None:
         raise ValueError(
             f"resolution {quote(tier)} with aspect_ratio {quote(ratio)} is no known size: "
             f"use a resolution of {', '.join(TIERS)}, or width and height"
         )
-    width, height = wide[::-1] if ratio in UPRIGHT else wide
-    return {"width": width, "height": height}
+    long_side, short_side = landscape
+    if ratio in UPRIGHT:
+        return {"width": short_side, "height": long_side}
+    return {"width": long_side, "height": short_side}
 
 
 def take_settings(keys: dict[str, Any], mode: Any) -> dict[str, Any]:
@@ -184,10 +199,12 @@ def take_settings(keys: dict[str, Any], mode: Any) -> dict[str, Any]:
     if mode is not None:
         if str(mode) not in OUTPUT_TYPES:
             raise ValueError(f"model_mode {quote(mode)} is not built: only {', '.join(OUTPUT_TYPES)} are")
-        if extra_params.setdefault("output_type", OUTPUT_TYPES[mode]) != OUTPUT_TYPES[mode]:
-            raise ValueError(f"model_mode {quote(mode)} and output_type {quote(extra_params['output_type'])} conflict")
-    if problem := next(extras.find_problems(extra_params), None):
-        raise ValueError(problem)
+        output_type = extra_params.setdefault("output_type", OUTPUT_TYPES[mode])
+        if output_type != OUTPUT_TYPES[mode]:
+            raise ValueError(f"model_mode {quote(mode)} and output_type {quote(output_type)} conflict")
+    problems = list(extras.find_problems(extra_params))
+    if problems:
+        raise ValueError(problems[0])
     if extra_params:
         settings["extra_params"] = extra_params
     try:
@@ -198,20 +215,23 @@ def take_settings(keys: dict[str, Any], mode: Any) -> dict[str, Any]:
 
 
 def local_path(image: Any) -> str | None:
-    """The path that a body gives for its image. We fetch no address that a file names."""
+    """Return the path that a body gives for its image, or None for anything else: we fetch no address in a file."""
     if isinstance(image, dict) and image.get("format") == "path":
         image = image.get("content")
-    return image if isinstance(image, str) and not re.match(r"[a-z]+://|data:", image) else None
+    if isinstance(image, str) and not re.match(r"[a-z]+://|data:", image):
+        return image
+    return None
 
 
 def read_prompt_file(path: PathLike) -> PromptFile:
-    """Raises RequestError for a file that cannot be read, or that asks for a mode that is not built."""
+    """Read all that a file asks for. Raises RequestError if it cannot be read, or asks for what is not built."""
     path = Path(path).expanduser()
     texts = read_texts(path)
     try:
         keys = respell(request_body_in(read_prompt(path)) or {})
-        if unbuilt := keys.keys() & {"video_reference", "audio_reference"}:
-            raise ValueError(f"{min(unbuilt)}: not built yet: only an image can be an input")
+        for key in ("audio_reference", "video_reference"):
+            if key in keys:
+                raise ValueError(f"{key}: not built yet: only an image can be an input")
         mode = keys.pop("model_mode", None)
         settings = take_settings(keys, mode)
     except ValueError as error:
@@ -222,12 +242,13 @@ def read_prompt_file(path: PathLike) -> PromptFile:
     named = keys.pop("image", None)
     image = None
     missing_image = None
-    if name := local_path(named):
-        image = path.parent / name
+    local = local_path(named)
+    if local:
+        image = path.parent / local
     elif named:
         missing_image = (
             f"{path} starts from {quote(named)}, which is not a file here: save it, and pass that as the image"
         )
     elif mode == "image2video":
         missing_image = f"{path} has model_mode 'image2video' and no vision_path: pass an image"
-    return PromptFile(texts["prompt"].value, settings, image, missing_image, tuple(keys))
+    return PromptFile(texts["prompt"].value, settings, image, missing_image, unused=tuple(keys))

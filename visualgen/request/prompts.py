@@ -1,4 +1,4 @@
-"""Prompts as text: plain or JSON, in a chat's turns, and what a receipt says about them."""
+"""From a prompt, plain or JSON, to the text that the model reads, and what a receipt says about it."""
 
 import json
 import math
@@ -15,14 +15,9 @@ from visualgen.files import PathLike, compact, parse_json, read_text
 MAX_PROMPT_CHARACTERS = 100_000
 PROMPT_SUFFIXES = (".json", ".txt", ".md")
 
-
-def system_prompt(output_type: str) -> str:
-    return f"You are a helpful assistant who will generate {output_type}s from a give prompt."  # "give" as trained
-
-
-@cache
-def default_negative_prompt() -> str:
-    return json.dumps(json.loads(Path(__file__).with_name("negative_prompt.json").read_bytes()))
+TEXT_RULE = 2  # the version of `Templates`. Plans and receipts record it, and replay.py keeps rule 1 for old ones
+ASPECT_RATIOS = ((1, 1), (4, 3), (3, 4), (16, 9), (9, 16))  # those that a JSON prompt can state
+DURATION = re.compile(r"(?:(?P<minutes>[0-9]{1,3}):)?(?P<seconds>[0-9.]*[0-9]) ?(?:s|seconds?)?")
 
 
 def looks_like_json(prompt: str) -> bool:
@@ -30,47 +25,33 @@ def looks_like_json(prompt: str) -> bool:
 
 
 def as_object(prompt: str) -> dict[str, Any] | None:
-    """The object in a JSON prompt; None for a plain one. Raises ValueError if it is broken JSON."""
+    """Parse a JSON prompt, or return None for a plain one. Raises ValueError if it is broken JSON."""
     return parse_json(prompt) if looks_like_json(prompt) else None
 
 
-def request_body_in(text: str) -> dict[str, Any] | None:
-    """The object, if the text is a whole request such as {"prompt": "a car", "seed": 1} and not a prompt."""
+def object_or_none(prompt: str) -> dict[str, Any] | None:
+    """Parse a JSON prompt as `as_object` does, but take broken JSON for plain text."""
     try:
-        document = as_object(text) or {}
+        return as_object(prompt)
     except ValueError:
         return None
+
+
+def request_body_in(text: str) -> dict[str, Any] | None:
+    """Parse the text if it is a whole request, such as {"prompt": "a car", "seed": 1}, and not a prompt."""
+    document = object_or_none(text) or {}
     if "prompt" in document or "prompt_path" in document or document.keys() == {"negative_prompt"}:
         return document
     return None
 
 
-def chat_turns(text: str, output_type: str, use_system_prompt: bool) -> list[dict[str, str]]:
-    system = {"role": "system", "content": system_prompt(output_type)}
-    return [system] * use_system_prompt + [{"role": "user", "content": text}]
-
-
-def vocabulary_warnings(understood: list[str], vocabulary: dict[str, tuple[str, ...]]) -> Iterator[str]:
-    if not understood:
-        known = "; ".join(", ".join(words) for words in vocabulary.values())
-        yield f"the model understood no word of the prompt. It knows: {known}"
-    for attribute, words in vocabulary.items():
-        # "still" can stand beside another motion: a rock falls while the car stands still.
-        if len(named := [word for word in understood if word in words and word != "still"]) > 1:
-            yield f"the prompt names more than one {attribute} ({', '.join(named)}), and the model can draw only one"
-
-
-def cut_warning(field: str, dropped: int, limit: int) -> list[str]:
-    return [f"{field} lost its last {dropped} tokens to max_sequence_length {limit}"] * (dropped > 0)
-
-
 def names_a_file(argument: str) -> bool:
-    """Whether or not it exists: a mistyped file name must not turn into a prompt."""
+    """Say whether the argument is a file's name. It need not exist: a mistyped name must not turn into a prompt."""
     return argument.lower().endswith(PROMPT_SUFFIXES) and "\n" not in argument
 
 
 def read_prompt(path: PathLike) -> str:
-    """All of a file as one string: plain text stripped, or a JSON object compact, as NVIDIA's notebooks send it.
+    """Read a file as one string: plain text stripped, or a JSON object compact, as NVIDIA's notebooks send it.
 
     A user's file may be a request body, so commands read it through `prompt_files.read_prompt_file`.
     """
@@ -86,35 +67,22 @@ def read_prompt(path: PathLike) -> str:
         raise RequestError(f"{path}: {error}") from None
 
 
-TEXT_RULE = 2  # plans and receipts record it; `replay.py` keeps rule 1 for those of release 1
-ASPECT_RATIOS = ((1, 1), (4, 3), (3, 4), (16, 9), (9, 16))
-
-
-def object_or_none(prompt: str) -> dict[str, Any] | None:
-    """The object in a JSON prompt. Broken JSON counts as plain text."""
-    try:
-        return as_object(prompt)
-    except ValueError:
-        return None
-
-
-def read_seconds(duration: Any) -> float | None:
-    """The length in a JSON prompt's `duration`, which NVIDIA's samples write as "7s" or as "0:08"."""
-    found = re.fullmatch(r"(?:([0-9]{1,3}):)?([0-9.]*[0-9]) ?(?:s|seconds?)?", str(duration))
-    if not found or found[2].count(".") > 1:
-        return None
-    return 60 * int(found[1] or 0) + float(found[2])
+@cache
+def default_negative_prompt() -> str:
+    return json.dumps(json.loads(Path(__file__).with_name("negative_prompt.json").read_bytes()))
 
 
 @dataclass(frozen=True)
 class Templates:
+    """Adds a request's length and size to a prompt, as Cosmos3 was trained to read them."""
+
     output_type: str
     width: int
     height: int
     num_frames: int  # as requested, before rounding
     frame_rate: float
-    duration: bool
-    resolution: bool
+    duration: bool  # whether to state the length and the frame rate
+    resolution: bool  # whether to state the size
 
     @property
     def seconds(self) -> float:
@@ -127,13 +95,14 @@ class Templates:
 
     def resolution_keys(self) -> dict[str, Any]:
         def distance(ratio: tuple[int, int]) -> float:
-            return abs(math.log(ratio[0] * self.height / (ratio[1] * self.width)))
+            wide, high = ratio
+            return abs(math.log(wide * self.height / (high * self.width)))
 
         wide, high = min(ASPECT_RATIOS, key=distance)
         return {"resolution": {"H": self.height, "W": self.width}, "aspect_ratio": f"{wide},{high}"}
 
     def json_keys(self) -> dict[str, Any]:
-        """What the templates that are on offer to a JSON prompt."""
+        """Collect the keys for a JSON prompt, from each template that is on."""
         keys: dict[str, Any] = {}
         if self.duration:
             keys |= self.duration_keys()
@@ -142,7 +111,7 @@ class Templates:
         return keys
 
     def with_sentences(self, text: str) -> str:
-        """The text, then a sentence for each template that is on, each with a full stop."""
+        """Follow the text with a sentence for each template that is on, and end each with a full stop."""
         sentences = [text]
         if self.duration and self.num_frames > 1:
             sentences.append(f"The video is {self.seconds:.1f} seconds long and is of {self.frame_rate:.0f} FPS")
@@ -151,13 +120,13 @@ class Templates:
         return " ".join(f"{sentence}." for sentence in sentences if sentence)
 
     def plain(self, text: str) -> str:
-        """What the model reads of a plain prompt, and of any negative one."""
+        """Complete a plain prompt, or a negative one of either kind."""
         if not (self.duration or self.resolution):
             return text
-        return self.with_sentences(text.rstrip(".").strip())  # in upstream's order: "car.\n" keeps its stop
+        return self.with_sentences(text.rstrip(".").strip())  # in trtllm-serve's order: "car.\n" keeps its stop
 
     def prompt(self, text: str) -> str:
-        """What the model reads of a prompt. A JSON one gains only the keys that it lacks."""
+        """Complete a prompt. A JSON one gains only the keys that it lacks."""
         document = object_or_none(text)
         if document is None:
             return self.plain(text)
@@ -165,14 +134,60 @@ class Templates:
         return json.dumps(document | absent) if absent else text
 
     def disagreements(self, document: dict[str, Any]) -> Iterator[str]:
-        """Each thing that a JSON prompt says about its length or size and the request contradicts."""
+        """Name each thing that a JSON prompt says about its length or size and that the request contradicts."""
         requested = self.duration_keys() | self.resolution_keys()
         for key in ("duration", "fps", "resolution", "aspect_ratio"):
-            if key not in document or (key in requested and document[key] == requested[key]):
+            if key not in document:
                 continue
+            stated = document[key]
             if key not in requested:
-                yield f"{key} {quote(document[key])} for one frame"
+                yield f"{key} {quote(stated)} for one frame"
+            elif key == "duration" and self.lasts_about(stated):
                 continue
-            stated = read_seconds(document[key]) if key == "duration" else None
-            if stated is None or abs(stated - self.seconds) >= 1:  # whole seconds are rounded either way
-                yield f"{key} {quote(document[key])} where the request has {quote(requested[key])}"
+            elif stated != requested[key]:
+                yield f"{key} {quote(stated)} where the request has {quote(requested[key])}"
+
+    def lasts_about(self, duration: Any) -> bool:
+        """Say whether a JSON prompt's `duration` is the request's, with whole seconds rounded either way."""
+        seconds = read_seconds(duration)
+        return seconds is not None and abs(seconds - self.seconds) < 1
+
+
+def read_seconds(duration: Any) -> float | None:
+    """Read a JSON prompt's `duration`, which NVIDIA's samples write as "7s" or as "0:08"."""
+    found = DURATION.fullmatch(str(duration))
+    if not found or found["seconds"].count(".") > 1:
+        return None
+    return 60 * int(found["minutes"] or 0) + float(found["seconds"])
+
+
+def system_prompt(output_type: str) -> str:
+    return f"You are a helpful assistant who will generate {output_type}s from a give prompt."  # "give" as trained
+
+
+def chat_turns(text: str, output_type: str, use_system_prompt: bool) -> list[dict[str, str]]:
+    """Wrap the finished text in the messages that the tokenizer's chat template takes."""
+    turns = []
+    if use_system_prompt:
+        turns.append({"role": "system", "content": system_prompt(output_type)})
+    turns.append({"role": "user", "content": text})
+    return turns
+
+
+def cut_warning(field: str, dropped: int, limit: int) -> list[str]:
+    """Warn that a prompt was cut. The list is empty if no token was dropped."""
+    if dropped <= 0:
+        return []
+    return [f"{field} lost its last {dropped} tokens to max_sequence_length {limit}"]
+
+
+def vocabulary_warnings(understood: list[str], vocabulary: dict[str, tuple[str, ...]]) -> Iterator[str]:
+    """Warn if a model with a small vocabulary understood no word, or several words for one attribute."""
+    if not understood:
+        known = "; ".join(", ".join(words) for words in vocabulary.values())
+        yield f"the model understood no word of the prompt. It knows: {known}"
+    for attribute, words in vocabulary.items():
+        # "still" can stand beside another motion: a rock falls while the car stands still.
+        named = [word for word in understood if word in words and word != "still"]
+        if len(named) > 1:
+            yield f"the prompt names more than one {attribute} ({', '.join(named)}), and the model can draw only one"
