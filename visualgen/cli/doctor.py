@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 import typer
 
 from visualgen.cli.common import check_writable
-from visualgen.doctor.report import PICTURE, print_report
+from visualgen.doctor import PICTURE, print_report
 
 
 def doctor(

@@ -2,7 +2,7 @@
 
 import sys
 
-from visualgen.doctor.report import PICTURE, print_report
+from visualgen.doctor import PICTURE, print_report
 
 if __name__ == "__main__":
     if sys.argv[1:]:

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from importlib import metadata
 
 import visualgen
-from visualgen.doctor.findings import Finding
+from visualgen.doctor.findings import Diagnosis
 
 # pyproject.toml's dependencies, each with the module to import.
 PACKAGES = {
@@ -60,63 +60,72 @@ PRIVATE_SETTINGS = ("HF_ENDPOINT", "HF_HOME", "HF_HUB_CACHE", "HF_TOKEN", "VISUA
 GPU_QUERY = "--query-gpu=driver_version,name"
 
 
-def describe_system() -> Iterator[Finding]:
-    yield Finding("ok", "visualgen", visualgen.__version__)
-    yield Finding("ok", "Python", f"{platform.python_version()} on {platform.platform()}")
+def describe_system() -> Iterator[Diagnosis]:
+    yield Diagnosis("ok", "visualgen", visualgen.__version__)
+    yield Diagnosis("ok", "Python", f"{platform.python_version()} on {platform.platform()}")
     settings = [f"{name}={os.environ[name]}" for name in SETTINGS if name in os.environ]
     settings += [f"{name} is set" for name in PRIVATE_SETTINGS if name in os.environ]
-    yield Finding("ok", "settings", ", ".join(settings) or "none")
+    yield Diagnosis("ok", "settings", ", ".join(settings) if settings else "none")
 
 
 def accepted_range(package: str) -> str:
-    """As pip recorded it. Empty in a clone that was not installed."""
+    """Look up the versions of a package that visualgen accepts. This is empty in a clone that was not installed."""
     installed = next(iter(metadata.distributions(name="visualgen")), None)
-    for requirement in (installed and installed.requires) or ():
-        if requirement.startswith((f"{package}>", f"{package}<")) and ";" not in requirement:
+    if installed is None or installed.requires is None:
+        return ""
+    for requirement in installed.requires:
+        is_conditional = ";" in requirement  # on an extra, or on the platform
+        if requirement.startswith((f"{package}>", f"{package}<")) and not is_conditional:
             return requirement.removeprefix(package)
     return ""
 
 
-def check_package(package: str) -> Iterator[Finding]:
-    """It must be installed, import, and be of a version that we accept."""
+def check_package(package: str) -> Iterator[Diagnosis]:
+    """Check that a package is installed, can be imported, and has a version that we accept."""
     version = metadata.version(package)
     try:
         importlib.import_module(PACKAGES[package])
     except Exception as error:  # a broken installation can raise anything
-        yield Finding("FAIL", package, f"{version} cannot be imported: {type(error).__name__}: {error}")
+        yield Diagnosis("FAIL", package, f"{version} cannot be imported: {type(error).__name__}: {error}")
         return
     from packaging.specifiers import SpecifierSet
 
     accepted = accepted_range(package)
     if SpecifierSet(accepted).contains(version, prereleases=True):
-        yield Finding("ok", package, version)
+        yield Diagnosis("ok", package, version)
     else:
-        yield Finding("FAIL", package, f"{version}, but visualgen needs {accepted}")
+        yield Diagnosis("FAIL", package, f"{version}, but visualgen needs {accepted}")
 
 
 def first_line_of(*command: str) -> str:
+    """Run a command, and return the first line of its output. Raise if it fails."""
     result = subprocess.run(command, capture_output=True, text=True, timeout=60)
     if result.returncode:
         raise RuntimeError(f"{command[0]} ended with code {result.returncode}: {result.stderr or result.stdout}")
     return result.stdout.partition("\n")[0]
 
 
-def check_compiler() -> Iterator[Finding]:
+def check_compiler() -> Iterator[Diagnosis]:
     named = shlex.split(os.environ.get("CXX", ""))
-    for command in [named] if named else [["g++"], ["clang++"]]:
+    if named:
+        commands = [named]
+        absent = f"CXX names {named[0]}, which is not there"
+    else:
+        commands = [["g++"], ["clang++"]]
+        absent = "there is no g++ or clang++"
+    for command in commands:
         if shutil.which(command[0]):
-            yield Finding("ok", "compiler", first_line_of(*command, "--version"))
+            yield Diagnosis("ok", "compiler", first_line_of(*command, "--version"))
             return
-    absent = f"CXX names {named[0]}, which is not there" if named else "there is no g++ or clang++"
-    yield Finding("skip", "compiler", f"{absent}. Building the CPU kernel, Triton and torch.compile all need one")
+    yield Diagnosis("skip", "compiler", f"{absent}. Building the CPU kernel, Triton and torch.compile all need one")
 
 
-def check_driver() -> Iterator[Finding]:
-    """Apart from torch, so that a GPU shows even if torch was built without CUDA."""
+def check_driver() -> Iterator[Diagnosis]:
+    """Ask nvidia-smi for the driver, so that a GPU shows even if torch was built without CUDA."""
     if not shutil.which("nvidia-smi"):
-        yield Finding("skip", "NVIDIA driver", "there is no nvidia-smi")
+        yield Diagnosis("skip", "NVIDIA driver", "there is no nvidia-smi")
         return
     try:
-        yield Finding("ok", "NVIDIA driver", first_line_of("nvidia-smi", GPU_QUERY, "--format=csv,noheader"))
+        yield Diagnosis("ok", "NVIDIA driver", first_line_of("nvidia-smi", GPU_QUERY, "--format=csv,noheader"))
     except RuntimeError as error:  # containers ship the program to machines that have no GPU
-        yield Finding("skip", "NVIDIA driver", str(error))
+        yield Diagnosis("skip", "NVIDIA driver", str(error))
