@@ -43,10 +43,11 @@ def common_options(
         bool, typer.Option("--version", callback=print_version, is_eager=True, help="Print the version.")
     ] = False,
 ) -> None:
-    pass
+    pass  # it exists to declare the flag, whose callback does the work
 
 
 def main() -> None:
+    """Run the command line. An error that a user can cause is printed without a traceback."""
     try:
         app()
     except (VisualGenError, OSError) as error:

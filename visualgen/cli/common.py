@@ -22,7 +22,7 @@ def warn(warnings: Iterable[str]) -> None:
 
 
 def prompt_from(argument: str, role: str = "prompt") -> str:
-    """The argument, or the text in the file that it names. A request file's other keys get a warning."""
+    """Return the argument, or the text in the file that it names. A request file's other keys get a warning."""
     from visualgen.request.prompt_files import read_text_only
     from visualgen.request.prompts import names_a_file
 
@@ -34,7 +34,7 @@ def prompt_from(argument: str, role: str = "prompt") -> str:
 
 
 def request_from(argument: str) -> "PromptFile":
-    """As `prompt_from`, but with a request file's settings. Only the keys that we do not know get a warning."""
+    """Read a prompt as `prompt_from` does, but keep a request file's settings. Only unknown keys get a warning."""
     from visualgen.request.prompt_files import PromptFile, read_prompt_file, unused_warning
     from visualgen.request.prompts import names_a_file
 
@@ -46,17 +46,20 @@ def request_from(argument: str) -> "PromptFile":
 
 
 def progress_bar(*more: ProgressColumn) -> Progress:
+    """Make a progress bar on the standard error, with `more` columns after the usual ones."""
     columns = (TextColumn("{task.description}"), BarColumn(), TaskProgressColumn(), TimeElapsedColumn(), *more)
     # Rich would take FORCE_COLOR, which Jupyter sets for every child, to mean a terminal, and animate into a pipe.
     return Progress(*columns, console=Console(stderr=True, force_terminal=sys.stderr.isatty()))
 
 
 def check_writable(output: Path) -> None:
+    """Refuse an output that could not be written, before the work of making it. Its folder need not exist yet."""
     folder = next(parent for parent in output.absolute().parents if parent.exists())
     if output.is_dir() or not folder.is_dir() or not os.access(folder, os.W_OK):
         raise RequestError(f"cannot write {output}: it is a folder, or {folder} is not a writable one")
 
 
 def refuse_beside_url(*model_flags: object) -> None:
+    """Refuse the flags that set up a model, if any was given, for a command that uses a running server."""
     if any(model_flags):
         raise typer.BadParameter("the flags that choose and set up a model are the server's: drop them, or --url")

@@ -15,8 +15,11 @@ from visualgen.files import write_atomically
 
 def check_folders(folder: Path, names: list[Path]) -> None:
     """Refuse before anything is written, if a file stands where a folder must go."""
-    for parent in sorted({parent for name in names for parent in (folder / name).parents}):
-        if not parent.is_dir() and (parent.exists() or parent.is_symlink()):
+    parents: set[Path] = set()
+    for name in names:
+        parents.update((folder / name).parents)
+    for parent in sorted(parents):
+        if os.path.lexists(parent) and not parent.is_dir():
             raise NotADirectoryError(f"{parent} is not a folder, so nothing was written: move it, or name another DIR")
 
 
@@ -42,7 +45,7 @@ def init(
     for name in names:
         ours = (cookbook_root() / name).read_bytes()
         target = folder / name
-        if not target.exists() and not target.is_symlink():
+        if not os.path.lexists(target):  # a link that leads nowhere is the user's too
             write_atomically(target, ours)
             written += 1
         elif not target.is_file() or target.read_bytes() != ours:

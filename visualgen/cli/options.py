@@ -32,8 +32,10 @@ NumFrames = Annotated[int | None, typer.Option("--num_frames", min=1, help="Defa
 
 
 def parse_size(size: str | None) -> dict[str, Any]:
+    """Turn --size into the `width` and `height` of a request. Without it there are none."""
     if size is None:
         return {}
     if not re.fullmatch(r"[1-9][0-9]{0,8}x[1-9][0-9]{0,8}", size):
         raise typer.BadParameter(f"--size must be WIDTHxHEIGHT, such as 96x64 (got {size!r})")
-    return dict(zip(("width", "height"), map(int, size.split("x")), strict=True))
+    width, height = size.split("x")
+    return {"width": int(width), "height": int(height)}
