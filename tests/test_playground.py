@@ -7,6 +7,7 @@ import sys
 import threading
 from contextlib import closing
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from PIL import Image
@@ -115,6 +116,19 @@ def test_a_seed_that_the_form_cannot_hold_is_refused(playground):
     with pytest.raises(vg.RequestError, match=r"from 0 to 9007199254740991 \(got -1\)"):
         Playground(playground.client, seed=-1)
     assert not playground.generate.disabled
+
+
+def test_running_a_cell_again_closes_its_form_and_no_other(student_server, monkeypatch):
+    def run_cell(cell, run):
+        shell = SimpleNamespace(parent_header={"metadata": {"cellId": cell}, "header": {"msg_id": run}})
+        monkeypatch.setattr("visualgen.notebook.playground.get_ipython", lambda: shell)
+        return Playground(vg.Client(student_server.url))
+
+    forms = [run_cell("a", "1"), run_cell("b", "2"), run_cell("a", "3"), run_cell("a", "3")]
+    closed = [form.generate.disabled for form in forms]
+    for form in forms:
+        form.close()
+    assert closed == [True, False, False, False]
 
 
 def test_closing_ends_the_threads_and_the_job(playground):

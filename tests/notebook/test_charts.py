@@ -1,4 +1,4 @@
-"""The aids of notebooks 05, 08 and 09: what a plot says must be what it draws."""
+"""The aids of notebooks 05, 08, 09 and 10: what a plot says must be what it draws."""
 
 import logging
 import math
@@ -14,12 +14,7 @@ from visualgen.notebook import notices, plt
 from visualgen.notebook.attention import typical_head
 from visualgen.notebook.pictures import difference
 
-
-@pytest.fixture(autouse=True)
-def no_figures():
-    plt.switch_backend("agg")
-    yield
-    plt.close("all")
+pytestmark = pytest.mark.usefixtures("no_figures")
 
 
 def row_labels(axis):
@@ -71,6 +66,57 @@ def test_each_cache_is_named_and_one_that_saved_nothing_is_reported(capsys):
 def test_work_is_rounded_up_to_whole_steps(skipped, steps):
     receipt = {"request": {"num_inference_steps": 35}, "skipped": {"blocks": skipped, "of_blocks": 350}}
     assert aids.work_in_steps(SimpleNamespace(receipt=receipt)) == steps
+
+
+def test_each_step_is_drawn_as_computed_or_as_reused():
+    receipt = {"request": {"num_inference_steps": 5}, "skipped": {"steps": {"prompt": [2, 4]}}}
+    aids.draw_computed_steps({"sea": SimpleNamespace(receipt=receipt)})
+    computed, reused = (squares.get_offsets()[:, 0].tolist() for squares in plt.gca().collections)
+    assert (computed, reused) == ([1, 3, 5], [2, 4])
+    with pytest.raises(ValueError, match="this request failed: no memory"):
+        aids.draw_computed_steps({"sea": SimpleNamespace(receipt=None, error="no memory")})
+
+
+def test_formats_are_drawn_as_shares_of_their_largest_value():
+    aids.draw_formats({"small": np.array([1, 2, 4]), "large": np.array([50, 100])})
+    assert [list(row.get_positions()) for row in plt.gca().collections] == [[0.25, 0.5, 1], [0.5, 1]]
+
+
+def test_the_best_and_the_worst_recipe_are_drawn():
+    errors = {"middle": 0.02, "worst": 0.05, "best": 0.01}
+    aids.draw_layer_errors({"results": [{"recipe": name, "layer_errors": [[each]]} for name, each in errors.items()]})
+    titles = [axis.get_title() for axis in plt.gcf().axes if axis.images]
+    assert titles == ["best: 1.0% on average", "worst: 5.0% on average"]
+
+
+def test_each_scheme_divides_the_scores_along_its_own_axis():
+    aids.draw_shares()
+    ranks = {axis.get_title(): axis.images[0].get_array() for axis in plt.gcf().axes if axis.images}
+    assert ranks["cfg"].tolist() == [[0] * 4, [0] * 4, [1] * 4, [1] * 4]
+    assert ranks["ring"].tolist() == [[0] * 4, [1] * 4] * 2
+    assert ranks["ulysses"].tolist() == [[0, 0, 1, 1]] * 4
+    assert ranks["attn2d [1, 2]"].tolist() == [[0, 1, 0, 1]] * 4
+
+
+def test_bytes_are_drawn_as_megabytes():
+    aids.draw_megabytes({"ring": 2_500_000}, "sent")
+    assert [bar.get_width() for bar in plt.gca().patches] == [2.5]
+
+
+def test_a_plan_names_each_layout_and_colours_those_that_fit(capsys):
+    layouts = [
+        SimpleNamespace(keys={"tp_size": 2, "ring_size": 4}, memory=70e9, traffic=3e9),
+        SimpleNamespace(keys={}, memory=90e9, traffic=0),
+    ]
+    aids.draw_plan(layouts, 80)
+    memory, traffic = plt.gcf().axes
+    assert row_labels(memory) == ["tp 2, ring 4", "one rank"]
+    assert [bar.get_width() for bar in [*memory.patches, *traffic.patches]] == [70, 90, 3, 0]
+    (legend,) = plt.gcf().legends
+    assert [text.get_text() for text in legend.get_texts()] == ["fits 80 GB", "does not fit"]
+    assert [bar.get_facecolor() for bar in memory.patches] == [patch.get_facecolor() for patch in legend.get_patches()]
+    aids.draw_plan([], 80)
+    assert "No layout" in capsys.readouterr().out
 
 
 def test_a_difference_is_brightened_and_does_not_wrap_around():

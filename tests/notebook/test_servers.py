@@ -9,6 +9,7 @@ class Started:
     """Stands for a server, so that the rules for keeping and replacing one can be tried in no time."""
 
     url = "http://127.0.0.1:1"
+    logs = "Listening"
 
     def __init__(self, model, **options):
         self.model = model
@@ -59,6 +60,15 @@ def test_a_dead_server_is_replaced(started):
     start_server("pocket").stop()
     start_server("pocket")
     assert [server.running for server in started] == [False, True]
+
+
+def test_a_restart_keeps_the_port_and_the_options(started):
+    server = start_server("pocket", api_key="a-key")
+    server.restart()
+    first, second = started
+    assert (first.running, second.running) == (False, True)
+    assert second.options == first.options | {"port": 1}
+    assert (server.logs, server.headers) == ("Listening", {"Authorization": "Bearer a-key"})
 
 
 def test_a_typing_mistake_leaves_the_server_running(started):
@@ -120,3 +130,12 @@ def test_release_1s_notebooks_still_find_their_files_and_their_server(tmp_path, 
     monkeypatch.setenv("VISUALGEN_MODEL_I2V", "team/model")
     assert (Target("T2I").start(), Target("T2I").pocket) == ("http://127.0.0.1:8000", False)
     assert (Target("I2V").url, Target("I2V").model, Target("I2V").config) == ("", "team/model", None)
+
+
+def test_release_1s_notebooks_start_one_server_and_stop_it(started):
+    target = Target("T2I")
+    assert target.start(guardrails="off") == target.start() == Started.url
+    target.stop()
+    (server,) = started
+    assert (server.model, server.options) == ("pocket-4step", {"config": INT8, "guardrails": "off"})
+    assert not server.running and target.url == ""

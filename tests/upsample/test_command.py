@@ -31,7 +31,8 @@ def test_a_sentence_becomes_a_prompt_that_generates(tiny_folder, tmp_path, stude
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_it_revises_a_file_as_windows_saves_it(tiny_folder, tmp_path, encoding):
-    source, output = tmp_path / "source.json", tmp_path / "night.json"
+    source = tmp_path / "source.json"
+    output = tmp_path / "night.json"
     source.write_text(json.dumps(SHORT, indent=2, ensure_ascii=False), encoding, newline="\r\n")
     assert upsample("the same, at night", "--from", source, "-o", output, "--model", tiny_folder).exit_code == 0
     assert json.loads(output.read_bytes()) == {"temporal_caption": "A café by day Note: at night"}
@@ -66,6 +67,8 @@ def test_seeds_give_variants(tiny_folder):
         ("a beheading", {}, "guardrail blocked"),
         ("at night", {"source": {"mood": "a beheading"}}, r"prompt\.mood"),
         ("at night", {"source": {}}, "empty or plain text"),
+        ("at night", {"source": '{"mood": "calm"}'}, "not JSON text"),
+        ("at night", {"source": {"prompt": "a car", "seed": 1}}, "a whole request"),
         ("at night", {"source": ROOT / "LICENSE"}, "empty or plain text"),
         ("at night", {"source": DRIVE.with_name("drove.json")}, "did you mean 'drive.json'"),
         ("at night", {"source": SHORT, "layout": "image"}, "keeps the layout"),

@@ -153,6 +153,11 @@ def test_ngrams_come_from_the_source_the_prompt_the_answer_and_the_examples():
     assert sorted(propose(DecodeRequest([0], 9), [1], [[1, 2, 3], [1, 2, 4]])) == [[2, 3], [2, 4]]
 
 
+def test_a_tree_with_room_for_few_paths_keeps_the_likeliest():
+    drafter = NgramDrafter([[1, 2, 9]] + [[1, 3, 9]] * 3 + [[1, 4, 9]] * 2)
+    assert drafted(drafter.propose(DecodeRequest([0], 9), [1], 2, 2, 0.001)) == [[3, 9], [4, 9]]
+
+
 def test_the_drafter_stops_where_it_does_not_pay():
     drafter = NgramDrafter()
     rng = random.Random(0)

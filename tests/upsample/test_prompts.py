@@ -31,7 +31,7 @@ def outline(document):
     found = []
     map_values(document, lambda value, keys: found.append((keys, type(value))))
     skipped = ("subject_details", "text_and_signage_elements", "audio_description")
-    return list(document), [entry for entry in dict.fromkeys(found) if entry[0][0] not in skipped]
+    return list(document), [(keys, kind) for keys, kind in dict.fromkeys(found) if keys[0] not in skipped]
 
 
 @pytest.mark.parametrize(("layout", "name"), [("image", "blue_robot"), ("video", "rockfall")])
