@@ -1,3 +1,4 @@
+import runpy
 import shutil
 
 import numpy as np
@@ -5,11 +6,78 @@ import pytest
 import torch
 from safetensors.numpy import save_file
 
+import visualgen as vg
+from tests.checkpoint.mock_hub import REPO
+from tests.checkpoint.outlines import OUTLINES, PICKLE, WEIGHTS, large_safetensors, write_files
 from tests.helpers import ROOT, copy_model, edit_json
-from visualgen.checkpoint.fingerprint import fingerprint
+from visualgen.checkpoint import index
+from visualgen.checkpoint import locate as locating
+from visualgen.checkpoint.fingerprint import adapter_fingerprint, fingerprint
 from visualgen.checkpoint.locate import locate
+from visualgen.config import RuntimeLoRAConfig
 from visualgen.guardrail.policy import make_policy
 from visualgen.request.service import open_service
+
+# Stored jobs and data sets name values like these. They are never to be edited.
+FROZEN = {
+    "pocket": "bb43fc452695bbe4ac4c725903694f11",
+    "pocket-4step": "e0df1c5c66824272288e1e53ac5a1afa",
+    "cosmos3": "0c983f9c0f460b0cd5059fe1c3e7336b",
+    "cosmos3-pickled": "b0156a7a3c45bd28a7121de1f0646945",
+    "wan-two-transformers": "4f0d9c11953db47a82696167b627392d",
+    "wan-pickled": "53f4362e8b1a98a3d854997c3506ac18",
+    "wan-image": "09ec6f78bfe84df59641d8327cdcf146",
+    "flux": "0750bd9eb3b342b1bcaea5a01364c92a",
+    "qwen": "9d3808af284e94ebd3e791e6bf8457b3",
+}
+UNCOVERED = {
+    "sound_tokenizer/config.json": {},
+    f"sound_tokenizer/{WEIGHTS}": b"sound",
+    "vision_encoder/pytorch_model.bin": b"vision",
+    "checkpoint.json": {},
+    "tokenizer/.DS_Store": b"litter",
+}
+
+
+@pytest.mark.parametrize("name", ["pocket", "pocket-4step"])
+def test_the_bundled_models_keep_their_fingerprints(name):
+    assert fingerprint(locate(name)) == FROZEN[name]
+
+
+@pytest.mark.parametrize("name", OUTLINES)
+def test_every_family_keeps_its_fingerprint_with_and_without_other_components(tmp_path, name):
+    assert fingerprint(locate(write_files(tmp_path, OUTLINES[name]))) == FROZEN[name]
+    assert fingerprint(locate(write_files(tmp_path, UNCOVERED))) == FROZEN[name]
+
+
+def test_a_sampled_file_keeps_its_fingerprint(tmp_path):
+    write_files(tmp_path, OUTLINES["cosmos3"] | {f"transformer/{WEIGHTS}": large_safetensors()})
+    assert fingerprint(locate(tmp_path)) == "f9192b38bec4a6f681c18738ea06b89a"
+
+
+def test_an_adapter_keeps_its_fingerprint(tmp_path):
+    write_files(tmp_path, {"a.safetensors": b"a", "adapter_config.json": {"r": 4}})
+    assert adapter_fingerprint(RuntimeLoRAConfig(path=str(tmp_path), scale=0.5)) == "777b07e8cf49"
+
+
+@pytest.mark.parametrize("weights", [WEIGHTS, PICKLE])
+def test_downloading_and_loading_one_more_component_leaves_the_fingerprint_alone(hub, tmp_path, monkeypatch, weights):
+    sound = {"sound_tokenizer/config.json": {}, f"sound_tokenizer/{weights}": b"sound"}
+    hub.publish(write_files(tmp_path / "model", OUTLINES["cosmos3"] | sound))
+    snapshot = vg.checkpoint_path(REPO)
+    assert not (snapshot / "sound_tokenizer").exists()
+
+    loaded = index.weighted_parts(snapshot) | {"sound_tokenizer": "diffusers"}
+    for module in (index, locating):
+        monkeypatch.setattr(module, "PARTS", (*module.PARTS, "sound_tokenizer"))
+        monkeypatch.setattr(module, "weighted_parts", lambda folder: loaded)
+    monkeypatch.setattr(locating, "SMALL_FILES", [*locating.SMALL_FILES, "sound_tokenizer/*.json"])
+    assert vg.checkpoint_path(REPO) == snapshot
+    assert all((snapshot / name).exists() for name in sound)
+
+    # Run the module afresh, so that it would see the wider lists if it imported them.
+    afresh = runpy.run_path(fingerprint.__code__.co_filename)["fingerprint"]
+    assert afresh(locate(snapshot)) == FROZEN["cosmos3"]
 
 
 def test_a_copy_is_the_same_model_and_one_changed_tensor_is_another(tmp_path):

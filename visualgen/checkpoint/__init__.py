@@ -1,1 +1,1 @@
-"""Finding a model and reading its JSON files. No weights are touched."""
+"""Finds a model, reads its JSON files and fingerprints it. Nothing here loads a tensor or imports torch."""

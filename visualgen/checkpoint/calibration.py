@@ -1,4 +1,8 @@
-"""skip_softmax's calibration in a denoiser's config.json. Its formula is parsed as arithmetic, and never executed."""
+"""Reads skip_softmax's calibration from a denoiser's config.json.
+
+The calibration is a formula from the sparsity that is wanted to the threshold that gives it. The formula is parsed
+as arithmetic, and never executed.
+"""
 
 import ast
 import math
@@ -22,11 +26,20 @@ OPERATORS: dict[type, Callable[..., float]] = {
     ast.UAdd: operator.pos,
 }
 FUNCTIONS: dict[str, Callable[..., float]] = {
-    name: getattr(math, name) for name in ("exp", "expm1", "log", "log10", "log1p", "sqrt", "tanh")
-} | {"abs": abs}
+    "abs": abs,
+    "exp": math.exp,
+    "expm1": math.expm1,
+    "log": math.log,
+    "log10": math.log10,
+    "log1p": math.log1p,
+    "sqrt": math.sqrt,
+    "tanh": math.tanh,
+}
 
 
 def evaluate(formula: str, names: Mapping[str, Any]) -> float:
+    """Compute an arithmetic formula, whose variables take their values from `names`."""
+
     def value(node: ast.expr) -> float:
         match node:
             case ast.Constant(int() | float() as number):
@@ -43,13 +56,16 @@ def evaluate(formula: str, names: Mapping[str, Any]) -> float:
 
     if len(formula) > LONGEST_FORMULA:
         raise ValueError(f"it is longer than {LONGEST_FORMULA} characters")
-    if not math.isfinite(result := value(ast.parse(formula.strip(), mode="eval").body)):
+    result = value(ast.parse(formula.strip(), mode="eval").body)
+    if not math.isfinite(result):
         raise ValueError(f"it gives {result}")
     return result
 
 
 def find_group(config: dict[str, Any]) -> dict[str, Any]:
-    groups = (config.get("sparse_attention_config") or {}).get("config_groups") or {}
+    """Return the group of settings that is for skip_softmax, which is empty if there is none."""
+    section = config.get("sparse_attention_config") or {}
+    groups = section.get("config_groups") or {}
     found = [group for group in groups.values() if group.get("algorithm") == "skip_softmax"]
     if len(found) > 1:
         raise ValueError("more than one group is for skip_softmax")
@@ -57,28 +73,38 @@ def find_group(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def attention_names(checkpoint: Checkpoint) -> list[str]:
+    """List the module name of each layer's self-attention, such as `blocks.0.attn1`."""
     family = checkpoint.family
-    lists = zip(family.blocks, checkpoint.layers, strict=True)
-    return [f"{blocks}.{index}.{family.attention}" for blocks, count in lists for index in range(count)]
+    names = []
+    for blocks, count in zip(family.blocks, checkpoint.layers, strict=True):
+        names += [f"{blocks}.{index}.{family.attention}" for index in range(count)]
+    return names
+
+
+def ignored_layers(patterns: list[str], checkpoint: Checkpoint, denoiser: str) -> frozenset[int]:
+    """Find the layers whose name matches a pattern, with or without the denoiser's name in front."""
+    ignored = set()
+    for layer, name in enumerate(attention_names(checkpoint)):
+        for pattern in patterns:
+            if fnmatchcase(name, pattern) or fnmatchcase(f"{denoiser}.{name}", pattern):
+                ignored.add(layer)
+    return frozenset(ignored)
 
 
 def calibrate(
     asked: SkipSoftmaxAttentionConfig, checkpoint: Checkpoint, denoiser: str
 ) -> tuple[SkipSoftmaxAttentionConfig, frozenset[int]]:
-    """The config with what the checkpoint adds to it, and the layers that the checkpoint keeps dense."""
+    """Fill in the config from the checkpoint, and return it with the layers that the checkpoint keeps dense."""
     try:
         group = find_group(checkpoint.files.denoisers[denoiser])
-        wanted = {key: group.get(key) for key in ("target_sparsity", "disabled_until_timestep")}
-        config = SkipSoftmaxAttentionConfig(**wanted | asked.model_dump(exclude_none=True))
-        fit, patterns = group.get("threshold_scale_factor") or {}, group.get("ignore") or []
+        defaults = {key: group.get(key) for key in ("target_sparsity", "disabled_until_timestep")}
+        settings = defaults | asked.model_dump(exclude_none=True)
+        config = SkipSoftmaxAttentionConfig(**settings)
+        fit = group.get("threshold_scale_factor") or {}
         if config.threshold_scale_factor is None and config.target_sparsity is not None and "formula" in fit:
             names = {**fit.get("coefficients", {}), "target_sparsity": config.target_sparsity}
             config.threshold_scale_factor = evaluate(fit["formula"], names)
-        ignored = frozenset(
-            layer
-            for layer, name in enumerate(attention_names(checkpoint))
-            if any(fnmatchcase(each, pattern) for each in (name, f"{denoiser}.{name}") for pattern in patterns)
-        )
+        ignored = ignored_layers(group.get("ignore") or [], checkpoint, denoiser)
     except (ValueError, ArithmeticError, SyntaxError, TypeError, AttributeError) as error:
         raise CheckpointError(f"{denoiser}/config.json: sparse_attention_config cannot be used: {error}") from None
     if config.threshold_scale_factor is None and config.target_sparsity is not None:

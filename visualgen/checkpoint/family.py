@@ -7,10 +7,12 @@ from typing import Any, NamedTuple
 from visualgen.checkpoint.index import Json, is_component
 from visualgen.checkpoint.profile import Profile
 
-Polynomial = tuple[float, ...]
+Polynomial = tuple[float, ...]  # its coefficients, from the highest power down
 
 
 class Heads(NamedTuple):
+    """Self-attention's heads: the channels in one, and how many there are for queries and for keys and values."""
+
     size: int
     queries: int
     key_values: int
@@ -18,9 +20,9 @@ class Heads(NamedTuple):
 
 @dataclass(frozen=True)
 class Files:
-    """A checkpoint's JSON."""
+    """The contents of a checkpoint's JSON files."""
 
-    name: str
+    name: str  # as it was published
     index: Json
     denoisers: dict[str, Json]  # by folder: `transformer`, and for Wan 2.2 `transformer_2`
     vae: Json
@@ -28,16 +30,18 @@ class Files:
 
     @property
     def encoders(self) -> list[str]:
-        return [name for name, kind in self.index.items() if "_encoder" in name and is_component(kind)]
+        """The names of the text and image encoders."""
+        return [name for name, entry in self.index.items() if "_encoder" in name and is_component(entry)]
 
     @property
     def transformer(self) -> Json:
+        """The first denoiser's config."""
         return next(iter(self.denoisers.values()))
 
 
 @dataclass(frozen=True)
 class Traits:
-    """What follows from that JSON."""
+    """What a family derives from a checkpoint's JSON files."""
 
     profile: Profile
     tasks: tuple[str, ...]
@@ -57,6 +61,8 @@ class Traits:
 
 @dataclass(frozen=True)
 class Family:
+    """What all checkpoints of one architecture share."""
+
     name: str
     pipelines: tuple[str, ...]  # diffusers' classes: from text, and then from an image
     describe: Callable[[Files], Traits]

@@ -1,76 +1,121 @@
-"""Tells one model from another in moments, though its weights may take 129 GB."""
+"""Tells one model from another in moments, though its weights may take 129 GB.
+
+Stored jobs, receipts and data sets name fingerprints, so the definition is frozen. It has its own lists of files and
+components, and does not follow what we download or load. To cover more, add a version 2 whose values can be told
+from these, and keep computing version 1 for whatever names it. docs/reference/models.md says what is covered.
+"""
 
 import hashlib
 import json
 import zipfile
-from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from visualgen.checkpoint.index import weighted_parts
-from visualgen.checkpoint.locate import SMALL_FILES, WEIGHTS, Location, adapter_files
+from visualgen.checkpoint.index import is_component, is_cosmos3, read_index
+from visualgen.checkpoint.locate import Location, adapter_files
 from visualgen.checkpoint.weight_files import choose_set
 from visualgen.config import RuntimeLoRAConfig
 
-WHOLE = 32 << 20  # smaller files are read whole
-SAMPLE = 4096
+V1_FILES = (
+    "*model_index.json",
+    "visualgen.json",
+    "transformer*/*.json",
+    "transformer*/*.safetensors",
+    "vae/*.json",
+    "vae/*.safetensors",
+    "text_encoder*/*.json",
+    "text_encoder*/*.safetensors",
+    "image_encoder/*.json",
+    "image_encoder/*.safetensors",
+    "scheduler/*.json",
+    "image_processor/*.json",
+    "text_tokenizer/*",
+    "tokenizer*/*",
+)
+V1_WHOLE_FILE_BYTES = 32 << 20  # a larger file is sampled
+V1_SAMPLE_BYTES = 4096  # from each of its tensors
+HEADER_LENGTH_BYTES = 8  # a safetensors file starts with the length of its JSON header
 
 
-def sample_weights(path: Path) -> Iterator[bytes]:
-    """The header, and the middle of every tensor: a fine-tune of any one changes the result."""
+def fingerprint(location: Location) -> str:
+    """Return what identifies a model. For a Hub model it is the commit, which needs no weights at hand."""
+    if location.commit:
+        return location.commit
+    return hash_folder_v1(location.folder)
+
+
+def hash_folder_v1(folder: Path) -> str:
+    """Hash the names and contents of a model's files. A copy of the folder gives the same value."""
+    digest = hashlib.sha256()
+    matches = {path for pattern in V1_FILES for path in folder.glob(pattern)}
+    for path in sorted(matches):
+        if path.is_file() and not path.name.startswith("."):  # file managers leave hidden files
+            digest.update(path.relative_to(folder).as_posix().encode())
+            digest.update(sample_file(path))
+    for path in pickled_weights_v1(folder):
+        digest.update(path.relative_to(folder).as_posix().encode())
+        digest.update(sample_pickle(path))
+    return digest.hexdigest()[:32]
+
+
+def pickled_weights_v1(folder: Path) -> list[Path]:
+    """List the .bin files that count. One that lies unused beside safetensors is no part of the model."""
+    # This resembles `weighted_parts`, and must not call it: that grows as we load more components.
+    libraries = {"transformer": "diffusers", "vae": "diffusers"}
+    index = read_index(folder)
+    if not is_cosmos3(index):
+        for name, entry in index.items():
+            if is_component(entry) and (name == "transformer_2" or "_encoder" in name):
+                library, _class_name = entry
+                libraries[name] = library
+    files = []
+    for name, library in sorted(libraries.items()):
+        chosen = choose_set(folder / name, library)
+        if chosen and chosen.pickled:
+            files += [path for path in chosen.files() if path.is_file()]
+    return files
+
+
+def adapter_fingerprint(config: RuntimeLoRAConfig) -> str:
+    """Hash a LoRA's files and how they are applied, wherever they lie. This definition is frozen too."""
+    settings = [float(config.scale), config.target_components, config.key_map]
+    digest = hashlib.sha256(json.dumps(settings).encode())
+    files = adapter_files(Path(config.path).expanduser())
+    if files:
+        files.append(files[0].with_name("adapter_config.json"))
+    for path in files:
+        if path.is_file():
+            digest.update(sample_file(path))
+    return digest.hexdigest()[:12]
+
+
+def sample_file(path: Path) -> bytes:
+    """Read a small file whole. Of large safetensors, read the header and the middle of every tensor.
+
+    A fine-tune of any one tensor then changes the result.
+    """
+    if path.stat().st_size <= V1_WHOLE_FILE_BYTES:
+        return path.read_bytes()
     with path.open("rb") as file:
-        length = int.from_bytes(file.read(8), "little")
-        yield (header := file.read(min(length, WHOLE)))
+        header_length = int.from_bytes(file.read(HEADER_LENGTH_BYTES), "little")
+        header = file.read(min(header_length, V1_WHOLE_FILE_BYTES))
         try:
             spans = [entry["data_offsets"] for name, entry in json.loads(header).items() if name != "__metadata__"]
         except (ValueError, LookupError, TypeError, AttributeError):
-            return  # the loader will say what is wrong with this file
+            return header  # the loader will say what is wrong with this file
+        samples = [header]
         for start, end in spans:
-            file.seek(8 + length + max(start, (start + end - SAMPLE) // 2))
-            yield file.read(SAMPLE)
-
-
-def sample(path: Path) -> bytes:
-    return b"".join(sample_weights(path)) if path.stat().st_size > WHOLE else path.read_bytes()
+            middle = max(start, (start + end - V1_SAMPLE_BYTES) // 2)
+            file.seek(HEADER_LENGTH_BYTES + header_length + middle)
+            samples.append(file.read(V1_SAMPLE_BYTES))
+    return b"".join(samples)
 
 
 def sample_pickle(path: Path) -> bytes:
-    """torch saves a zip archive, which lists a checksum of every tensor. Its older format has to be read whole."""
+    """Read the checksums that torch's zip archive lists for its tensors. Its older format has to be hashed whole."""
     with suppress(zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
         checksums = [member.CRC for member in archive.infolist()]
         if any(checksums):  # torch can be told to leave them out
             return json.dumps(checksums).encode()
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").digest()
-
-
-def pickles_in_use(folder: Path) -> Iterator[Path]:
-    """A .bin file that lies unused beside safetensors is no part of the model."""
-    for part, library in sorted(weighted_parts(folder).items()):
-        chosen = choose_set(folder / part, library)
-        if chosen and chosen.pickled:
-            yield from filter(Path.is_file, chosen.files())
-
-
-def fingerprint(location: Location) -> str:
-    """The same for a copy of the folder. For a Hub model it is the commit, which needs no weights at hand."""
-    if location.commit:
-        return location.commit
-    digest, folder = hashlib.sha256(), location.folder
-    for path in sorted({path for pattern in SMALL_FILES + WEIGHTS for path in folder.glob(pattern) if path.is_file()}):
-        if not path.name.startswith("."):  # file managers leave these
-            digest.update(path.relative_to(folder).as_posix().encode())
-            digest.update(sample(path))
-    for path in pickles_in_use(folder):
-        digest.update(path.relative_to(folder).as_posix().encode())
-        digest.update(sample_pickle(path))
-    return digest.hexdigest()[:32]
-
-
-def adapter_fingerprint(config: RuntimeLoRAConfig) -> str:
-    """Of a LoRA's files and how they are applied, wherever they lie."""
-    digest = hashlib.sha256(json.dumps([float(config.scale), config.target_components, config.key_map]).encode())
-    files = adapter_files(Path(config.path).expanduser())
-    for path in filter(Path.is_file, [*files, *(first.with_name("adapter_config.json") for first in files[:1])]):
-        digest.update(sample(path))
-    return digest.hexdigest()[:12]

@@ -1,4 +1,8 @@
-"""A model's request defaults and limits: its family's table, or its own `visualgen.json`."""
+"""A model's request defaults and limits: its family's table, or its own `visualgen.json`.
+
+`Profile` is that file's schema, in format 1. Users keep such files, so a field is never renamed or removed, and a
+new one needs a default.
+"""
 
 from typing import Literal
 
@@ -10,15 +14,20 @@ class Frozen(BaseModel):
 
 
 class Shape(Frozen):
+    """An output's size in pixels, and its length. A still has one frame."""
+
     width: int
     height: int
     num_frames: int
 
     def __str__(self) -> str:
-        return f"{self.width}x{self.height} with {self.num_frames} frame{'s' * (self.num_frames != 1)}"
+        unit = "frame" if self.num_frames == 1 else "frames"
+        return f"{self.width}x{self.height} with {self.num_frames} {unit}"
 
 
 class Defaults(Frozen):
+    """What a request gets for whatever it leaves out."""
+
     shape: Shape
     num_inference_steps: int
     guidance_scale: float
@@ -35,5 +44,5 @@ class Profile(Frozen):
     # A small model says what it knows, so that receipts can warn beyond it. Empty means anything.
     trained_shapes: tuple[Shape, ...] = ()
     vocabulary: dict[str, tuple[str, ...]] = {}
-    least_round_trip_psnr: float | None = None
+    least_round_trip_psnr: float | None = None  # a first frame that the VAE keeps less well gets a warning
     revision: str | None = None

@@ -1,5 +1,6 @@
 """What a checkpoint's JSON files declare, checked before any weights load."""
 
+import math
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -10,10 +11,9 @@ from visualgen.checkpoint.families.flux import FLUX
 from visualgen.checkpoint.families.qwen_image import QWEN_IMAGE
 from visualgen.checkpoint.families.wan import WAN
 from visualgen.checkpoint.family import Family, Files, Traits
-from visualgen.checkpoint.index import Json, is_component, read_index, read_json
+from visualgen.checkpoint.index import Json, is_component, is_cosmos3, read_index, read_json, refuse_unsupported_kinds
 from visualgen.checkpoint.locate import Location, locate
 from visualgen.checkpoint.profile import Profile
-from visualgen.checkpoint.unsupported import refuse_unsupported_kinds
 from visualgen.errors import CheckpointError, quote
 from visualgen.files import PathLike
 
@@ -22,6 +22,8 @@ FAMILIES = (COSMOS3, WAN, FLUX, QWEN_IMAGE)
 
 @dataclass(frozen=True, kw_only=True)
 class Checkpoint(Traits):
+    """All that is known of a model without its weights."""
+
     location: Location
     family: Family
     files: Files
@@ -43,49 +45,60 @@ class Checkpoint(Traits):
         return self.files.vae.get("_class_name", "AutoencoderKLWan") == "AutoencoderKLWan"
 
     def latent_grid(self, num_frames: int, height: int, width: int) -> tuple[int, int, int]:
-        pixels = self.pixels_per_latent
-        return (num_frames - 1) // self.frames_per_latent + 1, height // pixels, width // pixels
+        """Return the frames, rows and columns of an output's latents."""
+        frames = (num_frames - 1) // self.frames_per_latent + 1
+        return frames, height // self.pixels_per_latent, width // self.pixels_per_latent
 
     def token_grid(self, num_frames: int, height: int, width: int) -> tuple[int, int, int]:
+        """Return the frames, rows and columns of an output's tokens. A partial patch is padded to a whole one."""
         frames, rows, columns = self.latent_grid(num_frames, height, width)
-        return frames, -(-rows // self.patch), -(-columns // self.patch)
+        return frames, math.ceil(rows / self.patch), math.ceil(columns / self.patch)
 
 
-def read_profile(folder: Path, family: Profile) -> Profile:
+def read_profile(folder: Path, family_profile: Profile) -> Profile:
+    """Return the family's profile, with whatever the folder's visualgen.json overrides."""
     path = folder / "visualgen.json"
+    if not path.exists():
+        return family_profile
     try:
-        return Profile.model_validate({**dict(family), **read_json(path)}) if path.exists() else family
+        return Profile.model_validate(dict(family_profile) | read_json(path))
     except ValidationError as error:
         problem = error.errors()[0]
-        raise CheckpointError(f"{path}: {'.'.join(map(str, problem['loc']))}: {problem['msg']}") from None
+        key = ".".join(map(str, problem["loc"]))
+        raise CheckpointError(f"{path}: {key}: {problem['msg']}") from None
 
 
 def find_family(name: str, index: Json) -> Family:
-    for family in FAMILIES:
-        if index.get("_class_name") in family.pipelines + family.modular_pipelines:
-            return family
-    if "Cosmos3" in str(index.get("transformer")):  # its pipeline has had several names, and we use none of them
+    if is_cosmos3(index):
         return COSMOS3
+    pipeline = index.get("_class_name")
+    for family in FAMILIES:
+        if pipeline in family.pipelines + family.modular_pipelines:
+            return family
     known = ", ".join(family.name for family in FAMILIES)
-    raise CheckpointError(f"{name} is a {quote(index.get('_class_name'))}; only these are built: {known}")
+    raise CheckpointError(f"{name} is a {quote(pipeline)}; only these are built: {known}")
 
 
 def published_name(location: Location) -> str:
-    """Some traits follow from the name. In a Hub cache, a folder is models--OWNER--NAME/snapshots/COMMIT."""
+    """Return the model's name as near as its location tells it, since some traits follow from the name."""
     if location.commit:
         return location.name
     folder = location.folder
-    in_cache = folder.match("models--*/snapshots/*")
-    return folder.parent.parent.name if in_cache else folder.name
+    if folder.match("models--*/snapshots/*"):  # the Hub's cache: models--OWNER--NAME/snapshots/COMMIT
+        return folder.parent.parent.name
+    return folder.name
 
 
 def open_checkpoint(model: PathLike, revision: str | None = None) -> Checkpoint:
+    """Find a model, and read and check its JSON files. No weights are downloaded."""
     location = locate(model, revision)
     folder = location.folder
     refuse_unsupported_kinds(location.name, folder)
     index = read_index(folder)
     family = find_family(location.name, index)
-    denoisers = ["transformer", "transformer_2"] if is_component(index.get("transformer_2")) else ["transformer"]
+    denoisers = ["transformer"]
+    if is_component(index.get("transformer_2")):
+        denoisers.append("transformer_2")
     files = Files(
         name=published_name(location),
         index=index,

@@ -24,13 +24,15 @@ SHARD = re.compile(r"-\d+-of-\d+")
 
 @dataclass(frozen=True)
 class WeightSet:
+    """One saved copy of a component's weights."""
+
     path: Path  # of the single file, or of the index
     variant: str | None
     pickled: bool
     sharded: bool
 
     def files(self) -> list[Path]:
-        """Those that hold tensors."""
+        """List the files that hold tensors: the single file, or the shards that the index names."""
         if not self.sharded:
             return [self.path]
         weight_map = read_large_json(self.path).get("weight_map")
@@ -44,42 +46,53 @@ class WeightSet:
 
 
 def parse_name(path: Path, library: str) -> WeightSet | None:
+    """Return the set that a single file or an index stands for, or None for a shard or any other file."""
     match = NAME.fullmatch(path.name)
     if not match or SHARD.search(path.name):
         return None
-    if (match["stem"] == "diffusion_pytorch_model") == (library == "transformers"):  # the other library's file
+    saved_by_transformers = match["stem"] != "diffusion_pytorch_model"
+    if saved_by_transformers != (library == "transformers"):
         return None
     variant = match["early"] or match["middle"] or match["late"]
     return WeightSet(path, variant, pickled=match["suffix"] == "bin", sharded=bool(match["index"]))
 
 
-def rank_sets(folder: Path, library: str, elsewhere: Collection[str] = ()) -> list[WeightSet]:
-    """The sets that may be loaded, best first. `elsewhere` names the folder's files that are not downloaded yet."""
-    names = {path.name for path in folder.glob("*")} | set(elsewhere)
-    found = [each for name in sorted(names) if (each := parse_name(folder / name, library))]
-    variants = {each.variant for each in found}
+def wanted_variants(folder: Path, present: set[str | None]) -> list[str | None]:
+    """List the variants that may be loaded, best first. None stands for the plain weights."""
     declared = modular_sources(folder.parent).get(folder.name, {}).get("variant")
-    if declared and declared in variants:
-        wanted = [declared]
-    elif variants.intersection(PRECISIONS):
-        wanted = list(PRECISIONS)
-    elif len(variants) > 1:  # such as ema and non_ema, which are different models
+    if declared and declared in present:
+        return [declared]
+    if present.intersection(PRECISIONS):
+        return list(PRECISIONS)
+    if len(present) > 1:  # such as ema and non_ema, which are different models
         raise CheckpointError(
-            f"{folder} holds only the variants {' and '.join(sorted(map(str, variants)))}, which may be "
+            f"{folder} holds only the variants {' and '.join(sorted(map(str, present)))}, which may be "
             "different models: use a folder that has just the one you want"
         )
-    else:
-        wanted = list(variants)
+    return list(present)
 
-    def order(each: WeightSet) -> tuple[int, bool, bool]:
+
+def rank_sets(folder: Path, library: str, elsewhere: Collection[str] = ()) -> list[WeightSet]:
+    """List the sets that may be loaded, best first. `elsewhere` names the folder's files that are not downloaded."""
+    names = {path.name for path in folder.glob("*")} | set(elsewhere)
+    found = []
+    for name in sorted(names):
+        if weights := parse_name(folder / name, library):
+            found.append(weights)
+    wanted = wanted_variants(folder, {weights.variant for weights in found})
+
+    def order(weights: WeightSet) -> tuple[int, bool, bool]:
         # Given both a single file and an index, transformers takes the file, and diffusers the index.
-        passed_over = each.sharded if library == "transformers" else not each.sharded
-        return wanted.index(each.variant), each.pickled, passed_over
+        passed_over = weights.sharded if library == "transformers" else not weights.sharded
+        return wanted.index(weights.variant), weights.pickled, passed_over
 
-    return sorted((each for each in found if each.variant in wanted), key=order)
+    return sorted((weights for weights in found if weights.variant in wanted), key=order)
 
 
 def choose_set(folder: Path, library: str) -> WeightSet | None:
-    """The best set that is all there. Failing that, the best, so that its reader can name what is missing."""
+    """Choose the best complete set. Failing that, choose the best, so that its reader can name what is missing."""
     ranked = rank_sets(folder, library)
-    return next((each for each in ranked if each.is_complete()), ranked[0] if ranked else None)
+    for weights in ranked:
+        if weights.is_complete():
+            return weights
+    return ranked[0] if ranked else None

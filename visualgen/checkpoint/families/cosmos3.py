@@ -3,10 +3,12 @@
 from typing import Any
 
 from visualgen.checkpoint.family import Family, Files, Heads, Traits
+from visualgen.checkpoint.index import COSMOS3_PIPELINES
 from visualgen.checkpoint.profile import Defaults, Profile, Shape
 from visualgen.errors import CheckpointError, quote
 
-BASE_SCHEDULER, DISTILLED_SCHEDULER = "UniPCMultistepScheduler", "FlowMatchEulerDiscreteScheduler"
+BASE_SCHEDULER = "UniPCMultistepScheduler"
+DISTILLED_SCHEDULER = "FlowMatchEulerDiscreteScheduler"
 # What diffusers assumes where config.json is silent: Cosmos3-Nano's sizes.
 DEFAULTS: dict[str, Any] = {
     "hidden_size": 4096,
@@ -42,10 +44,16 @@ EDGE = Profile(
 
 
 def read_sigmas(scheduler: dict[str, Any]) -> tuple[float, ...]:
+    """Return a distilled model's fixed noise levels, or none for a base model.
+
+    Refuses a config under which diffusers' scheduler would sample them in another way than ours does.
+    """
+
     def refuse(rule: str) -> CheckpointError:
         return CheckpointError(f"scheduler/scheduler_config.json: {rule}")
 
-    name, fixed = scheduler.get("_class_name") or BASE_SCHEDULER, scheduler.get("fixed_step_sampler_config") or {}
+    name = scheduler.get("_class_name") or BASE_SCHEDULER
+    fixed = scheduler.get("fixed_step_sampler_config") or {}
     sigmas = fixed.get("t_list") if isinstance(fixed, dict) else None
     if name not in (BASE_SCHEDULER, DISTILLED_SCHEDULER):
         raise refuse(f"the scheduler must be {BASE_SCHEDULER} or {DISTILLED_SCHEDULER} (got {quote(name)})")
@@ -62,30 +70,34 @@ def read_sigmas(scheduler: dict[str, Any]) -> tuple[float, ...]:
     in_range = isinstance(sigmas, list) and all(isinstance(sigma, int | float) and 0 < sigma <= 1 for sigma in sigmas)
     if not in_range or sigmas != sorted(sigmas, reverse=True):
         raise refuse(f"fixed_step_sampler_config.t_list must descend within (0, 1] (got {quote(sigmas)})")
-    bends = [key for key, value in scheduler.items() if key.startswith(("use_", "invert_", "shift_")) and value]
-    if bends or scheduler.get("shift", 1) != 1:
-        raise refuse(f"{bends[0] if bends else 'shift'} would move the steps away from t_list")
+    for key, value in scheduler.items():
+        if value and key.startswith(("use_", "invert_", "shift_")):
+            raise refuse(f"{key} would move the steps away from t_list")
+    if scheduler.get("shift", 1) != 1:
+        raise refuse("shift would move the steps away from t_list")
     return tuple(map(float, sigmas))
 
 
 def describe(files: Files) -> Traits:
     config = DEFAULTS | files.transformer
-    if (positions := config.get("position_embedding_type", "unified_3d_mrope")) != "unified_3d_mrope":
+    positions = config.get("position_embedding_type", "unified_3d_mrope")
+    if positions != "unified_3d_mrope":
         raise CheckpointError(
             f"{files.name}: position_embedding_type must be unified_3d_mrope (got {quote(positions)})"
         )
-    sigmas, edge = read_sigmas(files.scheduler), config["hidden_act"] == "relu2"
+    sigmas = read_sigmas(files.scheduler)
+    is_edge = config["hidden_act"] == "relu2"
     stated = files.index.get("distilled_sigmas")  # a modular index repeats the schedule, and diffusers runs that one
     if stated and stated != list(sigmas):
         raise CheckpointError(
             f"{files.name}: distilled_sigmas is {quote(stated)}, but the scheduler's t_list is {quote(list(sigmas))}"
         )
-    if sigmas and edge:
+    if sigmas and is_edge:
         raise CheckpointError(f"{files.name} is a distilled Cosmos3-Edge model, for which no recipe is published")
     pixels = files.vae.get("scale_factor_spatial") or 8  # diffusers' default
-    karras = files.scheduler.get("use_karras_sigmas") and not files.index.get("use_native_flow_schedule")
+    uses_karras_sigmas = files.scheduler.get("use_karras_sigmas") and not files.index.get("use_native_flow_schedule")
     return Traits(
-        profile=EDGE if edge else NANO_AND_SUPER,
+        profile=EDGE if is_edge else NANO_AND_SUPER,
         tasks=("text-to-image", "text-to-video", "image-to-video"),
         heads=Heads(config["head_dim"], config["num_attention_heads"], config["num_key_value_heads"]),
         layers=(config["num_hidden_layers"],),
@@ -95,16 +107,19 @@ def describe(files: Files) -> Traits:
         frames_per_latent=files.vae.get("scale_factor_temporal") or 4,
         longest_prompt=4096,
         sigmas=sigmas,
-        takes_flow_shift=not (sigmas or karras),
+        takes_flow_shift=not (sigmas or uses_karras_sigmas),
     )
 
 
 COSMOS3 = Family(
     name="Cosmos3",
-    pipelines=("Cosmos3OmniPipeline", "Cosmos3OmniDiffusersPipeline", "Cosmos3DistilledModularPipeline"),
+    pipelines=COSMOS3_PIPELINES,
     describe=describe,
-    published=tuple(
-        f"nvidia/Cosmos3-{name}" for name in ("Nano", "Super", "Super-Text2Image-4Step", "Super-Image2Video-4Step")
+    published=(
+        "nvidia/Cosmos3-Nano",
+        "nvidia/Cosmos3-Super",
+        "nvidia/Cosmos3-Super-Text2Image-4Step",
+        "nvidia/Cosmos3-Super-Image2Video-4Step",
     ),
     blocks=("layers",),
     attention="self_attn",

@@ -7,7 +7,9 @@ IMAGE = Defaults(shape=Shape(width=1024, height=1024, num_frames=1), num_inferen
 
 
 def describe(files: Files) -> Traits:
-    config, pixels = files.transformer, 2 ** len(files.vae.get("temperal_downsample", [False, True, True]))
+    config = files.transformer
+    halvings = len(files.vae.get("temperal_downsample", [False, True, True]))  # the spelling is diffusers'
+    pixels = 2**halvings
     heads = config.get("num_attention_heads", 24)
     return Traits(
         profile=Profile(image=IMAGE, video=IMAGE),
