@@ -1,17 +1,20 @@
 import io
 import math
 import struct
+import threading
+import warnings
 import zlib
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from PIL import Image, ImageCms, ImageOps
+from PIL import Image, ImageCms, ImageFile, ImageOps
 
 import visualgen as vg
 from tests.helpers import file_bytes
-from visualgen.media.images import load_image, portable_image
+from visualgen.media.images import MAX_IMAGE_BYTES, is_video, load_image, open_image, portable_image
 
 COLOURS = np.array([[(255, 0, 0), (0, 255, 0)], [(0, 0, 255), (128, 128, 128)]], np.uint8)
 PICTURE = Image.fromarray(COLOURS.repeat(32, 0).repeat(48, 1))
@@ -96,6 +99,73 @@ def test_refusals(data, message):
         load_image(data, 96, 64)
 
 
+@pytest.mark.parametrize("action", ["always", "error"])
+@pytest.mark.parametrize("side", [9000, 10_000, 100_000], ids=["ours", "Pillow's warning", "Pillow's error"])
+def test_our_limit_speaks_for_pillows_whatever_is_done_with_warnings(action, side):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter(action)
+        with pytest.raises(vg.RequestError, match="64,000,000 pixels"):
+            open_image(claiming(side))
+        for format in ("PNG", "JPEG", "WEBP", "TIFF", "BMP", "GIF", "AVIF"):
+            assert open_image(file_bytes(PICTURE, format)).size == PICTURE.size
+    assert caught == []
+
+
+def test_threads_that_load_images_leave_the_warning_filters_alone(monkeypatch):
+    threads = 4
+    all_loading = threading.Barrier(threads + 1, timeout=60)
+    may_finish = threading.Event()
+    load = ImageFile.ImageFile.load
+
+    def load_together(image):
+        if not may_finish.is_set():
+            all_loading.wait()
+            may_finish.wait(60)
+        return load(image)
+
+    data = file_bytes(PICTURE)
+    monkeypatch.setattr(ImageFile.ImageFile, "load", load_together)
+    before = list(warnings.filters)
+    with ThreadPoolExecutor(threads) as pool:
+        loads = [pool.submit(open_image, data) for _ in range(threads)]
+        all_loading.wait()
+        during = list(warnings.filters)
+        may_finish.set()
+    assert during == before
+    assert warnings.filters == before
+    assert all(np.array_equal(each.result(), PICTURE) for each in loads)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:PIL")
+def test_a_photo_with_damaged_tags_is_still_turned_upright():
+    exif = Image.Exif()
+    exif[0x0112] = 3
+    exif[0x0131] = "a camera's software"
+    damaged = exif.tobytes()[:-10]
+    assert abs(corners(file_bytes(PICTURE.rotate(180), "JPEG", exif=damaged)) - COLOURS).max() <= 3
+
+
+def test_a_file_past_the_limit_on_bytes_is_not_opened():
+    with pytest.raises(vg.RequestError, match="limit of 50 MiB"):
+        open_image(bytes(MAX_IMAGE_BYTES + 1))
+
+
+def test_the_crop_is_given_in_the_originals_pixels():
+    assert load_image(file_bytes(Image.new("RGB", (400, 128))), 96, 64).crop == (104, 0, 296, 128)
+
+
+def test_an_array_becomes_a_png_only_if_it_is_uint8_colour():
+    assert np.array_equal(Image.open(io.BytesIO(portable_image(np.asarray(PICTURE)))), PICTURE)
+    with pytest.raises(vg.RequestError, match=r"must be uint8 .*got float64"):
+        portable_image(np.zeros((8, 8, 3)))
+
+
+def test_an_avif_photo_is_not_taken_for_a_video():
+    assert not is_video(file_bytes(PICTURE, "AVIF"))
+    assert is_video(b"\0\0\0 ftypisom") and is_video(b"RIFF\0\0\0\0AVI ")
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:PIL")
 @given(
     st.sampled_from(["PNG", "JPEG", "WEBP", "TIFF", "BMP"]),
     st.lists(st.tuples(st.integers(0, 200), st.integers(0, 255)), max_size=4),

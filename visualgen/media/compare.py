@@ -1,4 +1,4 @@
-"""How far apart two pictures or clips are."""
+"""Compares pictures: by a number (PSNR), or side by side on a labelled sheet."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -7,34 +7,51 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
+# A sheet's measures, in pixels.
+TILE_WIDTH = 192
+GAP = 4
+TITLE_HEIGHT = 22
+FONT_SIZE = 14
+
 
 def psnr(a: Any, b: Any) -> float:
-    """Of uint8 arrays or CPU tensors, in dB. Infinite if they are the same."""
-    error = float(np.square(np.subtract(np.asarray(a), np.asarray(b), dtype=np.float32)).mean())
-    return 10 * math.log10(255**2 / error) if error else math.inf
+    """Return the peak signal-to-noise ratio of two uint8 arrays or CPU tensors in dB. It is infinite if equal."""
+    difference = np.subtract(np.asarray(a), np.asarray(b), dtype=np.float32)
+    mean_square = float(np.square(difference).mean())
+    if mean_square == 0:
+        return math.inf
+    return 10 * math.log10(255**2 / mean_square)
 
 
-TILE_WIDTH, GAP, LINE = 192, 4, 22
-
-
-def tile(pixels: Any) -> Image.Image:
+def scale_to_tile(pixels: Any) -> Image.Image:
     image = Image.fromarray(np.asarray(pixels))
-    return image.resize((TILE_WIDTH, round(TILE_WIDTH * image.height / image.width)), Image.Resampling.LANCZOS)
+    height = round(TILE_WIDTH * image.height / image.width)
+    return image.resize((TILE_WIDTH, height), Image.Resampling.LANCZOS)
 
 
 def sheet(rows: Mapping[str, Sequence[Any]], columns: Sequence[str] = ()) -> Image.Image:
-    """Rows of uint8 (H, W, 3) pictures, each row labelled by its key, under optional column titles."""
-    if not rows or min(map(len, rows.values())) == 0:
+    """Draw rows of uint8 (H, W, 3) pictures, each row labelled by its key, under optional column titles."""
+    lengths = [len(pictures) for pictures in rows.values()]
+    if not rows or min(lengths) == 0:
         raise ValueError("there are no pictures to show: is one of your lists empty?")
-    tiles, font = [[tile(pixels) for pixels in row] for row in rows.values()], ImageFont.load_default(14)
-    left = max(round(font.getlength(line)) for label in rows for line in label.split("\n")) + 3 * GAP * any(rows)
-    top, across, down = LINE * bool(columns), TILE_WIDTH + GAP, tiles[0][0].height + GAP
-    page = Image.new("RGB", (left + across * max(map(len, tiles)) - GAP, top + down * len(tiles) - GAP), "white")
+    font = ImageFont.load_default(FONT_SIZE)
+    left = 0
+    if any(rows):  # some row has a label
+        label_lines = "\n".join(rows).split("\n")
+        left = max(round(font.getlength(line)) for line in label_lines) + 3 * GAP
+    top = TITLE_HEIGHT if columns else 0
+    first_row = next(iter(rows.values()))
+    row_height = scale_to_tile(first_row[0]).height + GAP
+    column_width = TILE_WIDTH + GAP
+
+    width = left + column_width * max(lengths) - GAP
+    height = top + row_height * len(rows) - GAP
+    page = Image.new("RGB", (width, height), "white")
     pen = ImageDraw.Draw(page)
     for column, title in enumerate(columns):
-        pen.text((left + column * across + TILE_WIDTH / 2, top / 2), title, "black", font, anchor="mm")
-    for row, (label, pictures) in enumerate(zip(rows, tiles, strict=True)):
-        pen.text((GAP, top + (row + 0.5) * down), label, "black", font, anchor="lm")
-        for column, picture in enumerate(pictures):
-            page.paste(picture, (left + column * across, top + row * down))
+        pen.text((left + column * column_width + TILE_WIDTH / 2, top / 2), title, "black", font, anchor="mm")
+    for row, (label, pictures) in enumerate(rows.items()):
+        pen.text((GAP, top + (row + 0.5) * row_height), label, "black", font, anchor="lm")
+        for column, pixels in enumerate(pictures):
+            page.paste(scale_to_tile(pixels), (left + column * column_width, top + row * row_height))
     return page

@@ -1,4 +1,4 @@
-"""The output formats, by name and by suffix."""
+"""The output formats: their names and media types, and encoding to and decoding from any of them."""
 
 from pathlib import Path
 
@@ -13,29 +13,35 @@ STILLS = {"png": "image/png", "jpeg": "image/jpeg", "webp": "image/webp"}
 CLIPS = {"mp4": "video/mp4", "avi": "video/x-msvideo"}
 TENSORS = dict.fromkeys(("safetensors", "pt"), "application/octet-stream")
 MEDIA_TYPES = STILLS | CLIPS | TENSORS
+OTHER_NAMES = {"jpg": "jpeg", "auto": "mp4"}
 
 
 def check_format(name: str) -> str:
-    format = {"jpg": "jpeg", "auto": "mp4"}.get(name.lower(), name.lower())
+    """Return a format's usual name, or refuse an unknown one."""
+    format = OTHER_NAMES.get(name.lower(), name.lower())
     if format not in MEDIA_TYPES:
         raise RequestError(f"format {quote(name)} is unknown: choose from {', '.join(MEDIA_TYPES)}")
     return format
 
 
 def format_of(path: PathLike) -> str:
-    if not Path(path).suffix:
+    """Return the format that a file's suffix names."""
+    suffix = Path(path).suffix
+    if not suffix:
         raise RequestError(f"{path} needs a suffix that picks the format: .{', .'.join(MEDIA_TYPES)}")
-    return check_format(Path(path).suffix[1:])
+    return check_format(suffix.removeprefix("."))
 
 
 def encode(
     frames: np.ndarray, format: str, frame_rate: float | None, quality: int = 95, note: str | None = None
 ) -> bytes:
-    """A still has no `frame_rate`. `note` is text for a PNG or an MP4 to carry."""
+    """Encode uint8 frames (T, H, W, 3). A still has no `frame_rate`. `note` is text for a PNG or an MP4 to carry."""
     if format in CLIPS:
         from visualgen.media.video import encode_avi, encode_mp4  # PyAV is slow to import
 
-        return encode_mp4(frames, frame_rate or 1, note) if format == "mp4" else encode_avi(frames, frame_rate or 1)
+        if format == "mp4":
+            return encode_mp4(frames, frame_rate or 1, note)
+        return encode_avi(frames, frame_rate or 1)
     if format == "pt":
         raise RequestError("only the model's own process writes the pt format: ask for it there, or use safetensors")
     if format == "safetensors":
@@ -50,7 +56,7 @@ def encode(
 
 
 def decode(data: bytes, format: str) -> np.ndarray:
-    """uint8 frames (T, H, W, 3), of which a still has one."""
+    """Decode a file to uint8 frames (T, H, W, 3), of which a still has one."""
     if format in STILLS:
         return np.array(open_image(data).convert("RGB"))[None]
     if format == "pt":
@@ -61,6 +67,8 @@ def decode(data: bytes, format: str) -> np.ndarray:
 
             return decode_video(data)
         tensors = safetensors.numpy.load(data)
-        return tensors["video"] if "video" in tensors else tensors["image"][None]
+        if "video" in tensors:
+            return tensors["video"]
+        return tensors["image"][None]
     except Exception as error:  # decoders raise many kinds on broken files
         raise RequestError(f"the {format} file could not be decoded: {error}") from None

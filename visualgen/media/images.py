@@ -5,7 +5,8 @@ from __future__ import annotations
 import hashlib
 import io
 import math
-import warnings
+import struct
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -17,14 +18,25 @@ if TYPE_CHECKING:  # numpy is imported where it is used: it would be a fifth of 
     import numpy as np
 
 MAX_IMAGE_BYTES = 50 << 20
-MAX_IMAGE_PIXELS = 64_000_000
-NOTE_KEY = "visualgen"
+MAX_IMAGE_PIXELS = 64_000_000  # stricter than Pillow's own limit
+NOTE_KEY = "visualgen"  # the name of the PNG text chunk that carries a receipt
 READABLE = ("PNG", "JPEG", "WEBP", "TIFF", "BMP", "GIF", "AVIF")
-TURNS = ("FLIP_LEFT_RIGHT", "ROTATE_180", "FLIP_TOP_BOTTOM", "TRANSPOSE", "ROTATE_270", "TRANSVERSE", "ROTATE_90")
+# What makes an image upright, for each EXIF orientation. 1 is upright already.
+TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
 
 @dataclass(frozen=True)
 class InputImage:
+    """A user's image, ready for the model, and what was done to it."""
+
     pixels: np.ndarray  # at the output's size
     sha256: str  # of the file as it was sent
     size: tuple[int, int]  # width and height once upright, before scaling
@@ -33,52 +45,74 @@ class InputImage:
 
 
 def is_video(data: bytes) -> bool:
-    """MP4, AVI or Matroska. AVIF and HEIC photos share MP4's container, but not its brands."""
-    photo = data[8:12] in (b"avif", b"heic", b"heix", b"mif1")
-    return (data[4:8] == b"ftyp" and not photo) or data[8:12] == b"AVI " or data.startswith(b"\x1a\x45\xdf\xa3")
+    """Recognise MP4, AVI and Matroska files by their first bytes."""
+    brand = data[8:12]
+    if data[4:8] == b"ftyp":
+        return brand not in (b"avif", b"heic", b"heix", b"mif1")  # these photos share MP4's container
+    return brand == b"AVI " or data.startswith(b"\x1a\x45\xdf\xa3")
+
+
+def read_header(data: bytes) -> Image.Image:
+    """Open an image without decoding its pixels.
+
+    This is `Image.open` without its warning about large images. We refuse those ourselves, and a warning cannot be
+    silenced for one thread alone.
+    """
+    Image.preinit()  # registers the common formats
+    for format in READABLE:
+        if format not in Image.OPEN:
+            Image.init()  # registers the rest, which takes longer
+        open_format, accepts = Image.OPEN[format]
+        if accepts and accepts(data[:16]) is True:  # it gives a text if Pillow was built without the format
+            with suppress(SyntaxError, IndexError, TypeError, struct.error):  # how a plugin disowns a file
+                return open_format(io.BytesIO(data), "")
+    raise UnidentifiedImageError
 
 
 def open_image(data: bytes) -> Image.Image:
-    too_large = RequestError(f"the image has more than the limit of {MAX_IMAGE_PIXELS:,} pixels")
+    """Decode an image file. Its size is checked from its header first."""
     if len(data) > MAX_IMAGE_BYTES:
         raise RequestError(f"the image is larger than the limit of {MAX_IMAGE_BYTES >> 20} MiB")
     try:
-        with warnings.catch_warnings(action="ignore"):  # ours is the stricter limit, and bad metadata does no harm
-            image = Image.open(io.BytesIO(data), formats=READABLE)
-            if image.width * image.height > MAX_IMAGE_PIXELS:
-                raise Image.DecompressionBombError
-            # A phone's JPEG may carry a depth map or a preview as a second frame.
-            if image.format != "MPO" and getattr(image, "is_animated", False):
-                raise ValueError("it has several frames; save the one to start from by itself")
-            image.load()
-            image.getexif()
+        image = read_header(data)
+        if image.width * image.height > MAX_IMAGE_PIXELS:
+            raise Image.DecompressionBombError
+        # A phone's JPEG may carry a depth map or a preview as a second frame.
+        if image.format != "MPO" and getattr(image, "is_animated", False):
+            raise ValueError("it has several frames; save the one to start from by itself")
+        image.load()
+        image.getexif()  # so that broken tags fail here
     except UnidentifiedImageError:
         raise RequestError(f"the file is not a recognized image: send one of {', '.join(READABLE)}") from None
-    except Image.DecompressionBombError:
-        raise too_large from None
+    except (Image.DecompressionBombError, Image.DecompressionBombWarning):
+        raise RequestError(f"the image has more than the limit of {MAX_IMAGE_PIXELS:,} pixels") from None
     except Exception as error:  # decoders raise many kinds on broken files
         raise RequestError(f"the image could not be decoded: {error}") from None
     return image
 
 
 def to_rgb(image: Image.Image) -> tuple[Image.Image, list[str]]:
-    """Upright, 8-bit, opaque sRGB, and a word on each step that this took."""
-    steps, profile = [], image.info.get("icc_profile")
+    """Convert to upright, 8-bit, opaque sRGB. Also returns a phrase for each step that this took."""
+    steps = []
+    profile = image.info.get("icc_profile")
     # Pillow's exif_transpose also rewrites the other tags, and fails on one that a camera mistyped.
-    if (orientation := image.getexif().get(ExifTags.Base.Orientation, 1)) in range(2, 9):
-        image = image.transpose(Image.Transpose[TURNS[int(orientation) - 2]])
+    orientation = image.getexif().get(ExifTags.Base.Orientation)
+    if orientation in TURNS:
+        image = image.transpose(TURNS[orientation])
         steps.append("turned upright by its EXIF orientation")
     if image.mode.startswith("I;16"):  # Pillow's own conversion would clip it to white
         import numpy as np
 
-        image = Image.fromarray(((np.asarray(image).astype(np.uint32) + 128) // 257).astype(np.uint8))
+        levels = (np.asarray(image).astype(np.uint32) + 128) // 257  # 65535 / 257 = 255
+        image = Image.fromarray(levels.astype(np.uint8))
         steps.append("scaled from 16 bits to 8")
     elif image.mode in ("I", "F"):
         raise RequestError("the image holds 32-bit values, whose range is unknown: save it with 8 or 16 bits")
     alpha = None
     if image.has_transparency_data:
         image = image.convert("RGBA")
-        image, alpha = image.convert("RGB"), image.getchannel("A")
+        alpha = image.getchannel("A")
+        image = image.convert("RGB")
     if image.mode != "RGB":
         steps.append(f"converted from {image.mode} to RGB")
     if profile and image.mode in ("RGB", "CMYK", "LAB"):
@@ -91,10 +125,13 @@ def to_rgb(image: Image.Image) -> tuple[Image.Image, list[str]]:
 
 
 def apply_profile(image: Image.Image, profile: bytes, steps: list[str]) -> Image.Image:
+    """Convert from an ICC colour profile to sRGB, and add what was done to `steps`."""
     try:
         source = ImageCms.ImageCmsProfile(io.BytesIO(profile))
         if "sRGB" not in (source.profile.profile_description or ""):
-            image = ImageCms.profileToProfile(image, source, ImageCms.createProfile("sRGB"), outputMode="RGB") or image
+            converted = ImageCms.profileToProfile(image, source, ImageCms.createProfile("sRGB"), outputMode="RGB")
+            assert converted  # None is for a conversion in place
+            image = converted
             steps.append("converted from its colour profile to sRGB")
     except (OSError, ImageCms.PyCMSError):
         steps.append("its colour profile is unusable, so it was read as sRGB")
@@ -103,23 +140,33 @@ def apply_profile(image: Image.Image, profile: bytes, steps: list[str]) -> Image
 
 def load_image(data: bytes, width: int, height: int) -> InputImage:
     """Scale the image until it covers the output, and keep the centre, as upstream does. It is never stretched."""
-    image, steps = to_rgb(open_image(data))
-    scale = max(width / image.width, height / image.height)
-    covering = (math.ceil(image.width * scale), math.ceil(image.height * scale))
-    if math.prod(covering) > MAX_IMAGE_PIXELS:
-        raise RequestError(f"the {image.width}x{image.height} image is too thin to cover {width}x{height}")
-    left, top = (covering[0] - width) // 2, (covering[1] - height) // 2
-    box = (left, top, left + width, top + height)
     import numpy as np
 
-    pixels = np.array(image.resize(covering, Image.Resampling.LANCZOS).crop(box))
-    crop = tuple(round(edge * image.size[n % 2] / covering[n % 2]) for n, edge in enumerate(box))
-    return InputImage(pixels, hashlib.sha256(data).hexdigest(), image.size, crop, tuple(steps))
+    image, steps = to_rgb(open_image(data))
+    scale = max(width / image.width, height / image.height)
+    scaled_width = math.ceil(image.width * scale)
+    scaled_height = math.ceil(image.height * scale)
+    if scaled_width * scaled_height > MAX_IMAGE_PIXELS:
+        raise RequestError(f"the {image.width}x{image.height} image is too thin to cover {width}x{height}")
+    left = (scaled_width - width) // 2
+    top = (scaled_height - height) // 2
+    right = left + width
+    bottom = top + height
+    scaled = image.resize((scaled_width, scaled_height), Image.Resampling.LANCZOS)
+    pixels = np.array(scaled.crop((left, top, right, bottom)))
+    crop_in_original = (
+        round(left * image.width / scaled_width),
+        round(top * image.height / scaled_height),
+        round(right * image.width / scaled_width),
+        round(bottom * image.height / scaled_height),
+    )
+    return InputImage(pixels, hashlib.sha256(data).hexdigest(), image.size, crop_in_original, tuple(steps))
 
 
 def encode_image(pixels: np.ndarray, format: str, quality: int = 95, note: str | None = None) -> bytes:
-    """Only a PNG keeps the note."""
-    buffer, texts = io.BytesIO(), PngImagePlugin.PngInfo()
+    """Encode uint8 pixels (H, W, 3). Only a PNG keeps the note."""
+    buffer = io.BytesIO()
+    texts = PngImagePlugin.PngInfo()
     if note:
         texts.add_text(NOTE_KEY, note)
     Image.fromarray(pixels).save(buffer, format, quality=quality, pnginfo=texts)
@@ -127,7 +174,7 @@ def encode_image(pixels: np.ndarray, format: str, quality: int = 95, note: str |
 
 
 def portable_image(image: bytes | Image.Image | np.ndarray) -> bytes:
-    """A PNG or a JPEG, the only kinds that trtllm-serve reads. Those two go as they are."""
+    """Return a PNG or a JPEG, the only kinds that trtllm-serve reads. Files of those kinds go as they are."""
     import numpy as np
 
     if isinstance(image, bytes):
@@ -139,4 +186,5 @@ def portable_image(image: bytes | Image.Image | np.ndarray) -> bytes:
         if pixels.dtype != np.uint8 or pixels.shape[2:] not in ((3,), (4,)):
             raise RequestError(f"an image array must be uint8 (height, width, 3) (got {pixels.dtype} {pixels.shape})")
         image = Image.fromarray(pixels)
-    return encode_image(np.asarray(to_rgb(image)[0]), "png")
+    rgb, _steps = to_rgb(image)
+    return encode_image(np.asarray(rgb), "png")

@@ -1,5 +1,6 @@
 """Finds frames that no prompt is likely to have asked for. Thresholds are in levels of 255."""
 
+from collections import Counter
 from collections.abc import Iterator
 
 import numpy as np
@@ -13,32 +14,43 @@ BLOCK = 8  # pixels on a side: large enough to average out flicker, small enough
 SAMPLED_ROWS = 64
 
 
-def flaw_of(frame: np.ndarray) -> str | None:
+def find_flaw(frame: np.ndarray) -> str | None:
+    """Return "black", "flat" or "noise" if the frame is that."""
     if frame.max() <= BLACK:
         return "black"
-    rows = frame[:: max(len(frame) // SAMPLED_ROWS, 1)].astype(np.float32)
+    stride = max(len(frame) // SAMPLED_ROWS, 1)
+    rows = frame[::stride].astype(np.float32)
     rows -= rows.mean(axis=(0, 1))
     variance = np.square(rows).mean(axis=(0, 1))
     if variance.max() < FLAT**2:
         return "flat"
-    return "noise" if (rows[:, 1:] * rows[:, :-1]).mean() < NOISE * variance.mean() else None
+    neighbour_covariance = (rows[:, 1:] * rows[:, :-1]).mean()
+    if neighbour_covariance < NOISE * variance.mean():
+        return "noise"
+    return None
+
+
+def block_means(frame: np.ndarray) -> np.ndarray:
+    return np.asarray(Image.fromarray(frame).reduce(BLOCK)).astype(np.int16)
 
 
 def is_frozen(frames: np.ndarray) -> bool:
-    def blocks(frame: np.ndarray) -> np.ndarray:
-        return np.asarray(Image.fromarray(frame).reduce(BLOCK)).astype(np.int16)
-
     if len(frames) < 3:
         return False
-    start = blocks(frames[1])  # a causal VAE draws frame 0 apart from the rest, and a little differently
-    return all(np.abs(blocks(frame) - start).max() <= FROZEN for frame in frames[:1:-1])
+    start = block_means(frames[1])  # a causal VAE draws frame 0 apart from the rest, and a little differently
+    later_frames = reversed(frames[2:])  # the last is the likeliest to have moved
+    return all(np.abs(block_means(frame) - start).max() <= FROZEN for frame in later_frames)
 
 
 def check_output(frames: np.ndarray) -> Iterator[tuple[str, str]]:
-    """Each flag that uint8 frames (T, H, W, 3) earn, with a sentence for the receipt."""
-    flaws = [flaw_of(frame) for frame in frames]
-    for flaw in dict.fromkeys(flaw for flaw in flaws if flaw):
-        where = f"{flaws.count(flaw)} of {len(flaws)} frames are {flaw}, from frame {flaws.index(flaw)}"
-        yield flaw, f"the picture is {flaw}" if len(frames) == 1 else where
+    """Yield each flag that uint8 frames (T, H, W, 3) earn, with a sentence for the receipt."""
+    flaws = [find_flaw(frame) for frame in frames]
+    for flaw, count in Counter(flaws).items():
+        if flaw is None:
+            continue
+        if len(frames) == 1:
+            yield flaw, f"the picture is {flaw}"
+        else:
+            yield flaw, f"{count} of {len(frames)} frames are {flaw}, from frame {flaws.index(flaw)}"
     if is_frozen(frames):
         yield "frozen", "the clip is frozen: nothing in it moves"

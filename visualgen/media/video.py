@@ -7,7 +7,14 @@ from pathlib import Path
 
 import av
 import numpy as np
+import psutil
 from av.video.reformatter import ColorRange, Colorspace, Interpolation
+
+from visualgen.errors import RequestError
+
+# Limits on what is decoded. The server's largest clip is 7,200 frames of 4096x4096.
+MAX_VIDEO_FRAMES = 100_000
+MAX_FRAME_PIXELS = 64_000_000
 
 X264 = {
     "crf": "17",  # upstream's 23 visibly smears small frames
@@ -20,7 +27,7 @@ CAREFUL = Interpolation.BICUBIC | Interpolation.ACCURATE_RND | Interpolation.FUL
 
 
 def encode_mp4(frames: np.ndarray, frame_rate: float, note: str | None = None) -> bytes:
-    """yuv420p tagged as BT.709, with its index first, so that browsers play it in the right colours."""
+    """Encode as yuv420p tagged BT.709, with the index first, so that browsers play it in the right colours."""
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / "clip.mp4"  # moving the index to the front needs a real file
         with av.open(str(path), "w", options={"movflags": "+faststart"}) as container:
@@ -30,7 +37,9 @@ def encode_mp4(frames: np.ndarray, frame_rate: float, note: str | None = None) -
             stream.height, stream.width = frames.shape[1:3]
             stream.pix_fmt = "yuv420p"
             codec = stream.codec_context
-            codec.colorspace = codec.color_primaries = codec.color_trc = BT709
+            codec.colorspace = BT709
+            codec.color_primaries = BT709
+            codec.color_trc = BT709
             codec.color_range = ColorRange.MPEG
             for pixels in frames:
                 frame = av.VideoFrame.from_ndarray(pixels, format="rgb24").reformat(
@@ -59,6 +68,7 @@ def encode_avi(frames: np.ndarray, frame_rate: float) -> bytes:
 
 
 def read_note(data: bytes) -> str | None:
+    """Return the note that `encode_mp4` stored, if there is one."""
     try:
         with av.open(io.BytesIO(data), "r", metadata_errors="replace") as container:
             return container.metadata.get("comment")
@@ -68,11 +78,59 @@ def read_note(data: bytes) -> str | None:
 
 def read_frame_rate(data: bytes) -> float | None:
     with av.open(io.BytesIO(data), "r") as container:
-        return float(rate) if (rate := container.streams.video[0].guessed_rate) else None
+        rate = container.streams.video[0].guessed_rate
+    return float(rate) if rate else None
+
+
+def max_video_pixels() -> int:
+    """Return the limit on the pixels of all frames together: as many as this machine's memory could decode.
+
+    A fixed number would either refuse clips that a large server makes, or protect no small machine.
+    """
+    bytes_per_pixel = 2 * 3  # RGB, held twice while the frames are stacked
+    return psutil.virtual_memory().total // bytes_per_pixel
+
+
+def refuse_oversized(frames: int, width: int, height: int, max_pixels: int) -> None:
+    if width * height > MAX_FRAME_PIXELS:
+        raise RequestError(
+            f"the video's frames are {width}x{height}, which is more than the limit of {MAX_FRAME_PIXELS:,} pixels"
+        )
+    if frames > MAX_VIDEO_FRAMES:
+        raise RequestError(f"the video has more than the limit of {MAX_VIDEO_FRAMES:,} frames")
+    if frames * width * height > max_pixels:
+        raise RequestError(
+            f"{frames:,} frames of {width}x{height} are more than the limit of {max_pixels:,} pixels in all, "
+            "which is what this machine's memory can decode"
+        )
+
+
+def check_declared_size(data: bytes, max_pixels: int) -> None:
+    """Refuse an oversized video by its header and its count of packets, which are quick to read."""
+    with av.open(io.BytesIO(data), "r") as container:
+        if not container.streams.video:
+            raise RequestError("the file has no video stream")
+        stream = container.streams.video[0]
+        refuse_oversized(stream.frames, stream.width, stream.height, max_pixels)
+        packets = 0  # one holds a frame. Matroska's header, for one, does not count them
+        for packet in container.demux(stream):
+            if packet.size:
+                packets += 1
+                refuse_oversized(packets, stream.width, stream.height, max_pixels)
 
 
 def decode_video(data: bytes) -> np.ndarray:
+    """Decode to uint8 frames (T, H, W, 3). The limits are checked first, and again at each frame: headers can lie."""
+    max_pixels = max_video_pixels()
+    check_declared_size(data, max_pixels)
+    frames: list[np.ndarray] = []
     with av.open(io.BytesIO(data), "r") as container:
-        return np.stack(
-            [frame.to_ndarray(format="rgb24", interpolation=CAREFUL) for frame in container.decode(video=0)]
-        )
+        for frame in container.decode(video=0):
+            refuse_oversized(len(frames) + 1, frame.width, frame.height, max_pixels)
+            pixels = frame.to_ndarray(format="rgb24", interpolation=CAREFUL)
+            if frames and pixels.shape != frames[0].shape:
+                raise RequestError(f"the video's size changes to {frame.width}x{frame.height} at frame {len(frames)}")
+            frames.append(pixels)
+    if not frames:
+        raise RequestError("the video has no frames")
+    return np.stack(frames)
