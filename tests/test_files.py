@@ -1,4 +1,6 @@
+import codecs
 import json
+import uuid
 
 import pytest
 import yaml
@@ -28,10 +30,89 @@ def test_text_reads_the_same_however_it_was_saved(tmp_path, encoding, newline):
     assert files.read_text(tmp_path / "f") == TEXT
 
 
+# Texts that a detector takes for another encoding when it judges how plausible they look.
+AWKWARD = [
+    "",
+    "a",
+    "42",
+    ".5",
+    "{}",
+    "?!",
+    "# ",
+    "🚗🚗",
+    "猫犬",
+    "é",
+    "charset=cp1252",
+    "+/v8 x",
+    "a\ufeffb",
+    "$%" * 3000,
+]
+MARKS = {
+    "utf-8": codecs.BOM_UTF8,
+    "utf-16-le": codecs.BOM_UTF16_LE,
+    "utf-16-be": codecs.BOM_UTF16_BE,
+    "utf-32-le": codecs.BOM_UTF32_LE,
+    "utf-32-be": codecs.BOM_UTF32_BE,
+}
+
+
+def assert_reads_and_writes_back(text, mark, encoding):
+    data = mark + text.encode(encoding)
+    assert files.decode(data) == text
+    assert files.find_encoding(data) == (mark, encoding)
+
+
+@pytest.mark.parametrize("text", AWKWARD, ids=range(len(AWKWARD)))
+def test_short_and_odd_texts_are_never_misread(text):
+    assert_reads_and_writes_back(text, b"", "utf-8")
+    for encoding, mark in MARKS.items():
+        assert_reads_and_writes_back(text, mark, encoding)
+    for encoding in ("utf-16-le", "utf-16-be"):
+        assert_reads_and_writes_back(f"a{text}", b"", encoding)
+
+
+characters = (st.integers(1, 0xD7FF) | st.integers(0x1F300, 0x1FAFF)).map(chr)
+
+
+@given(st.lists(characters).map("".join), st.sampled_from(sorted(MARKS)))
+def test_any_text_reads_as_it_was_written(text, encoding):
+    assert_reads_and_writes_back(text, b"", "utf-8")
+    assert_reads_and_writes_back(text, MARKS[encoding], encoding)
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        "café".encode("cp1252"),
+        "машина".encode("cp1251"),
+        "赤い車".encode("shift_jis"),
+        codecs.BOM_UTF8 + "café!".encode("cp1252"),
+        "a car".encode("utf-16")[:-1],
+        b"\x89PNG\r\n\x1a\n",
+    ],
+    ids=range(6),
+)
+def test_other_encodings_and_damaged_files_are_refused_and_not_guessed(data):
+    with pytest.raises(ValueError, match="save the file as UTF-8"):
+        files.decode(data)
+
+
+def test_a_missing_or_unreadable_file_is_named(tmp_path):
+    (tmp_path / "config.yaml").touch()
+    with pytest.raises(ValueError, match=r"there is no file .*did you mean 'config\.yaml'"):
+        files.read_text(tmp_path / "config.yml")
+    with pytest.raises(ValueError, match=r"cannot read .*directory"):
+        files.read_text(tmp_path)
+
+
 @pytest.mark.parametrize(
     ("data", "message"),
-    [(TEXT.encode("cp1252"), "line 2 is not valid UTF-8"), (b"a" * (2**20 + 1), "limit of 1 MiB")],
-    ids=["cp1252", "large"],
+    [
+        (TEXT.encode("cp1252"), "line 2 is not valid UTF-8"),
+        ("\ufffd\n\n".encode() + b"\xe9", "line 3 is not valid UTF-8"),
+        (b"a" * (2**20 + 1), "limit of 1 MiB"),
+    ],
+    ids=["cp1252", "joined", "large"],
 )
 def test_unreadable_text(tmp_path, data, message):
     (tmp_path / "f").write_bytes(data)
@@ -86,8 +167,9 @@ LAUGHS = "a0: &a0 [x, x]\n" + "".join(f"a{n}: &a{n} [*a{n - 1}, *a{n - 1}]\n" fo
         (files.parse_json, '{"a": 1,\n}', "line 2.*remove the comma"),
         (files.parse_json, "{\n// a\n}", "no comments"),
         (files.parse_yaml, "a: !!bool x", "not valid YAML"),
+        (files.parse_yaml, "a:\xa01\nb: 2", "no-break spaces"),
     ],
-    ids=range(16),
+    ids=range(17),
 )
 def test_ambiguous_or_endless_input_is_refused(parse, text, message):
     with pytest.raises(ValueError, match=message):
@@ -99,3 +181,18 @@ def test_a_failed_write_keeps_the_old_file(tmp_path):
     with pytest.raises(TypeError):
         files.write_atomically(path, "not bytes")
     assert [entry.read_bytes() for entry in path.parent.iterdir()] == [b"old"]
+
+
+def test_a_write_keeps_a_link_and_its_targets_mode(tmp_path):
+    target = files.write_atomically(tmp_path / "target", b"old")
+    target.chmod(0o640)
+    (tmp_path / "link").symlink_to(target)
+    assert files.write_atomically(tmp_path / "link", b"new").is_symlink()
+    assert (target.read_bytes(), target.stat().st_mode & 0o777) == (b"new", 0o640)
+
+
+def test_only_our_own_partial_files_are_removed(tmp_path):
+    for name in (f".{uuid.uuid4().hex}.partial", ".notes.partial"):
+        (tmp_path / name).touch()
+    files.remove_partial_files(tmp_path)
+    assert [path.name for path in tmp_path.iterdir()] == [".notes.partial"]

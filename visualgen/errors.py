@@ -1,8 +1,14 @@
-"""Everything that visualgen raises on purpose. Each message names its cause."""
+"""The errors that visualgen raises on purpose, and the helpers that put a user's text into their messages."""
 
 import difflib
 import reprlib
 from collections.abc import Iterable
+
+LONGEST_QUOTE = 80  # characters
+
+_SHORT = reprlib.Repr()
+_SHORT.maxstring = LONGEST_QUOTE
+_SHORT.maxother = LONGEST_QUOTE
 
 
 class VisualGenError(Exception):
@@ -49,22 +55,18 @@ class ServerError(VisualGenError, RuntimeError):
     """A server could not be started or reached."""
 
 
-_SHORT = reprlib.Repr()
-_SHORT.maxstring = _SHORT.maxother = 80
-
-
 def quote(value: object) -> str:
-    """A user's value for a message: escaped, and cut short if it is long."""
+    """Show a user's value in a message: escaped, and cut short if it is long."""
     return _SHORT.repr(value)
 
 
 def suggest(wrong: object, options: Iterable[str]) -> str:
-    """`; did you mean 'x'?` for the option that is nearest to `wrong`, or nothing if none is near."""
+    """Return `; did you mean 'x'?` for the option that is nearest to `wrong`, or nothing if none is near."""
     by_spelling = {option.lower(): option for option in options}
-    nearest = difflib.get_close_matches(str(wrong)[:80].lower(), by_spelling, n=1)
+    nearest = difflib.get_close_matches(str(wrong)[:LONGEST_QUOTE].lower(), by_spelling, n=1)
     return f"; did you mean {by_spelling[nearest[0]]!r}?" if nearest else ""
 
 
 def printable(text: str) -> str:
-    """Control characters as escapes, so that a user's text cannot drive the terminal."""
+    """Write control characters as escapes, so that a user's text cannot drive the terminal."""
     return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)
