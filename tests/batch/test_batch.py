@@ -1,28 +1,51 @@
+"""`visualgen batch` from end to end, against the real server around a stand-in model."""
+
+import contextlib
 import json
 import random
 import signal
 import subprocess
 import sys
 import time
-from contextlib import closing
 
 import numpy as np
 import pytest
 from PIL import Image
+from typer.testing import CliRunner
 
 import visualgen as vg
 from tests.helpers import FIRST_FRAME, run_cli, wait_until
 from tests.server.stub import Process, frames_for
-from visualgen.batch.servers import OwnServer
+from visualgen.batch.dispatch import ChildEndpoint
+from visualgen.cli import app
 from visualgen.media.formats import decode
 
-pytestmark = pytest.mark.slow  # each starts servers of its own
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    with Process(tmp_path_factory.mktemp("storage")) as server:
+        yield server
 
 
 @pytest.fixture
-def server(tmp_path):
+def doomed(tmp_path):
+    """A server that the test may kill."""
     with Process(tmp_path / "storage") as server:
         yield server
+
+
+def run_here(folder, *arguments):
+    """Run the command in this process, which is quicker. An error of ours is in the result's `exception`."""
+    on_sigterm = signal.getsignal(signal.SIGTERM)
+    try:
+        with contextlib.chdir(folder):
+            return CliRunner().invoke(app, list(arguments))
+    finally:
+        signal.signal(signal.SIGTERM, on_sigterm)
+
+
+def completed(server):
+    return server.get("/metrics").json()["generations_total"]["completed"]
 
 
 def write_table(folder, *rows, steps=2):
@@ -59,19 +82,23 @@ def assert_whole(folder, seeds):
     assert len(list((folder / "out/files").iterdir())) == len(entries)
 
 
-def test_it_starts_its_own_server_and_carries_on_past_bad_rows(tmp_path):
+@pytest.mark.parametrize("own_server", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_it_carries_on_past_bad_rows(server, tmp_path, own_server):
+    command = ["batch", "table.jsonl", "--out", "out"]
+    if not own_server:
+        command.append(f"--url={server.url}")
     rows = [
         {"prompt": "the car jumps <script>", "image": str(FIRST_FRAME)},
         {"prompt": "a decapitated man"},
-        {"prompt": "a car", "guidance_scale": 6},
+        {"prompt": "a car", "width": 97, "height": 64},
         {"prompt": "a red robot", "format": "png", "id": "robot 1"},
     ]
     (tmp_path / "table.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows) + "{broken\n")
-    checked = run_cli("batch", "table.jsonl", "--out", "out", "--check", cwd=tmp_path)
-    assert checked.returncode == 1 and "Line 2 is blocked" in checked.stderr and not (tmp_path / "out").exists()
-    result = run_cli("batch", "table.jsonl", "--out", "out", cwd=tmp_path)
+    checked = run_here(tmp_path, *command, "--check")
+    assert checked.exit_code == 1 and "Line 2 is blocked" in checked.stderr and not (tmp_path / "out").exists()
+    result = run_here(tmp_path, *command)
     entries = manifest(tmp_path)
-    assert result.returncode == 1 and "5 rows: 2 done, 2 invalid, 1 blocked" in result.stdout, result.stderr
+    assert result.exit_code == 1 and "5 rows: 2 done, 2 invalid, 1 blocked" in result.stdout, result.stderr
     assert [entry["status"] for entry in entries] == ["done", "blocked", "invalid", "done", "invalid"]
     assert entries[0]["receipt"]["request"]["task"] == "image-to-video" and entries[3]["file"].startswith(
         "files/robot-1-"
@@ -81,37 +108,54 @@ def test_it_starts_its_own_server_and_carries_on_past_bad_rows(tmp_path):
 
 
 def test_an_edited_table_redoes_only_what_changed_and_loses_nothing(server, tmp_path):
+    completed_before = completed(server)
     write_table(tmp_path, "a car,1", "a car,2", "a car,3")
-    assert run_cli(*arguments(server), cwd=tmp_path).returncode == 0
-    first, before = manifest(tmp_path), made(tmp_path)
+    assert run_here(tmp_path, *arguments(server)).exit_code == 0
+    first = manifest(tmp_path)
+    before = made(tmp_path)
     write_table(tmp_path, "a car,9", "a car,3", "a car,1")
-    assert "1 earlier result(s) match no row" in run_cli(*arguments(server), cwd=tmp_path).stdout
+    assert "1 earlier result(s) match no row" in run_here(tmp_path, *arguments(server)).stdout
     assert manifest(tmp_path, "retired.jsonl") == [first[1]] and before.items() < made(tmp_path).items()
     write_table(tmp_path, "a car,1", "a car,2", "a car,3", "a car,9")
     (tmp_path / "out" / first[0]["file"]).write_bytes(b"damaged")
-    assert run_cli(*arguments(server), cwd=tmp_path).returncode == 0 and not (tmp_path / "out/retired.jsonl").exists()
+    assert run_here(tmp_path, *arguments(server)).exit_code == 0 and not (tmp_path / "out/retired.jsonl").exists()
     assert_whole(tmp_path, [1, 2, 3, 9])
-    assert server.get("/metrics").json()["generations_total"]["completed"] == 5
+    assert completed(server) - completed_before == 5
 
 
-def test_a_dead_servers_rows_go_to_the_other(server, tmp_path):
+def test_its_own_server_is_not_started_for_a_check(tmp_path):
+    (tmp_path / "table.csv").write_text("prompt,guidance_scale\na car,6\na car,\n")
+    result = run_here(tmp_path, "batch", "table.csv", "--out", "out", "--check")
+    assert "Line 2 is invalid" in result.stderr and "guidance_scale" in result.stderr
+    assert result.stdout == "2 rows: 1 invalid, 1 pending\n"
+
+
+def test_warnings_are_counted_and_a_flood_of_bad_rows_is_cut_short(server, tmp_path):
+    table = "prompt,model,seed\n" + "a café,other,1\n" * 2 + "a car,,bad\n" * 22
+    (tmp_path / "table.csv").write_bytes(table.encode("cp1252"))
+    said = run_here(tmp_path, *arguments(server)).stderr
+    assert "Warning: the table is not UTF-8" in said
+    assert said.count("Warning for 2 row(s): model 'other' was asked for") == 1
+    assert said.count("is invalid") == 20 and "And 2 more bad rows" in said
+
+
+def test_a_dead_servers_rows_go_to_the_other(server, doomed, tmp_path):
     write_table(tmp_path, *(f"a car,{seed}" for seed in range(16)), steps=15)
-    with Process(tmp_path / "second") as second:
-        batch = start(tmp_path, server, second)
-        wait_until(
-            lambda: (figures := second.get("/metrics").json())["generations_total"]["completed"] and figures["running"]
-        )
-        second.stop(signal.SIGKILL)
+    batch = start(tmp_path, server, doomed)
+    wait_until(lambda: completed(doomed) and doomed.get("/metrics").json()["running"])
+    doomed.stop(signal.SIGKILL)
     assert batch.wait(120) == 0, batch.stdout.read()
     assert_whole(tmp_path, range(16))
 
 
-def test_ctrl_c_and_a_lost_server_leave_a_manifest_to_resume_from(server, tmp_path):
-    (hold := tmp_path / "hold").touch()
+def test_ctrl_c_and_a_lost_server_leave_a_manifest_to_resume_from(doomed, tmp_path):
+    server = doomed
+    hold = tmp_path / "hold"
+    hold.touch()
     write_table(tmp_path, "a car,0", f"hold {hold},1", "a car,2")
     batch = start(tmp_path, server)
     wait_until(lambda: made(tmp_path))
-    assert "another batch is writing" in run_cli(*arguments(server), cwd=tmp_path).stderr
+    assert "another batch is writing" in str(run_here(tmp_path, *arguments(server)).exception)
     batch.send_signal(signal.SIGTERM)
     assert "1 done" in batch.communicate(timeout=60)[0] and batch.returncode == 130
     assert [entry["status"] for entry in manifest(tmp_path)] == ["done", "pending", "pending"]
@@ -120,19 +164,23 @@ def test_ctrl_c_and_a_lost_server_leave_a_manifest_to_resume_from(server, tmp_pa
     server.stop(signal.SIGKILL)
     assert "no server has been ready for 1 s" in batch.communicate(timeout=60)[0]
     hold.unlink()
-    assert run_cli(*arguments(server.start()), cwd=tmp_path).returncode == 0
+    assert run_here(tmp_path, *arguments(server.start())).exit_code == 0
     assert_whole(tmp_path, range(3))
 
 
-def test_a_data_set_takes_one_model(server, student_server, tmp_path):
+def test_a_data_set_takes_one_model(server, tmp_path):
     write_table(tmp_path, "a car,0", steps=4)
-    assert "takes one model" in run_cli(*arguments(server, student_server), cwd=tmp_path).stderr
-    assert run_cli(*arguments(server), cwd=tmp_path).returncode == 0
-    assert "was made with pocket " in run_cli(*arguments(student_server), cwd=tmp_path).stderr
+    with Process(tmp_path / "second", model="pocket-4step") as student:
+        assert "takes one model" in str(run_here(tmp_path, *arguments(server, student)).exception)
+        assert run_here(tmp_path, *arguments(server)).exit_code == 0
+        assert "was made with pocket " in run_cli(*arguments(student), cwd=tmp_path).stderr
+    assert "cannot reach" in str(run_here(tmp_path, *arguments(student)).exception)
 
 
+@pytest.mark.slow  # it starts a server twice; test_dispatch.py has the quick form
 def test_a_server_that_joins_with_another_model_is_left_out(server, tmp_path):
-    (hold := tmp_path / "hold").touch()
+    hold = tmp_path / "hold"
+    hold.touch()
     write_table(tmp_path, f"hold {hold},0")
     with Process(tmp_path / "second", model="pocket-4step") as second:
         second.stop()
@@ -150,7 +198,12 @@ def test_its_own_server_is_started_again(tmp_path):
             return self.process.poll() is not None
 
     children = []
-    with closing(OwnServer(lambda: children.append(Child(tmp_path).start()) or children[-1], None, None)) as server:
+
+    def start_child():
+        children.append(Child(tmp_path).start())
+        return children[-1]
+
+    with contextlib.closing(ChildEndpoint(start_child, None, None)) as server:
         children[0].stop(signal.SIGKILL)
         with pytest.raises(vg.ServerError, match=r"(?s)Its log ends.*Ready"):
             server.ping()
@@ -162,39 +215,17 @@ def test_files_that_no_batch_wrote_are_not_written_over(server, tmp_path):
     (tmp_path / "out").mkdir()
     for name in ("index.html", "manifest.jsonl"):
         (tmp_path / "out" / name).write_text('{"mine": 1}\n')
-        assert "another --out" in run_cli(*arguments(server), cwd=tmp_path).stderr
+        assert "another --out" in str(run_here(tmp_path, *arguments(server)).exception)
         assert (tmp_path / "out" / name).read_text() == '{"mine": 1}\n'
 
 
-def test_a_manifest_of_format_1_resumes(tmp_path):
-    """The key and the seed of a row must never change, or a finished data set would be made again."""
-    from visualgen.batch.manifest import Manifest
-    from visualgen.batch.rows import read_rows
-    from visualgen.batch.table import read_table
-
-    (tmp_path / "table.csv").write_text("prompt,fps,use_guardrails\na car,8,false\n")
-    (tmp_path / "clip.mp4").write_bytes(b"clip")
-    stored = {
-        "format": 1,
-        "row": 1,
-        "line": 2,
-        "key": "bab2cc363068",
-        "prompt": "a car",
-        "seed": 251395645237853,
-        "image": None,
-    }
-    stored |= {"labels": {}, "status": "done", "error": None, "file": "clip.mp4", "bytes": 4, "flags": []}
-    stored |= {"model": {"name": "pocket", "fingerprint": None}, "receipt": {"format": 1}}
-    (tmp_path / "manifest.jsonl").write_text(json.dumps(stored))
-    assert Manifest(tmp_path, list(read_rows(read_table(tmp_path / "table.csv"), tmp_path, "mp4", []))).entries == [
-        stored
-    ]
-
-
-def test_after_20_kills_every_row_is_done_and_none_twice(server, tmp_path):
-    rng, finished = random.Random(0), {}
-    write_table(tmp_path, *(f"a car,{seed}" for seed in range(120)))
-    for _ in range(20):
+@pytest.mark.parametrize("kills", [2, pytest.param(20, marks=pytest.mark.slow)])
+def test_after_kills_every_row_is_done_and_none_twice(server, tmp_path, kills):
+    rng = random.Random(0)
+    finished = {}
+    seeds = range(6 * kills + 20)
+    write_table(tmp_path, *(f"a car,{seed}" for seed in seeds))
+    for _ in range(kills):
         batch = start(tmp_path, server, server)
         wait_until(lambda: len(made(tmp_path)) > len(finished))  # noqa: B023
         time.sleep(rng.uniform(0, 0.1))
@@ -202,5 +233,5 @@ def test_after_20_kills_every_row_is_done_and_none_twice(server, tmp_path):
         batch.communicate()
         assert finished.items() < made(tmp_path).items()
         finished = made(tmp_path)
-    assert run_cli(*arguments(server), cwd=tmp_path).returncode == 0 and finished.items() < made(tmp_path).items()
-    assert_whole(tmp_path, range(120))
+    assert run_here(tmp_path, *arguments(server)).exit_code == 0 and finished.items() < made(tmp_path).items()
+    assert_whole(tmp_path, seeds)

@@ -10,7 +10,7 @@ import sys
 import pytest
 
 from tests.helpers import run_cli
-from visualgen.batch.dispatch import Dispatch
+from visualgen.batch.dispatch import Dispatcher
 
 BAR = "from visualgen.cli.common import progress_bar; print(progress_bar().console.is_terminal)"
 
@@ -40,10 +40,10 @@ def test_a_real_terminal_still_gets_a_live_bar():
 
 
 def test_the_bar_gets_a_row_that_finished_just_before_ctrl_c(monkeypatch):
-    dispatch = Dispatch(["a row", "another"], None, {}, 1, print)
+    dispatch = Dispatcher(["a row", "another"], None, {}, 1, print)
 
     def finish_one_and_interrupt(*arguments):
-        dispatch._count()
+        dispatch._count_row()
         raise KeyboardInterrupt
 
     monkeypatch.setattr("visualgen.batch.dispatch.wait", finish_one_and_interrupt)

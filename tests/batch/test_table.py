@@ -102,8 +102,12 @@ def test_a_bad_row_names_its_cause_and_spares_the_others(read, row, problem):
         (b"PK\x03\x04", "workbook"),
         ("prompt\n\u043c\u0430\u0448\u0438\u043d\u0430".encode("cp1251"), "--encoding"),
         ("prompt\n" + "a\n" * 100_001, "100,000 rows"),
+        ("prompt\ncafé\n".encode() + "café\n".encode("cp1252"), "line 3 is not valid UTF-8"),
+        ("prompt\na car".encode("utf-16")[:-1], "--encoding"),
+        (b"prompt\n\x81", "--encoding"),
+        ("prompt\n" + "a" * 200_000, "field limit"),
     ],
-    ids=range(8),
+    ids=range(12),
 )
 def test_a_table_that_cannot_be_trusted_is_refused(read, content, message):
     with pytest.raises(vg.RequestError, match=message):
@@ -116,3 +120,61 @@ def test_labels_and_encodings_can_be_named(read):
     )
     assert (row.fields["prompt"], row.labels) == ("\u043c\u0438\u0440", {"seconds": "train", "id": "../x"})
     assert row.file_name("mp4") == f"x-{row.key}.mp4"
+
+
+def test_windows_1252_is_read_with_a_warning_and_unicode_without(tmp_path):
+    path = tmp_path / "table.csv"
+    path.write_bytes("prompt\na café".encode("cp1252"))
+    table = read_table(path)
+    assert table.records[0].cells == {"prompt": "a café"}
+    assert "If 'café' is wrong" in table.warnings[0]
+    for encoding in ("utf-8", "utf-16", "utf-16-be", "utf-32"):
+        path.write_bytes("prompt\n🚗🚗".encode(encoding))
+        table = read_table(path)
+        assert (table.records[0].cells, table.warnings) == ({"prompt": "🚗🚗"}, [])
+
+
+@pytest.mark.parametrize(
+    ("line", "problem"),
+    [
+        ("7", "must be a JSON object"),
+        ('{"prompt": "a", "Prompt": "b"}', "same column"),
+        ('{"prompt": 7}', "prompt: it must be text"),
+        ('{"prompt": "a", "use_guardrails": "maybe"}', "neither true nor false"),
+        ('{"prompt": "a", "use_guardrails": true, "extra_params": {"use_guardrails": false}}', "another value"),
+        ('{"prompt": "a", "extra_params": {"use_guardrail": false}}', "use_guardrail"),
+        ('{"prompt": "a", "image": "frames/a.png", "input_reference": "frames/a.png"}', "more than one image"),
+        ('{"prompt": "a", "image": "frames/a.png", "format": "PNG"}', "asks for a still"),
+        ("{broken", "not valid JSON at column 2"),
+    ],
+)
+def test_a_bad_json_row_names_its_cause(read, line, problem):
+    (row,) = read(line, "table.jsonl")
+    assert problem in row.problem
+
+
+def test_sizes_grouped_seeds_and_negative_prompts_are_read(read, tmp_path):
+    (tmp_path / "negative.txt").write_text("blur\n")
+    (row,) = read("prompt;size;seed;negative_prompt\na car;96 \xd7 64;1.234.567;negative.txt")
+    assert row.fields == {
+        "prompt": "a car",
+        "size": "96x64",
+        "seed": 1234567,
+        "negative_prompt": "blur",
+        "format": "mp4",
+    }
+    (row,) = read('{"prompt": "a car", "negative_prompt": "", "size": ""}')
+    assert row.fields["negative_prompt"] == "" and "size" not in row.fields
+
+
+def test_a_label_must_be_a_column(read):
+    with pytest.raises(vg.RequestError, match="no row has a value under 'sead'; did you mean 'seed'"):
+        read(CLEAN, labels=["sead"])
+
+
+def test_an_image_that_changes_during_a_run_is_noticed(read, tmp_path):
+    row, _ = read(CLEAN)
+    assert "image_reference" in row.body()
+    (tmp_path / "frames/a.png").write_bytes(b"another")
+    with pytest.raises(vg.RequestError, match="has changed since this run began"):
+        row.body()

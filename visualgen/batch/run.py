@@ -6,113 +6,86 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from filelock import FileLock, Timeout
 from rich.progress import Progress
 
-from visualgen.batch.dispatch import Dispatch, refusal_status
-from visualgen.batch.manifest import MANIFEST, RETIRED, Manifest
-from visualgen.batch.overview import PAGE, SHEET, write_overview
-from visualgen.batch.rows import Row
-from visualgen.batch.servers import Model, OwnServer, Server, check_same_model
+from visualgen.batch.dataset import RETIRED, Manifest, ModelIdentity, write_overview
+from visualgen.batch.dispatch import ChildEndpoint, Dispatcher, Endpoint, check_same_model, refusal_status
+from visualgen.batch.rows import BatchRow
 from visualgen.errors import RequestError, ServerError, printable
-from visualgen.request.receipt import ReceiptJson
 from visualgen.request.service import Service
 from visualgen.server.wire import ImageBody, VideoBody, validate
 
 SHOWN_PROBLEMS = 20
-LOCK = ".lock"
 
 
 @dataclass(frozen=True)
-class Source:
-    """Where results come from. `check` gives a row's warnings, or None if it cannot tell."""
+class ServerPool:
+    """The servers that make a batch's rows: one that it starts itself, or some that are running."""
 
-    model: Model
-    check: Callable[[Row], list[str] | None]
-    start: Callable[[], contextlib.AbstractContextManager[list[Server]]]
+    model: ModelIdentity
+    check: Callable[[BatchRow], list[str] | None]  # gives a row's warnings, or None if it cannot tell
+    start: Callable[[], contextlib.AbstractContextManager[list[Endpoint]]]
 
 
-def own_server(service: Service, start: Callable[[], OwnServer]) -> Source:
-    """Rows are checked here, before the weights load."""
+def own_server(service: Service, start_child: Callable[[], ChildEndpoint]) -> ServerPool:
+    """Describe a server that starts only once there is work. Rows are checked here, before any weights load."""
+    checkpoint = service.checkpoint
 
-    def check(row: Row) -> list[str]:
-        body = validate(ImageBody, row.body()) if row.still else validate(VideoBody, row.body())
-        return [
-            *body.warnings(service.checkpoint),
-            *service.admit(body.prompt, body.params(service.checkpoint)).warnings,
-        ]
+    def check(row: BatchRow) -> list[str]:
+        body = validate(ImageBody, row.body()) if row.is_still else validate(VideoBody, row.body())
+        warnings = list(body.warnings(checkpoint))
+        plan = service.admit(body.prompt, body.params(checkpoint))
+        return [*warnings, *plan.warnings]
 
     @contextlib.contextmanager
-    def running() -> Iterator[list[Server]]:
-        with contextlib.closing(start()) as server:
-            yield [server]
+    def start() -> Iterator[list[Endpoint]]:
+        with contextlib.closing(start_child()) as endpoint:
+            yield [endpoint]
 
-    return Source({"name": service.checkpoint.name, "fingerprint": service.fingerprint()}, check, running)
+    return ServerPool(ModelIdentity(name=checkpoint.name, fingerprint=service.fingerprint()), check, start)
 
 
-def running_servers(servers: list[Server]) -> Source:
-    """One must answer now. The rest may join later."""
-    found, troubles = [], []
-    for server in servers:
+def running_servers(endpoints: list[Endpoint]) -> ServerPool:
+    """Check that the servers run one model. One must answer now, and the rest may join later."""
+    models = {}
+    troubles = []
+    for endpoint in endpoints:
         try:
-            found.append((server, server.model()))
+            models[endpoint] = endpoint.model()
         except ServerError as error:
             troubles.append(str(error))
-    if not found:
+    if not models:
         raise ServerError("; ".join(troubles))
-    first, model = found[0]
-    for server, other in found[1:]:
-        check_same_model(other, server.url, model, f"{first.url} runs")
-    return Source(model, first.check, lambda: contextlib.nullcontext(servers))
+    first, *others = models
+    for endpoint in others:
+        check_same_model(models[endpoint], endpoint.url, models[first], f"{first.url} runs")
+    return ServerPool(models[first], first.check, lambda: contextlib.nullcontext(endpoints))
 
 
-@contextlib.contextmanager
-def own_folder(folder: Path) -> Iterator[None]:
-    """Keeps a second run out, and refuses to write over files that no run made."""
-    if not (folder / MANIFEST).exists() and (there := [name for name in (PAGE, SHEET) if (folder / name).exists()]):
-        raise RequestError(f"{folder} holds a {there[0]} that is not from a batch: pass another --out")
-    folder.mkdir(parents=True, exist_ok=True)
-    try:
-        with FileLock(folder / LOCK, timeout=0):
-            yield
-    except Timeout:
-        raise RequestError(f"another batch is writing to {folder}") from None
+class BatchRun:
+    """One run over a table's rows, which goes on from whatever `folder` holds, and reports through `bar`."""
 
+    def __init__(self, rows: list[BatchRow], folder: Path, pool: ServerPool, bar: Progress) -> None:
+        self.manifest = Manifest(folder, rows)
+        self._rows = rows
+        self._pool = pool
+        self._bar = bar
+        self._reported_warnings: set[str] = set()
+        for entry in self.manifest.with_status("done"):
+            if entry.model:
+                check_same_model(pool.model, "this batch", entry.model, f"{folder} was made with")
 
-def warnings_in(receipt: ReceiptJson) -> list[str]:
-    return [*receipt["warnings"], *(receipt["runtime"] or {}).get("config_notes", [])]
-
-
-class Batch:
-    def __init__(self, rows: list[Row], folder: Path, source: Source, bar: Progress) -> None:
-        self.manifest, self._rows, self._source, self._bar = Manifest(folder, rows), rows, source, bar
-        self._said: set[str] = set()
-        for entry in self.manifest.having("done"):
-            check_same_model(source.model, "this batch", entry["model"], f"{folder} was made with")
-
-    def say(self, text: str) -> None:
-        lines = (printable(line) for line in text.split("\n"))
-        self._bar.console.out("\n    ".join(lines), highlight=False)
-
-    def _log_progress(self) -> None:
-        if not self._bar.console.is_terminal:  # a bar shows nothing in a log file until it ends
-            self.say(self.summary())
-
-    def _tally(self, warnings: Counter[str]) -> None:
-        for warning, count in warnings.most_common(SHOWN_PROBLEMS):
-            if warning not in self._said:
-                self.say(f"Warning for {count} row(s): {warning}")
-        self._said |= warnings.keys()
-
-    def pending(self) -> list[Row]:
-        return [self._rows[entry["row"] - 1] for entry in self.manifest.having("pending")]
+    def pending(self) -> list[BatchRow]:
+        return [self._rows[entry.row - 1] for entry in self.manifest.with_status("pending")]
 
     def check(self) -> None:
-        """Marks the bad rows, and reports them before any work starts."""
-        warnings = Counter(warning for row in self.pending() for warning in row.warnings)
+        """Mark the bad rows, and report them before any work starts."""
+        warnings: Counter[str] = Counter()
+        for row in self.pending():
+            warnings.update(row.warnings)
         for row in self._bar.track(self.pending(), description="Checking"):
             try:
-                found = self._source.check(row)
+                found = self._pool.check(row)
             except RequestError as error:
                 self.manifest.mark(row, refusal_status(error), str(error))
                 continue
@@ -122,35 +95,69 @@ class Batch:
                 self.say("The server is not checking rows ahead, so its own rules apply as each row's turn comes")
                 break
             warnings.update(found)
-        bad = self.manifest.having("invalid", "blocked")
+        bad = self.manifest.with_status("invalid", "blocked")
         for entry in bad[:SHOWN_PROBLEMS]:
-            self.say(f"Line {entry['line']} is {entry['status']}: {entry['error']}")
+            self.say(f"Line {entry.line} is {entry.status}: {entry.error}")
         if len(bad) > SHOWN_PROBLEMS:
             self.say(f"And {len(bad) - SHOWN_PROBLEMS} more bad rows")
-        self._tally(warnings)
+        self._report_warnings(warnings)
 
     def make(self, patience: float) -> None:
-        """The manifest and the overview are written however this ends."""
+        """Make the pending rows. The manifest and the overview are written however this ends."""
         self.manifest.save()
         try:
             if rows := self.pending():
-                done = len(self.manifest.having("done"))
-                total, task = done + len(rows), self._bar.add_task("Starting", total=None)
-                with self._source.start() as servers:
-                    self._bar.update(task, description="Making", total=total, completed=done)
-                    dispatch = Dispatch(rows, self.manifest, self._source.model, patience, self.say)
-                    dispatch.run(
-                        servers, lambda left: self._bar.update(task, completed=total - left), self._log_progress
-                    )
+                self._dispatch(rows, patience)
         finally:
             self.manifest.save()
-            write_overview(self.manifest.folder, self.manifest.entries)
-            receipts = (entry["receipt"] for entry in self.manifest.having("done"))
-            self._tally(Counter(text for receipt in receipts for text in warnings_in(receipt)))
+            write_overview(self.manifest)
+            self._report_warnings(self._receipt_warnings())
 
     def summary(self) -> str:
-        entries, retired = self.manifest.entries, len(self.manifest.retired)
-        counts = Counter(entry["status"] for entry in entries)
-        counts.update(f"flagged {flag}" for entry in entries for flag in entry["flags"] or [])
+        """Count the rows by status and by flag, as in `5 rows: 4 done, 1 invalid, 1 flagged frozen`."""
+        entries = self.manifest.entries
+        counts: Counter[str] = Counter(entry.status for entry in entries)
+        for entry in entries:
+            counts.update(f"flagged {flag}" for flag in entry.flags or [])
         text = f"{len(entries)} rows: " + ", ".join(f"{count} {name}" for name, count in counts.most_common())
-        return f"{text}. {retired} earlier result(s) match no row, and are listed in {RETIRED}" if retired else text
+        if self.manifest.retired:
+            text += f". {len(self.manifest.retired)} earlier result(s) match no row, and are listed in {RETIRED}"
+        return text
+
+    def say(self, text: str) -> None:
+        """Print above the progress bar, with control characters escaped and later lines indented."""
+        lines = [printable(line) for line in text.split("\n")]
+        self._bar.console.out("\n    ".join(lines), highlight=False)
+
+    def _dispatch(self, rows: list[BatchRow], patience: float) -> None:
+        done = len(self.manifest.with_status("done"))
+        total = done + len(rows)
+        task = self._bar.add_task("Starting", total=None)
+
+        def show_progress(rows_left: int) -> None:
+            self._bar.update(task, completed=total - rows_left)
+
+        with self._pool.start() as endpoints:
+            self._bar.update(task, description="Making", total=total, completed=done)
+            dispatcher = Dispatcher(rows, self.manifest, self._pool.model, patience, self.say)
+            dispatcher.run(endpoints, on_progress=show_progress, on_save=self._log_progress)
+
+    def _log_progress(self) -> None:
+        if not self._bar.console.is_terminal:  # a bar shows nothing in a log file until it ends
+            self.say(self.summary())
+
+    def _receipt_warnings(self) -> Counter[str]:
+        warnings: Counter[str] = Counter()
+        for entry in self.manifest.entries:
+            if entry.receipt:
+                runtime = entry.receipt["runtime"] or {}  # trtllm-serve tells nothing of it
+                warnings.update(entry.receipt["warnings"])
+                warnings.update(runtime.get("config_notes", []))
+        return warnings
+
+    def _report_warnings(self, warnings: Counter[str]) -> None:
+        """Print the commonest warnings, each only once in a run."""
+        for warning, count in warnings.most_common(SHOWN_PROBLEMS):
+            if warning not in self._reported_warnings:
+                self.say(f"Warning for {count} row(s): {warning}")
+        self._reported_warnings.update(warnings)

@@ -36,9 +36,10 @@ def batch(
     networks: Networks = False,
 ) -> None:
     """Make a data set from a table of requests. Exits with 1 unless every row is done."""
+    from visualgen.batch.dataset import lock_folder
+    from visualgen.batch.dispatch import ChildEndpoint, Endpoint
     from visualgen.batch.rows import read_rows
-    from visualgen.batch.run import Batch, own_folder, own_server, running_servers
-    from visualgen.batch.servers import OwnServer, Server
+    from visualgen.batch.run import BatchRun, own_server, running_servers
     from visualgen.batch.table import read_table
     from visualgen.guardrail.policy import make_policy
     from visualgen.launch import serve
@@ -49,7 +50,7 @@ def batch(
         refuse_beside_url(model, config, device, emulate, blocklist, networks, no_receipt, guardrails != "on")
     model = model or "pocket-4step"
 
-    start = partial(
+    start_server = partial(
         serve,
         model,
         config=config,
@@ -61,23 +62,26 @@ def batch(
         guardrail_networks=networks,
         emulate=emulate,
     )
-    table, out = table.expanduser().absolute(), out.expanduser()
-    read = read_table(table, encoding)
-    unread = read_rows(read, table.parent, check_format(format), labels or [])
+    table = table.expanduser().absolute()
+    out = out.expanduser()
+    parsed = read_table(table, encoding)
+    unread_rows = read_rows(parsed, table.parent, check_format(format), labels or [])
     if urls:
-        source = running_servers([Server(url, api_key, timeout) for url in urls])
+        pool = running_servers([Endpoint(url, api_key, timeout) for url in urls])
     else:
         service = open_service(model, config, device, make_policy(guardrails, blocklist, networks), emulate)
-        source = own_server(service, lambda: OwnServer(start, api_key, timeout))
+        pool = own_server(service, partial(ChildEndpoint, start_server, api_key, timeout))
     with progress_bar() as bar:
-        rows = list(bar.track(unread, len(read.records), description="Reading"))
+        rows = list(bar.track(unread_rows, len(parsed.records), description="Reading"))
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # a scheduler's notice ends the run as Ctrl-C does
-    with contextlib.nullcontext() if only_check else own_folder(out):
-        run = Batch(rows, out, source, bar := progress_bar(MofNCompleteColumn(), TimeRemainingColumn()))
+    lock = contextlib.nullcontext() if only_check else lock_folder(out)
+    with lock:
+        bar = progress_bar(MofNCompleteColumn(), TimeRemainingColumn())
+        run = BatchRun(rows, out, pool, bar)
         try:
             with bar:
-                for warning in read.warnings:
+                for warning in parsed.warnings:
                     run.say(f"Warning: {warning}")
                 run.check()
                 if not only_check:
@@ -86,4 +90,5 @@ def batch(
             typer.echo(run.summary())
             if run.pending() and not only_check:
                 typer.echo("Run the same command again to go on.")
-    raise typer.Exit(int(bool(run.manifest.having("invalid", "blocked", "failed"))))
+    if run.manifest.with_status("invalid", "blocked", "failed"):
+        raise typer.Exit(1)

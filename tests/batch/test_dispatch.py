@@ -1,0 +1,171 @@
+"""Spreading rows over servers that fail on command, in this process."""
+
+import threading
+
+import numpy as np
+import pytest
+
+import visualgen as vg
+from tests.client.stand_in import StandIn
+from visualgen.batch import dispatch
+from visualgen.batch.dataset import Manifest, ModelIdentity
+from visualgen.batch.dispatch import Dispatcher, Endpoint, check_same_model, output_flags
+from visualgen.batch.rows import read_rows
+from visualgen.batch.table import read_table
+from visualgen.client.results import Result
+from visualgen.media.formats import encode
+
+MODEL = ModelIdentity(name="pocket", fingerprint="a")
+RESULT = Result(b"a clip", "mp4", {"flags": []})
+
+
+class FakeEndpoint:
+    """Raises `error` for every row, if there is one."""
+
+    url = "a server"
+
+    def __init__(self, error=None, model=MODEL):
+        self.error = error
+        self.identity = model
+        self.asked = []
+
+    def ping(self):
+        return True
+
+    def model(self):
+        return self.identity
+
+    def generate(self, row):
+        self.asked.append(row.number)
+        if self.error:
+            raise self.error
+        return RESULT
+
+
+@pytest.fixture
+def rows(tmp_path):
+    (tmp_path / "table.csv").write_text("prompt\na car\na robot\n")
+    return list(read_rows(read_table(tmp_path / "table.csv"), tmp_path, "mp4", []))
+
+
+@pytest.fixture
+def run(rows, tmp_path, monkeypatch):
+    monkeypatch.setattr(dispatch, "PAUSE_SECONDS", 0.001)
+
+    def run(*endpoints, patience=60, say=print, on_save=print):
+        manifest = Manifest(tmp_path, rows)
+        Dispatcher(rows, manifest, MODEL, patience, say).run(list(endpoints), lambda left: None, on_save)
+        return [(entry.status, entry.error) for entry in manifest.entries]
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("error", "status", "tries"),
+    [
+        (vg.GenerationError("why"), "failed", 3),
+        (vg.RequestError("why"), "invalid", 1),
+        (vg.GuardrailError("why"), "blocked", 1),
+    ],
+)
+def test_only_a_servers_failure_is_tried_again(run, error, status, tries):
+    endpoint = FakeEndpoint(error)
+    assert run(endpoint) == [(status, "why")] * 2
+    assert sorted(endpoint.asked) == [1] * tries + [2] * tries
+
+
+def test_a_row_that_failed_is_left_to_the_other_server(run):
+    good_is_busy = threading.Event()
+    bad_has_failed = threading.Event()
+
+    class Good(FakeEndpoint):
+        def generate(self, row):
+            good_is_busy.set()
+            bad_has_failed.wait(60)
+            return super().generate(row)
+
+    class Bad(FakeEndpoint):
+        def ping(self):
+            return good_is_busy.wait(60)
+
+    bad = Bad(vg.ServerError("down"))
+    assert run(Good(), bad, say=lambda text: bad_has_failed.set()) == [("done", None)] * 2
+    assert bad.asked == [2]
+
+
+def test_a_server_that_falls_silent_loses_its_row(run, monkeypatch):
+    monkeypatch.setattr(dispatch, "PING_SECONDS", 0.001)
+    silent = threading.Event()
+    released = threading.Event()
+
+    class Unplugged(FakeEndpoint):
+        def ping(self):
+            if silent.is_set():
+                raise vg.ServerError("no answer")
+            return True
+
+        def generate(self, row):
+            silent.set()
+            released.wait(60)
+
+    class Late(FakeEndpoint):
+        def ping(self):
+            return silent.is_set()
+
+    try:
+        assert run(Unplugged(), Late()) == [("done", None)] * 2
+    finally:
+        released.set()
+
+
+def test_a_server_with_another_model_gets_no_rows_and_is_named_once(run):
+    other = FakeEndpoint(model=ModelIdentity(name="pocket", fingerprint="b"))
+    said = []
+    with pytest.raises(vg.ServerError, match=r"no server has been ready for 0\.5 s"):
+        run(other, patience=0.5, say=said.append)
+    assert other.asked == []
+    assert len(said) == 1 and "takes one model" in said[0]
+
+
+def test_a_fault_of_our_own_stops_the_run(run):
+    with pytest.raises(OSError, match="disk"):
+        run(FakeEndpoint(OSError("disk")))
+
+
+def test_the_manifest_is_saved_while_rows_are_under_way(run, tmp_path, monkeypatch):
+    monkeypatch.setattr(dispatch, "SAVE_SECONDS", 0)
+    saved = threading.Event()
+
+    class Slow(FakeEndpoint):
+        def generate(self, row):
+            saved.wait(60)
+            return RESULT
+
+    run(Slow(), on_save=saved.set)
+    assert len((tmp_path / "manifest.jsonl").read_text().splitlines()) == 2
+
+
+def test_trtllm_serve_is_known_by_name_and_checks_no_rows(rows):
+    with StandIn(engine=None) as server:
+        endpoint = Endpoint(server.url, None, None)
+        model = endpoint.model()
+        assert endpoint.check(rows[0]) is None
+    check_same_model(model, "it", ModelIdentity(name="pocket-4step", fingerprint="a"), "we run")
+    with pytest.raises(vg.CheckpointError, match=r"it runs /models/pocket-4step \(fingerprint unknown\), but we run"):
+        check_same_model(model, "it", MODEL, "we run")
+
+
+def test_a_wrong_address_is_not_the_rows_fault(rows):
+    with StandIn(engine=None) as server:
+        endpoint = Endpoint(f"{server.url}/elsewhere", None, None)
+        with pytest.raises(vg.ServerError, match="answered 404"):
+            endpoint.generate(rows[0])
+        with pytest.raises(vg.ServerError, match="does not list its model"):
+            endpoint.model()
+
+
+def test_a_result_that_no_server_has_checked_is_checked_here():
+    black = encode(np.zeros((1, 16, 16, 3), np.uint8), "png", None)
+    assert output_flags(Result(black, "png", {"flags": None})) == ["black"]
+    with pytest.raises(vg.ServerError, match="could not be decoded"):
+        output_flags(Result(b"half a clip", "mp4", {"flags": None}))
