@@ -100,9 +100,9 @@ def test_it_carries_on_past_bad_rows(server, tmp_path, own_server):
     entries = manifest(tmp_path)
     assert result.exit_code == 1 and "5 rows: 2 done, 2 invalid, 1 blocked" in result.stdout, result.stderr
     assert [entry["status"] for entry in entries] == ["done", "blocked", "invalid", "done", "invalid"]
-    assert entries[0]["receipt"]["request"]["task"] == "image-to-video" and entries[3]["file"].startswith(
-        "files/robot-1-"
-    )
+    clip, still = [entry for entry in entries if entry["status"] == "done"]
+    assert clip["receipt"]["request"]["task"] == "image-to-video"
+    assert still["file"].startswith("files/robot-1-")
     assert Image.open(tmp_path / "out/contact_sheet.png").width > 1000
     assert "&lt;script&gt;" in (page := (tmp_path / "out/index.html").read_text()) and "<script" not in page
 
@@ -111,13 +111,13 @@ def test_an_edited_table_redoes_only_what_changed_and_loses_nothing(server, tmp_
     completed_before = completed(server)
     write_table(tmp_path, "a car,1", "a car,2", "a car,3")
     assert run_here(tmp_path, *arguments(server)).exit_code == 0
-    first = manifest(tmp_path)
+    first, second, _third = manifest(tmp_path)
     before = made(tmp_path)
     write_table(tmp_path, "a car,9", "a car,3", "a car,1")
     assert "1 earlier result(s) match no row" in run_here(tmp_path, *arguments(server)).stdout
-    assert manifest(tmp_path, "retired.jsonl") == [first[1]] and before.items() < made(tmp_path).items()
+    assert manifest(tmp_path, "retired.jsonl") == [second] and before.items() < made(tmp_path).items()
     write_table(tmp_path, "a car,1", "a car,2", "a car,3", "a car,9")
-    (tmp_path / "out" / first[0]["file"]).write_bytes(b"damaged")
+    (tmp_path / "out" / first["file"]).write_bytes(b"damaged")
     assert run_here(tmp_path, *arguments(server)).exit_code == 0 and not (tmp_path / "out/retired.jsonl").exists()
     assert_whole(tmp_path, [1, 2, 3, 9])
     assert completed(server) - completed_before == 5

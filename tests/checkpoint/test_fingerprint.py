@@ -83,7 +83,8 @@ def test_downloading_and_loading_one_more_component_leaves_the_fingerprint_alone
 def test_a_copy_is_the_same_model_and_one_changed_tensor_is_another(tmp_path):
     folder = copy_model("pocket", tmp_path)
     assert fingerprint(locate(folder)) == fingerprint(locate("pocket")) != fingerprint(locate("pocket-4step"))
-    tensors, seen = {"large": np.zeros(9 << 20, np.float32), "small": np.zeros(3, np.float32)}, set()
+    tensors = {"large": np.zeros(9 << 20, np.float32), "small": np.zeros(3, np.float32)}
+    seen = set()
     for changed in ({}, {"large": tensors["large"] + 1}, {"small": tensors["small"] + 1}):
         save_file(tensors | changed, folder / "transformer/shard.safetensors")
         seen.add(fingerprint(locate(folder)))
@@ -95,7 +96,8 @@ def test_a_lora_and_its_scale_make_another_model_wherever_it_lies(tmp_path):
         config = {"runtime_lora_config": keys} if keys else None
         return open_service("pocket", config, None, make_policy("off", None, False)).fingerprint()
 
-    fog, copy = str(ROOT / "assets/lora"), str(shutil.copy(ROOT / "assets/lora/fog.safetensors", tmp_path))
+    fog = str(ROOT / "assets/lora")
+    copy = str(shutil.copy(ROOT / "assets/lora/fog.safetensors", tmp_path))
     assert with_lora(path=fog) == with_lora(path=copy, scale=1)
     assert len({with_lora(), with_lora(path=fog), with_lora(path=fog, scale=0.5)}) == 3
 

@@ -4,7 +4,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 import visualgen as vg
-from visualgen.media.fetch import fetch_image
+from visualgen.media.images import fetch_image
 
 REPLIES = {"/image": (200, b"pixels"), "/moved": (302, b""), "/absent": (404, b""), "/large": (200, bytes(101))}
 
@@ -26,7 +26,7 @@ class Handler(BaseHTTPRequestHandler):
 @pytest.fixture
 def url(monkeypatch):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
-    monkeypatch.setitem(fetch_image.__globals__, "MAX_IMAGE_BYTES", 100)
+    monkeypatch.setattr("visualgen.media.images.MAX_IMAGE_BYTES", 100)
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield f"http://127.0.0.1:{server.server_port}"

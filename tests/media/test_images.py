@@ -57,7 +57,8 @@ def test_transparency_is_laid_on_white():
 
 
 def test_a_colour_profile_is_applied_or_named_as_unusable():
-    srgb, lab = ImageCms.createProfile("sRGB"), ImageCms.ImageCmsProfile(ImageCms.createProfile("LAB"))
+    srgb = ImageCms.createProfile("sRGB")
+    lab = ImageCms.ImageCmsProfile(ImageCms.createProfile("LAB"))
     stored = ImageCms.profileToProfile(Image.new("RGB", (96, 64), (200, 90, 60)), srgb, lab, outputMode="LAB")
     assert abs(corners(file_bytes(stored, "TIFF", icc_profile=lab.tobytes())) - (200, 90, 60)).max() <= 3
     assert "unusable" in load_image(file_bytes(PICTURE, icc_profile=b"junk"), 96, 64).conversions[0]
@@ -68,7 +69,8 @@ def test_resizing_is_upstreams_lanczos_cover_and_centre_crop(width, height):
     source = Image.fromarray(np.random.default_rng(0).integers(256, size=(height, width, 3), dtype=np.uint8))
     scale = max(96 / width, 64 / height)
     covering = np.asarray(source.resize((math.ceil(width * scale), math.ceil(height * scale)), Image.LANCZOS))
-    top, left = (covering.shape[0] - 64) // 2, (covering.shape[1] - 96) // 2
+    top = (covering.shape[0] - 64) // 2
+    left = (covering.shape[1] - 96) // 2
     assert np.array_equal(load_image(file_bytes(source), 96, 64).pixels, covering[top : top + 64, left : left + 96])
 
 

@@ -16,7 +16,8 @@ def flags(frames):
 
 def test_of_true_renders_only_those_in_which_nothing_moves_are_flagged():
     for scene in SCENES:
-        assert flags(evaluate.true_frames(scene, 17)) == ["frozen"] * (scene.motion == "still"), scene
+        expected = ["frozen"] if scene.motion == "still" else []
+        assert flags(evaluate.true_frames(scene, 17)) == expected, scene
 
 
 @pytest.mark.parametrize(

@@ -43,7 +43,8 @@ def test_colours_are_bt709_and_say_so():
 
 
 def test_the_same_frames_give_the_same_file():
-    rng, files = np.random.default_rng(0), set()
+    rng = np.random.default_rng(0)
+    files = set()
     frames = np.stack([np.roll(FRAME, n, 1) + rng.integers(5, size=FRAME.shape, dtype=np.uint8) for n in range(17)])
     for _ in range(10):
         rng.random((100, rng.integers(1, 150)))  # leaves other bytes in the memory that the encoder gets next

@@ -1,4 +1,4 @@
-"""The one loader of users' images, and the one writer of ours."""
+"""Fetches, decodes and sizes users' images, and encodes ours."""
 
 from __future__ import annotations
 
@@ -6,19 +6,21 @@ import hashlib
 import io
 import math
 import struct
+import time
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from PIL import ExifTags, Image, ImageCms, PngImagePlugin, UnidentifiedImageError
 
-from visualgen.errors import RequestError
+from visualgen.errors import RequestError, quote
 
 if TYPE_CHECKING:  # numpy is imported where it is used: it would be a fifth of `visualgen check` on a prompt
     import numpy as np
 
 MAX_IMAGE_BYTES = 50 << 20
 MAX_IMAGE_PIXELS = 64_000_000  # stricter than Pillow's own limit
+FETCH_SECONDS = 30
 NOTE_KEY = "visualgen"  # the name of the PNG text chunk that carries a receipt
 READABLE = ("PNG", "JPEG", "WEBP", "TIFF", "BMP", "GIF", "AVIF")
 # What makes an image upright, for each EXIF orientation. 1 is upright already.
@@ -42,6 +44,30 @@ class InputImage:
     size: tuple[int, int]  # width and height once upright, before scaling
     crop: tuple[int, ...]  # left, top, right and bottom of the part that is used
     conversions: tuple[str, ...]
+
+
+def fetch_image(url: str) -> bytes:
+    """Download an image. Redirects are refused, since they could lead away from an address that a server allows."""
+    import requests  # it is slow to import
+    import urllib3
+
+    data = bytearray()
+    deadline = time.monotonic() + FETCH_SECONDS
+    try:
+        with requests.get(url, stream=True, allow_redirects=False, timeout=FETCH_SECONDS) as reply:
+            if reply.is_redirect:
+                raise ValueError("redirects are not followed")
+            if reply.status_code != 200:
+                raise ValueError(f"it answered {reply.status_code}")
+            while chunk := reply.raw.read1(1 << 16, decode_content=True):
+                data += chunk
+                if len(data) > MAX_IMAGE_BYTES or time.monotonic() > deadline:
+                    raise ValueError(f"it is past the limit of {MAX_IMAGE_BYTES >> 20} MiB or {FETCH_SECONDS} s")
+    except (requests.RequestException, urllib3.exceptions.HTTPError) as error:
+        raise RequestError(f"image_reference: cannot fetch {quote(url)} ({type(error).__name__})") from None
+    except ValueError as error:
+        raise RequestError(f"image_reference: cannot fetch {quote(url)}: {error}") from None
+    return bytes(data)
 
 
 def is_video(data: bytes) -> bool:

@@ -9,7 +9,7 @@ from pydantic.dataclasses import dataclass
 
 from visualgen.errors import RequestError
 from visualgen.files import read_bytes
-from visualgen.media.images import MAX_IMAGE_BYTES
+from visualgen.media.images import MAX_IMAGE_BYTES, fetch_image
 
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 Seed = Annotated[int, Field(ge=0, lt=2**64)]
@@ -78,8 +78,6 @@ def read_reference(reference: MediaRef) -> bytes:
     if isinstance(content, bytes):
         return content
     if reference.format == "url":
-        from visualgen.media.fetch import fetch_image  # requests is slow to import
-
         return fetch_image(content)
     if reference.format == "path":
         try:
