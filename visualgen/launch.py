@@ -20,15 +20,20 @@ from visualgen.files import PathLike
 from visualgen.guardrail.policy import Mode, make_policy
 from visualgen.request.service import open_service
 
+STOP_TIMEOUT_SECONDS = 10
+POLL_SECONDS = 0.05
+SHOWN_LOG_CHARACTERS = 2000
+
 _running: set["Server"] = set()  # so that `vg.Client(vg.serve(...).url)` does not lose its server
 
 
-def _end(process: subprocess.Popen[bytes], scratch: str) -> None:
+def _stop_process(process: subprocess.Popen[bytes], scratch: str) -> None:
+    """Ask a server to stop, kill it if it does not, and remove its temporary folder."""
     assert process.stdin
     process.stdin.close()
     process.terminate()
     try:
-        process.wait(10)
+        process.wait(STOP_TIMEOUT_SECONDS)
     except subprocess.TimeoutExpired:
         process.kill()
         process.wait()
@@ -45,10 +50,9 @@ class Server:
         scratch = tempfile.mkdtemp(prefix="visualgen-")
         config_path = Path(scratch, "config.yaml")
         config_path.write_text(json.dumps(config, default=dict))
-        # -P: a visualgen.py or a torch.py in the working directory must not shadow the real one.
         command = [
             sys.executable,
-            "-P",
+            "-P",  # a visualgen.py or a torch.py in the working directory must not shadow the real one
             "-m",
             "visualgen",
             "serve",
@@ -57,8 +61,9 @@ class Server:
             f"--delete_on_exit={scratch}",
             f"--storage={scratch}",  # a later --storage wins
         ]
-        # A key on the command line would show in `ps`.
-        environment = os.environ | ({"VISUALGEN_API_KEY": api_key} if api_key else {})
+        environment = dict(os.environ)
+        if api_key:
+            environment["VISUALGEN_API_KEY"] = api_key  # on the command line it would show in `ps`
         # In its own session, interrupting a notebook cell does not stop it.
         self._process = subprocess.Popen(
             [*command, *arguments],
@@ -68,7 +73,7 @@ class Server:
             env=environment,
             start_new_session=True,
         )
-        self._end = weakref.finalize(self, _end, self._process, scratch)
+        self._finalizer = weakref.finalize(self, _stop_process, self._process, scratch)
         _running.add(self)
 
     @property
@@ -78,7 +83,7 @@ class Server:
         return os.pread(log, os.fstat(log).st_size, 0).decode(errors="replace")
 
     def stop(self) -> None:
-        self._end()
+        self._finalizer()
         _running.discard(self)
 
     def __enter__(self) -> Self:
@@ -88,21 +93,27 @@ class Server:
         self.stop()
 
     def __repr__(self) -> str:
-        return f"<visualgen server at {self.url}, {'stopped' if self._has_ended() else 'running'}>"
+        state = "stopped" if self._has_ended() else "running"
+        return f"<visualgen server at {self.url}, {state}>"
 
     def _has_ended(self) -> bool:
         return self._process.poll() is not None
 
     def _wait_until_ready(self, timeout: float | None) -> None:
+        """Find the server's URL in its log, and wait until its model is loaded."""
         started = time.monotonic()
         while not (self.url and Client(self.url).health()):
             if self._has_ended():
-                raise ServerError(f"the server stopped while starting. Its log ends:\n{self.logs[-2000:]}")
+                raise self._start_error("the server stopped while starting")
             if timeout is not None and time.monotonic() - started > timeout:
-                raise ServerError(f"the server was not ready in {timeout:g} s. Its log ends:\n{self.logs[-2000:]}")
-            time.sleep(0.05)
-            if found := re.search(r"Listening on (\S+)\n", self.logs):
-                self.url = found[1]
+                raise self._start_error(f"the server was not ready in {timeout:g} s")
+            time.sleep(POLL_SECONDS)
+            listening = re.search(r"Listening on (?P<url>\S+)\n", self.logs)
+            if listening:
+                self.url = listening["url"]
+
+    def _start_error(self, cause: str) -> ServerError:
+        return ServerError(f"{cause}. Its log ends:\n{self.logs[-SHOWN_LOG_CHARACTERS:]}")
 
 
 def serve(
@@ -128,14 +139,19 @@ def serve(
     if api_key is not None:
         check_key(api_key)
     service = open_service(model, config, device, make_policy(guardrails, blocklist, guardrail_networks))
-    location = service.checkpoint.location
+
     options = {"port": port, "device": device, "guardrails": guardrails, "blocklist": blocklist, "storage": storage}
     flags = [f"--{name}={value}" for name, value in options.items() if value is not None]
-    flags += ["--guardrail_networks"] * guardrail_networks + ["--emulate"] * emulate
-    flags += ["--no_embed_receipt"] * (not embed_receipt)
-    server = Server(
-        [*flags, "--", model if isinstance(model, str) else str(location.folder)], changed_keys(service.args), api_key
-    )
+    if guardrail_networks:
+        flags.append("--guardrail_networks")
+    if emulate:
+        flags.append("--emulate")
+    if not embed_receipt:
+        flags.append("--no_embed_receipt")
+    if not isinstance(model, str):  # as text, Path("pocket") would name the bundled model and not the folder
+        model = str(service.checkpoint.location.folder)
+
+    server = Server([*flags, "--", model], changed_keys(service.args), api_key)
     try:
         server._wait_until_ready(timeout)
     except BaseException:

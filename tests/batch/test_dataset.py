@@ -13,7 +13,7 @@ from visualgen.batch import dataset
 from visualgen.batch.dataset import Manifest, ModelIdentity, write_overview
 from visualgen.batch.rows import read_rows
 from visualgen.batch.table import read_table
-from visualgen.client.results import Result
+from visualgen.client.results import MediaResult
 from visualgen.media.formats import encode
 
 MODEL = ModelIdentity(name="pocket", fingerprint=None)
@@ -33,7 +33,7 @@ def prompts(*texts):
 def finish(manifest, row, format="png", colour=RED, flags=()):
     frames = np.full((1 if format == "png" else 5, 32, 48, 3), colour, np.uint8)
     data = b"tensors" if format == "pt" else encode(frames, format, 24)
-    manifest.finish(row, Result(data, format, {"format": 1}), list(flags), MODEL)
+    manifest.finish(row, MediaResult(data, format, {"format": 1}), list(flags), MODEL)
 
 
 def statuses(manifest):

@@ -12,11 +12,11 @@ from visualgen.batch.dataset import Manifest, ModelIdentity
 from visualgen.batch.dispatch import Dispatcher, Endpoint, check_same_model, output_flags
 from visualgen.batch.rows import read_rows
 from visualgen.batch.table import read_table
-from visualgen.client.results import Result
+from visualgen.client.results import MediaResult
 from visualgen.media.formats import encode
 
 MODEL = ModelIdentity(name="pocket", fingerprint="a")
-RESULT = Result(b"a clip", "mp4", {"flags": []})
+RESULT = MediaResult(b"a clip", "mp4", {"flags": []})
 
 
 class FakeEndpoint:
@@ -166,6 +166,6 @@ def test_a_wrong_address_is_not_the_rows_fault(rows):
 
 def test_a_result_that_no_server_has_checked_is_checked_here():
     black = encode(np.zeros((1, 16, 16, 3), np.uint8), "png", None)
-    assert output_flags(Result(black, "png", {"flags": None})) == ["black"]
+    assert output_flags(MediaResult(black, "png", {"flags": None})) == ["black"]
     with pytest.raises(vg.ServerError, match="could not be decoded"):
-        output_flags(Result(b"half a clip", "mp4", {"flags": None}))
+        output_flags(MediaResult(b"half a clip", "mp4", {"flags": None}))

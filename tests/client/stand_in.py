@@ -52,7 +52,8 @@ class Handler(BaseHTTPRequestHandler):
         self.wfile.write(data)
 
     def fields(self, kind):
-        data, encoding = self.data, self.headers["content-type"]
+        data = self.data
+        encoding = self.headers["content-type"]
         if kind == "video" and encoding.startswith("multipart/form-data"):
             form = email.parser.BytesParser(policy=email.policy.HTTP).parsebytes(
                 f"content-type: {encoding}\r\n\r\n".encode() + data
@@ -74,7 +75,8 @@ class Handler(BaseHTTPRequestHandler):
         return fields
 
     def make(self, kind, fields):
-        extras, image = fields.get("extra_params", {}), fields.get("image_reference")
+        extras = fields.get("extra_params", {})
+        image = fields.get("image_reference")
         if isinstance(image, dict):
             image = base64.b64decode(image["content"], validate=True)
         if image and not image.startswith((b"\x89PNG", b"\xff\xd8")):
@@ -97,13 +99,13 @@ class Handler(BaseHTTPRequestHandler):
 
     def poll(self, job):
         """A job moves on by one state each time that it is looked at."""
-        job["status"] = {"queued": "generating", "generating": "postprocessing"}.get(job["status"]) or (
-            "failed" if job["error"] else "completed"
-        )
+        last = "failed" if job["error"] else "completed"
+        job["status"] = {"queued": "generating", "generating": "postprocessing"}.get(job["status"], last)
         return job
 
     def route(self):
-        jobs, line = self.server.jobs, f"{self.command} {self.path}"
+        jobs = self.server.jobs
+        line = f"{self.command} {self.path}"
         if line == "GET /health":
             return self.answer(b"", kind="text/plain")
         if line == "GET /v1/models":
@@ -115,23 +117,30 @@ class Handler(BaseHTTPRequestHandler):
         if line == "POST /v1/videos/sync":
             return self.answer(self.make("video", self.fields("video")))
         if line == "POST /v1/videos":
-            fields, data = self.fields("video"), None
+            fields = self.fields("video")
+            data = None
             job = {"id": f"video_{uuid.uuid4().hex}", "status": "queued", "error": None, "progress": None}
             try:
                 data = self.make("video", fields)
             except Refusal as refusal:
                 job["error"] = refusal.args[1]
-            jobs[job["id"]] = (job := job | {"prompt": fields["prompt"]}, data)
+            job["prompt"] = fields["prompt"]
+            jobs[job["id"]] = (job, data)
             return self.answer(job, 202)
         if line == "GET /v1/videos":
             return self.answer({"object": "list", "data": [job for job, _ in jobs.values()]})
-        found = re.fullmatch(r"(GET|DELETE) /v1/videos/(\w+)(/content)?", line)
-        if not found or found[2] not in jobs:
+        found = re.fullmatch(r"(?:GET|DELETE) /v1/videos/(?P<id>\w+)(?P<content>/content)?", line)
+        if not found or found["id"] not in jobs:
             raise Refusal(404, "not found")
-        job, data = jobs.pop(found[2]) if found[1] == "DELETE" else jobs[found[2]]
-        if found[3] and job["status"] != "completed":
+        if self.command == "DELETE":
+            del jobs[found["id"]]
+            return self.answer({"deleted": True})
+        job, data = jobs[found["id"]]
+        if not found["content"]:
+            return self.answer(self.poll(job))
+        if job["status"] != "completed":
             raise Refusal(400, f"is not ready (status: {job['status']})")
-        return self.answer({"deleted": True} if found[1] == "DELETE" else data if found[3] else self.poll(job))
+        return self.answer(data)
 
     def do_GET(self):
         self.data = self.rfile.read(int(self.headers.get("content-length", 0)))
@@ -141,13 +150,17 @@ class Handler(BaseHTTPRequestHandler):
             status, message = refusal.args
             self.answer({"object": "error", "message": message, "type": "Error", "param": None, "code": status}, status)
 
-    do_POST = do_DELETE = do_GET
+    do_POST = do_GET
+    do_DELETE = do_GET
 
 
 class StandIn(ThreadingHTTPServer):
     def __init__(self, engine):
         super().__init__(("127.0.0.1", 0), Handler)
-        self.engine, self.jobs, self.seen, self.has_ffmpeg = engine, {}, [], True
+        self.engine = engine
+        self.jobs = {}
+        self.seen = []
+        self.has_ffmpeg = True
         self.url = f"http://127.0.0.1:{self.server_port}"
         threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
 

@@ -45,7 +45,8 @@ def test_mistakes(client):
 
 def test_a_job_gives_the_clip_that_a_request_gives(client):
     request = {"prompt": "the car jumps", "image": FIRST_FRAME, "seed": 3, "num_frames": 5}
-    job, seen = client.submit(**request), []
+    job = client.submit(**request)
+    seen = []
     clip = job.result(on_progress=lambda job: seen.append(job.progress))
     assert clip.data == client.video(**request).data == client.job(job.id).result().data
     assert seen == sorted(seen) and seen[-1] == 100 and clip.receipt["request"]["seed"] == 3

@@ -44,7 +44,8 @@ def test_its_errors(server):
 
 
 def test_its_jobs(server):
-    client, seen = vg.Client(server.url), []
+    client = vg.Client(server.url)
+    seen = []
     job = client.submit("a car", num_frames=5, seed=4)
     clip = job.result(on_progress=lambda job: seen.append((job.status, job.progress)))
     assert seen == [("in_progress", None)] * 2 + [("completed", 100)] and clip.receipt["request"]["seed"] == 4

@@ -21,7 +21,7 @@ from PIL import Image, ImageOps
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from visualgen.batch.rows import BatchRow
-from visualgen.client.results import Result
+from visualgen.client.results import MediaResult
 from visualgen.errors import RequestError, quote
 from visualgen.files import remove_partial_files, write_atomically
 from visualgen.media.compare import sheet
@@ -177,7 +177,7 @@ class Manifest:
         """Record why a row was not made."""
         self.entries[row.number - 1] = ManifestEntry.for_row(row, status, error)
 
-    def finish(self, row: BatchRow, result: Result, flags: list[str] | None, model: ModelIdentity) -> None:
+    def finish(self, row: BatchRow, result: MediaResult, flags: list[str] | None, model: ModelIdentity) -> None:
         """Store a row's result. Any thread may call this."""
         entry = ManifestEntry.for_row(row, "done")
         entry.file = f"files/{row.file_name(result.format)}"

@@ -14,7 +14,7 @@ from visualgen import launch
 from visualgen.batch.dataset import Manifest, ModelIdentity, RowStatus
 from visualgen.batch.rows import BatchRow
 from visualgen.client.http import IMAGES, SYNC
-from visualgen.client.results import Result, read_clip, read_picture
+from visualgen.client.results import MediaResult, read_clip, read_picture
 from visualgen.client.transport import Transport, raise_for_error
 from visualgen.errors import CheckpointError, GenerationError, GuardrailError, RequestError, ServerError
 from visualgen.media.formats import decode
@@ -65,7 +65,7 @@ class Endpoint:
         raise_for_error(reply)
         return self._transport.document(reply, "warnings")["warnings"]
 
-    def generate(self, row: BatchRow) -> Result:
+    def generate(self, row: BatchRow) -> MediaResult:
         """Make a row's result on a synchronous route, so that a batch that is killed leaves no work behind."""
         body = row.body()
         try:
@@ -118,7 +118,7 @@ def check_same_model(model: ModelIdentity, where: str, other: ModelIdentity, els
         raise CheckpointError(f"{where} runs {model}, but {elsewhere} {other}. A data set takes one model")
 
 
-def output_flags(result: Result) -> list[str] | None:
+def output_flags(result: MediaResult) -> list[str] | None:
     """Return what the output check found. trtllm-serve checks no output, so for its results the check runs here."""
     flags = result.receipt.get("flags")
     if flags is not None or result.format == "pt":
@@ -147,7 +147,7 @@ def in_background(work: Callable[..., T], *arguments: Any) -> Future[T]:
     return future
 
 
-def generate_while_alive(endpoint: Endpoint, row: BatchRow) -> Result:
+def generate_while_alive(endpoint: Endpoint, row: BatchRow) -> MediaResult:
     """Wait for a row's result for as long as its server answers pings."""
     generation = in_background(endpoint.generate, row)
     missed = 0

@@ -14,7 +14,8 @@ from visualgen.guardrail.policy import BLOCKED
 
 QUICK_SECONDS = 10  # for connecting, and for a reply that takes no work
 BARE_FAILURES = ("Video generation failed", "Image generation failed")
-LONGEST_PAUSE_SECONDS = 60
+CALL_SECONDS = 60  # for a reply that may be large, but generates nothing
+MAX_RETRY_PAUSE_SECONDS = 60
 
 
 def check_key(key: str) -> None:
@@ -24,51 +25,72 @@ def check_key(key: str) -> None:
         )
 
 
+def check_url(url: str) -> None:
+    try:
+        parts = urlsplit(url)
+        if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0:
+            return
+    except ValueError:  # as for a port that is no number
+        pass
+    raise ServerError(f"the server's URL must look like http://localhost:8000 (got {quote(url)})")
+
+
 def explain_failure(message: str) -> str:
+    """Add the likely cause to a failure for which trtllm-serve gives none."""
     if message in BARE_FAILURES:
         return f"{message}. trtllm-serve answers a guardrail block like this; its log has the cause"
     return message
 
 
 def raise_for_error(reply: requests.Response) -> None:
+    """Raise the error of ours that a failed reply stands for, with the server's message."""
     if reply.status_code in (200, 202):
         return
     message = reply.text[:500] or reply.reason
     with contextlib.suppress(ValueError, KeyError, TypeError):
         body = reply.json()
         message = str(body["message"] if "message" in body else body["error"]["message"])
-    if 400 <= reply.status_code < 500 and reply.status_code not in (408, 429):
-        raise (GuardrailError if message.startswith(BLOCKED) else RequestError)(message, status=reply.status_code)
+    if 400 <= reply.status_code < 500 and reply.status_code not in (408, 429):  # those two may work another time
+        if message.startswith(BLOCKED):
+            raise GuardrailError(message, status=reply.status_code)
+        raise RequestError(message, status=reply.status_code)
     if reply.status_code == 500:
         raise GenerationError(explain_failure(message))
     raise ServerError(f"HTTP {reply.status_code}: {message}")
 
 
+def retry_pause(reply: requests.Response) -> int:
+    """Return the seconds that a 429 asks us to wait, within limits."""
+    asked = reply.headers.get("retry-after", "")
+    if not asked.isdecimal():
+        return 1
+    return min(max(int(asked), 1), MAX_RETRY_PAUSE_SECONDS)
+
+
 class Transport:
+    """Sends requests to one server, with its key."""
+
     def __init__(self, url: str, api_key: str | None, timeout: float | None) -> None:
-        try:
-            parts = urlsplit(url)
-            valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
-        except ValueError:
-            valid = False
-        if not valid:
-            raise ServerError(f"the server's URL must look like http://localhost:8000 (got {quote(url)})")
-        self.url, self.timeout = url.rstrip("/").removesuffix("/v1"), timeout
-        self._local = parts.hostname in ("localhost", "127.0.0.1", "::1")
+        check_url(url)
+        self.url = url.rstrip("/").removesuffix("/v1")
+        self.timeout = timeout
+        self._is_local = urlsplit(url).hostname in ("localhost", "127.0.0.1", "::1")
         self.key = api_key or os.environ.get("VISUALGEN_API_KEY")
         if self.key:
             check_key(self.key)
 
-    def _sign(self, request: requests.PreparedRequest) -> requests.PreparedRequest:
+    def _authorize(self, request: requests.PreparedRequest) -> requests.PreparedRequest:
         request.headers["Authorization"] = f"Bearer {self.key}"
         return request
 
     def send(
         self, method: str, route: str, body: Any = None, timeout: float | None = QUICK_SECONDS
     ) -> requests.Response:
+        """Send one request, and return the reply whatever its status."""
         with requests.Session() as session:
-            session.trust_env = not self._local  # a company's proxy cannot reach this machine's loopback
-            session.auth = self._sign if self.key else None  # a plain header would lose to ~/.netrc
+            session.trust_env = not self._is_local  # a company's proxy cannot reach this machine's loopback
+            if self.key:
+                session.auth = self._authorize  # a plain header would lose to ~/.netrc
             try:
                 return session.request(method, self.url + route, json=body, timeout=(QUICK_SECONDS, timeout))
             except (requests.exceptions.InvalidJSONError, TypeError) as error:
@@ -81,11 +103,17 @@ class Transport:
                 ) from error
 
     def call(self, method: str, route: str, body: Any = None, *, slow: bool = False) -> requests.Response:
-        """Raises unless it succeeds. While the queue is full, it waits as the server asks, within `timeout`."""
+        """Send a request, and raise unless it succeeds. A `slow` one, which generates, may take all of `timeout`.
+
+        While the server's queue is full, try again when it says to, within `timeout`.
+        """
+        reply_timeout = self.timeout if slow else CALL_SECONDS
         started = time.monotonic()
-        while (reply := self.send(method, route, body, self.timeout if slow else 6 * QUICK_SECONDS)).status_code == 429:
-            asked = reply.headers.get("retry-after", "")
-            pause = min(max(int(asked), 1), LONGEST_PAUSE_SECONDS) if asked.isdecimal() else 1
+        while True:
+            reply = self.send(method, route, body, reply_timeout)
+            if reply.status_code != 429:
+                break
+            pause = retry_pause(reply)
             if self.timeout is not None and time.monotonic() + pause - started > self.timeout:
                 break
             time.sleep(pause)
@@ -93,8 +121,9 @@ class Transport:
         return reply
 
     def document(self, reply: requests.Response, key: str) -> dict[str, Any]:
-        """The reply's JSON object, which must hold `key`."""
+        """Return the reply's JSON object, which must hold `key`."""
         with contextlib.suppress(ValueError):
-            if isinstance(document := reply.json(), dict) and key in document:
+            document = reply.json()
+            if isinstance(document, dict) and key in document:
                 return document
         raise ServerError(f"{self.url} does not answer as a VisualGen server does: {quote(reply.text)}")

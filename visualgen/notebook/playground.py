@@ -15,9 +15,7 @@ from typing import Any
 import ipywidgets as widgets
 from IPython import get_ipython
 
-from visualgen.client import Client
-from visualgen.client.bodies import Prompt
-from visualgen.client.jobs import Job
+from visualgen.client.http import Client, Job, Prompt
 from visualgen.client.results import Clip, Picture
 from visualgen.errors import RequestError, VisualGenError
 from visualgen.files import compact
