@@ -1,4 +1,4 @@
-"""kill -9 at 20 random moments, with the real model: the server or its worker, then a batch.
+"""Kills a server or its worker at 20 random moments, with the real model, and then a batch.
 
 python -m benchmarks.kills. `make test-slow` does the same around a stub, which loads at once.
 """
@@ -15,12 +15,13 @@ from pathlib import Path
 from tests.helpers import wait_until
 from tests.server.stub import Process
 
-KILLS, PROMPT = 20, "a red car drives right"
+KILLS = 20
+PROMPT = "a red car drives right"
 rng = random.Random(0)
 
 
 def kill_servers(server: Process) -> dict[str, int]:
-    """A quarter of the kills hit the worker alone. The batch below makes the same clips, to compare with."""
+    """Submit jobs and kill the server, or every fourth time its worker alone. Return each job's seed, by its id."""
     seeds: dict[str, int] = {}
     for turn in range(KILLS):
         for _ in range(3):
@@ -38,7 +39,7 @@ def kill_servers(server: Process) -> dict[str, int]:
 
 
 def kill_batches(server: Process, folder: Path, rows: int) -> tuple[list[bytes], int]:
-    """The clips, and how many finished ones were written again."""
+    """Kill and restart a batch of the same clips. Return them, and how many finished ones were written again."""
     (folder / "table.csv").write_text("prompt,seed,num_frames\n" + "".join(f"{PROMPT},{n},5\n" for n in range(rows)))
     command = [sys.executable, "-m", "visualgen", "batch", "table.csv", "--out", ".", "--url", server.url]
     writes: set[tuple[str, int]] = set()

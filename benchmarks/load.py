@@ -21,11 +21,15 @@ import requests
 
 import visualgen as vg
 from tests.helpers import FIRST_FRAME
-from tests.server.stub import Process
+from tests.server.stub import Process, first_image
 
-REQUESTS, CLIENTS, SEEDS = 1000, 16, 20
+REQUESTS = 1000
+CLIENTS = 16
+SEEDS = 20
 MIX = {"image": 40, "clip": 12, "job": 13, "bad": 20, "hang up": 8, "delete": 7}
-IMAGES, SYNC, JOBS = "/v1/images/generations", "/v1/videos/sync", "/v1/videos"
+IMAGES = "/v1/images/generations"
+SYNC = "/v1/videos/sync"
+JOBS = "/v1/videos"
 FRAME = base64.b64encode(FIRST_FRAME.read_bytes()).decode()
 BAD = (
     {"guidance_scale": 6},
@@ -45,30 +49,37 @@ def clip(seed: int) -> dict[str, Any]:
     return {"prompt": "the car jumps", "seed": seed, "num_frames": 5, "input_reference": FRAME}
 
 
+def submit(url: str, seed: int) -> str:
+    return requests.post(url + JOBS, json=clip(seed)).json()["id"]
+
+
 def make(url: str, kind: str, seed: int) -> bytes:
+    """Ask for an image, a clip or a job, and return its file."""
     if kind == "image":
-        return requests.get(requests.post(url + IMAGES, json=image(seed)).json()["data"][0]["url"]).content
+        reply = requests.post(url + IMAGES, json=image(seed))
+        return requests.get(first_image(reply)["url"]).content
     if kind == "clip":
         return requests.post(url + SYNC, json=clip(seed)).content
-    return vg.Client(url).job(requests.post(url + JOBS, json=clip(seed)).json()["id"]).result().data
+    return vg.Client(url).job(submit(url, seed)).result().data
 
 
 def act(server: Process, serial: dict[tuple[str, int], bytes], number: int) -> str:
-    rng, url = random.Random(number), server.url
-    (kind,), seed = rng.choices(list(MIX), list(MIX.values())), rng.randrange(SEEDS)
+    """Do the action of the mix that `number` draws, and return its name. `serial` has the files to expect."""
+    rng = random.Random(number)
+    url = server.url
+    (kind,) = rng.choices(list(MIX), list(MIX.values()))
+    seed = rng.randrange(SEEDS)
     right = True
     if kind == "bad":
-        right = requests.post(url + rng.choice([SYNC, JOBS]), json=clip(seed) | rng.choice(BAD)).status_code in (
-            400,
-            422,
-        )
+        reply = requests.post(url + rng.choice([SYNC, JOBS]), json=clip(seed) | rng.choice(BAD))
+        right = reply.status_code in (400, 422)
     elif kind == "hang up":
         connection = http.client.HTTPConnection("127.0.0.1", server.port)
         connection.request("POST", SYNC, json.dumps(clip(seed)), {"content-type": "application/json"})
         time.sleep(rng.uniform(0, 4))
         connection.close()
     elif kind == "delete":
-        job = f"{url}{JOBS}/{requests.post(url + JOBS, json=clip(seed)).json()['id']}"
+        job = f"{url}{JOBS}/{submit(url, seed)}"
         time.sleep(rng.uniform(0, 4))
         right = requests.delete(job).ok and requests.get(job).status_code == 404
     else:
@@ -77,8 +88,10 @@ def act(server: Process, serial: dict[tuple[str, int], bytes], number: int) -> s
 
 
 def under_load(server: Process) -> dict[str, Any]:
+    """Send the whole mix, and meanwhile watch /health and the memory of both processes."""
     serial = {(kind, seed): make(server.url, kind, seed) for kind in ("image", "clip") for seed in range(SEEDS)}
-    processes, done = {"http": psutil.Process(server.process.pid), "worker": server.worker}, threading.Event()
+    processes = {"http": psutil.Process(server.process.pid), "worker": server.worker}
+    done = threading.Event()
     waits: list[float] = []
     memory: dict[str, list[int]] = {name: [] for name in processes}
 
@@ -97,7 +110,8 @@ def under_load(server: Process) -> dict[str, Any]:
         finally:
             done.set()
         watching.result()
-    quarter, figures = len(waits) // 4, server.get("/metrics").json()
+    quarter = len(waits) // 4
+    figures = server.metrics()
     return {
         "outcomes": outcomes,
         "replies": figures["replies_total"],
@@ -116,7 +130,7 @@ def under_load(server: Process) -> dict[str, Any]:
 
 
 def added_ms(server: Process, route: str, body: dict[str, Any]) -> float:
-    """The round trip, less the worker's own time for the same request: generating, checking and encoding."""
+    """Time a request's round trip, less the worker's own time for generating, checking and encoding."""
     added = []
     with requests.Session() as session:
         for _ in range(50):

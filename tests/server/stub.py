@@ -40,8 +40,32 @@ def wait_at(prompt, word):
         wait_until(lambda: not path.exists())
 
 
-class Model:
-    """The prompts `crash`, `memory` and `break the device` do that, and `hold PATH` waits in step 2 (see `wait_at`).
+def first_image(reply):
+    """Return the first item of the image route's reply."""
+    return reply.json()["data"][0]
+
+
+class Gate:
+    """Stops the request with its `prompt` at one stage, `hold` or `encoding`, until it is opened."""
+
+    def __init__(self, stage, path):
+        self.path = path
+        self.prompt = f"{stage} {path}"
+        path.touch()
+
+    def wait_until_reached(self):
+        reached = self.path.with_name(f"{self.path.name}.reached")
+        wait_until(reached.exists, 30)
+        reached.unlink()
+
+    def open(self):
+        self.path.unlink(missing_ok=True)
+
+
+class StubEngine:
+    """Stands in for the engine, and fails on command.
+
+    The prompts `crash`, `memory` and `break the device` do that, and `hold PATH` waits in step 2 (see `wait_at`).
 
     Once the frames are made, `crash encoding`, `fail encoding` and `encoding PATH` do likewise.
     """
@@ -88,19 +112,15 @@ class Process:
     """A server that a test can kill and start again, on the same port and storage."""
 
     def __init__(self, storage, *flags, model="pocket", module="tests.server.stub"):
-        self.storage, self.flags, self.model, self.module, self.port = storage, flags, model, module, 0
+        self.storage = storage
+        self.flags = flags
+        self.model = model
+        self.module = module
+        self.port = 0
 
     def start(self, wait=True):
-        arguments = [
-            "serve",
-            self.model,
-            "--port",
-            self.port,
-            "--storage",
-            self.storage,
-            *self.flags,
-            "--tied_to_stdin",
-        ]
+        flags = ["--port", self.port, "--storage", self.storage, *self.flags, "--tied_to_stdin"]
+        arguments = ["serve", self.model, *flags]
         self.process = subprocess.Popen(
             [sys.executable, "-m", self.module, *map(str, arguments)],
             cwd=ROOT,
@@ -134,6 +154,13 @@ class Process:
     def post(self, route, **fields):
         return requests.post(self.url + route, json={"prompt": "a car", "num_inference_steps": 3} | fields)
 
+    def metrics(self):
+        return self.get("/metrics").json()
+
+    def media(self):
+        """List the jobs that have media in the storage."""
+        return sorted(path.name for path in (self.storage / "media").iterdir())
+
     def files(self):
         return sorted(path.name for path in (self.storage / "files").iterdir())
 
@@ -155,5 +182,5 @@ if __name__ == "__main__":
     from visualgen.cli import main
     from visualgen.server.run import run_server
 
-    run_server.__kwdefaults__["load"] = Model
+    run_server.__kwdefaults__["load"] = StubEngine
     main()

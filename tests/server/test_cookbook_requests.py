@@ -11,11 +11,14 @@ import requests
 from PIL import Image
 
 import visualgen as vg
+from tests.server.stub import first_image
 from visualgen.media.video import encode_mp4
 
 FOUR = {"use_resolution_template": False, "use_duration_template": False, "use_guardrails": True, "enable_audio": False}
 HEADERS = {"Authorization": "Bearer tensorrt_llm", "Accept": "video/mp4, video/x-msvideo, application/octet-stream"}
-SYNC, ALIAS, IMAGES = "/v1/videos/sync", "/v1/videos/generations", "/v1/images/generations"
+SYNC = "/v1/videos/sync"
+ALIAS = "/v1/videos/generations"
+IMAGES = "/v1/images/generations"
 
 pytestmark = pytest.mark.slow
 
@@ -38,7 +41,8 @@ def send(upstream, student_server, teacher_server):
         frames = 189 if full_size else 17
         shared = {"size": "1280x720" if full_size else "96x64", "seed": 0, "max_sequence_length": 4096}
         clip = {"prompt": driving, "negative_prompt": negative, "num_frames": frames, "fps": 24, "seconds": frames / 24}
-        base, extras = {"num_inference_steps": 35, "guidance_scale": 6.0}, FOUR | {"use_system_prompt": False}
+        base = {"num_inference_steps": 35, "guidance_scale": 6.0}
+        extras = FOUR | {"use_system_prompt": False}
         video = clip | base | {"format": "mp4", "response_format": "file"}
         still = {
             "prompt": draping,
@@ -90,7 +94,7 @@ def test_video_replies(send, name, frames, fps):
 
 
 def test_the_image_reply(send):
-    image = Image.open(io.BytesIO(base64.b64decode(send("t2i").json()["data"][0]["b64_json"], validate=True)))
+    image = Image.open(io.BytesIO(base64.b64decode(first_image(send("t2i"))["b64_json"], validate=True)))
     assert (image.format, image.size) == ("PNG", (96, 64))
 
 

@@ -8,44 +8,9 @@ import pytest
 
 import visualgen as vg
 from tests.helpers import wait_until
-from tests.server.stub import Process, frames_for
-
-pytestmark = pytest.mark.slow  # each starts a server of its own
+from tests.server.stub import frames_for
 
 QUICK = {"num_inference_steps": 3, "num_frames": 5, "format": "safetensors"}
-
-
-class Gate:
-    """Stops the stub at one stage of a request, until it is opened."""
-
-    def __init__(self, stage, path):
-        self.path = path
-        self.prompt = f"{stage} {path}"
-        path.touch()
-
-    def wait_until_reached(self):
-        reached = self.path.with_name(f"{self.path.name}.reached")
-        wait_until(reached.exists, 30)
-        reached.unlink()
-
-    def open(self):
-        self.path.unlink()
-
-
-@pytest.fixture
-def server(tmp_path):
-    with Process(tmp_path / "storage") as server:
-        yield server
-
-
-@pytest.fixture
-def encoding(tmp_path):
-    return Gate("encoding", tmp_path / "encoding")
-
-
-@pytest.fixture
-def denoising(tmp_path):
-    return Gate("hold", tmp_path / "denoising")
 
 
 def submit(server, prompt, seed):
@@ -64,10 +29,6 @@ def states(server):
     return [(job.status, job.progress) for job in server.client.jobs()]
 
 
-def metrics(server):
-    return server.get("/metrics").json()
-
-
 def assert_own_clips(jobs):
     for seed, job in enumerate(jobs):
         assert np.array_equal(job.result(timeout=60).frames, frames_for(seed, 5))
@@ -81,24 +42,25 @@ def test_two_are_under_way_and_no_more(server, encoding, denoising):
     with pytest.raises(TimeoutError):
         jobs[1].result(timeout=0.3)
     assert states(server) == [("in_progress", 75), ("in_progress", 75), ("queued", 0)]
-    assert (metrics(server)["running"], metrics(server)["waiting"]) == (2, 1)
+    assert (server.metrics()["running"], server.metrics()["waiting"]) == (2, 1)
     encoding.open()
     assert_own_clips(jobs)
-    assert metrics(server)["generations_total"] == {"completed": 3, "failed": 0, "cancelled": 0}
+    assert server.counts("generations_total") == {"completed": 3, "failed": 0, "cancelled": 0}
 
 
 def test_deleting_or_failing_one_of_the_two_spares_the_other(server, encoding, denoising):
     first, second = overlap(server, encoding, denoising)
     first.cancel()
     denoising.open()
-    broken, last = submit(server, "fail encoding", 2), submit(server, "a car", 3)
+    broken = submit(server, "fail encoding", 2)
+    last = submit(server, "a car", 3)
     encoding.open()
     assert np.array_equal(second.result().frames, frames_for(1, 5))
     with pytest.raises(vg.GenerationError, match="the encoder refused"):
         broken.result()
     assert np.array_equal(last.result().frames, frames_for(3, 5))
     assert server.files() == [f"{job.id}_0.safetensors" for job in (second, last)]
-    assert metrics(server)["workers_started_total"] == 1
+    assert server.counts("workers_started_total") == 0
 
 
 def test_a_request_outlives_the_crash_of_the_job_behind_it(server, encoding):
@@ -108,22 +70,23 @@ def test_a_request_outlives_the_crash_of_the_job_behind_it(server, encoding):
         poison = submit(server, "crash", 1)
         encoding.wait_until_reached()  # again, on the next worker
         assert poison.refresh().status == "in_progress"
-        assert metrics(server)["running"] == 1
+        assert server.metrics()["running"] == 1
         encoding.open()
         assert np.array_equal(innocent.result().frames, frames_for(0, 5))
     with pytest.raises(vg.GenerationError, match="ended the worker 3 times"):
         poison.result()
     assert submit(server, "a car", 2).result()
-    assert metrics(server)["workers_started_total"] == 4
+    assert server.counts("workers_started_total") == 3
 
 
 def test_a_job_that_crashes_the_encoder_fails_alone(server):
-    poison, innocent = submit(server, "crash encoding", 1), submit(server, "a car", 0)
+    poison = submit(server, "crash encoding", 1)
+    innocent = submit(server, "a car", 0)
     with pytest.raises(vg.GenerationError, match="ended the worker 3 times"):
         poison.result()
     assert_own_clips([innocent])
     assert submit(server, "a car", 2).result()
-    assert metrics(server)["workers_started_total"] == 4
+    assert server.counts("workers_started_total") == 3
 
 
 def test_a_worker_with_a_broken_device_still_delivers_the_file_before(server, encoding):
@@ -134,7 +97,7 @@ def test_a_worker_with_a_broken_device_still_delivers_the_file_before(server, en
         encoding.open()
         assert breaking.result().status_code == 500
     assert_own_clips([job])
-    assert "will run again" not in server.logs
+    assert "will run again" not in server.new_logs
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
@@ -143,7 +106,7 @@ def test_both_jobs_outlive_the_server_and_then_run_one_at_a_time(server, encodin
     denoising.open()
     wait_until(lambda: jobs[1].refresh().progress == 75)
     server.stop(number)
-    assert "Traceback" not in server.logs
+    assert "Traceback" not in server.new_logs
     server.start()
     encoding.wait_until_reached()
     assert states(server) == [("in_progress", 75), ("queued", 0)]

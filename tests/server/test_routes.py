@@ -14,9 +14,11 @@ from PIL import Image
 
 import visualgen as vg
 from tests.helpers import FIRST_FRAME, IMAGE, INT8
+from tests.server.stub import first_image
 from visualgen.media.video import decode_video, encode_mp4
 
-SYNC, IMAGES = "/v1/videos/sync", "/v1/images/generations"
+SYNC = "/v1/videos/sync"
+IMAGES = "/v1/images/generations"
 PNG = FIRST_FRAME.read_bytes()
 BASE64 = base64.b64encode(PNG).decode()
 CAR = {"prompt": "a red car", "seed": 0}
@@ -52,11 +54,9 @@ def test_the_default_image_reply_is_a_url_to_the_engines_own_pixels(post):
 
 @pytest.mark.parametrize("format", ["webp", "jpeg"])
 def test_image_formats(post, format):
-    content = requests.get(post(IMAGES, json=CAR | {"format": format}).json()["data"][0]["url"])
-    assert (
-        content.headers["content-type"] == f"image/{format}"
-        and Image.open(io.BytesIO(content.content)).format == format.upper()
-    )
+    content = requests.get(first_image(post(IMAGES, json=CAR | {"format": format}))["url"])
+    assert content.headers["content-type"] == f"image/{format}"
+    assert Image.open(io.BytesIO(content.content)).format == format.upper()
 
 
 def test_every_spelling_of_an_image_reference_gives_the_same_clip(post):
@@ -81,9 +81,8 @@ def test_every_spelling_of_an_image_reference_gives_the_same_clip(post):
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_text_parts_are_read_as_files_are(post, encoding):
     parts = {"prompt": '{"a": "é car"}', "extra_params": '{"use_system_prompt": false}', "num_frames": "1"}
-    request = receipt_of(post(SYNC, files={name: (None, text.encode(encoding)) for name, text in parts.items()}))[
-        "request"
-    ]
+    reply = post(SYNC, files={name: (None, text.encode(encoding)) for name, text in parts.items()})
+    request = receipt_of(reply)["request"]
     assert (request["prompt"], request["use_system_prompt"]) == (parts["prompt"], False)
 
 
@@ -189,7 +188,7 @@ def test_concurrent_requests_equal_serial_ones(student_server):
 
 def test_n_images_are_those_of_the_next_seeds_each_with_its_receipt(post):
     reply = post(IMAGES, json=CAR | {"n": 3, "seed": 2**64 - 1})
-    alone = [post(IMAGES, json=CAR | {"seed": seed}).json()["data"][0] for seed in (2**64 - 1, 0, 1)]
+    alone = [first_image(post(IMAGES, json=CAR | {"seed": seed})) for seed in (2**64 - 1, 0, 1)]
     files = [[requests.get(item["url"]).content for item in items] for items in (reply.json()["data"], alone)]
     assert files[0] == files[1] and len(set(files[0])) == 3
     assert len(set(reply.headers["x-receipt-id"].split(", "))) == 3
@@ -198,18 +197,14 @@ def test_n_images_are_those_of_the_next_seeds_each_with_its_receipt(post):
 def test_every_format_holds_the_same_clip(post):
     request = CAR | {"num_frames": 5, "fps": 8}
     replies = {format: post(SYNC, json=request | {"format": format}) for format in ("safetensors", "pt", "avi")}
-    exact, pickled = (
-        safetensors.torch.load(replies["safetensors"].content),
-        torch.load(io.BytesIO(replies["pt"].content)),
-    )
+    exact = safetensors.torch.load(replies["safetensors"].content)
+    pickled = torch.load(io.BytesIO(replies["pt"].content))
     assert exact["video"].shape == (5, 64, 96, 3) and exact["video"].equal(pickled["video"])
     assert exact["frame_rate"] == pickled["frame_rate"] == 8
     assert replies["avi"].headers["content-type"] == "video/x-msvideo"
     error = decode_video(replies["avi"].content).astype(float) - exact["video"].numpy()
     assert np.abs(error).mean() < 3 and np.abs(error.mean(axis=(0, 1, 2))).max() < 1
-    png, tensor = (
-        post(IMAGES, json=CAR | {"format": name}).json()["data"][0]["url"] for name in ("png", "safetensors")
-    )
+    png, tensor = (first_image(post(IMAGES, json=CAR | {"format": name}))["url"] for name in ("png", "safetensors"))
     assert np.array_equal(
         Image.open(io.BytesIO(requests.get(png).content)), safetensors.torch.load(requests.get(tensor).content)["image"]
     )
@@ -230,7 +225,7 @@ def test_other_servers_spellings_mean_the_same(post):
     assert np.array_equal(decode_video(ours.content), decode_video(theirs.content))
     assert receipt_of(theirs)["guardrail"] == [] and "flow_shift has no effect" in receipt_of(theirs)["warnings"][0]
     image = post(IMAGES, json=CAR | {"extra_args": {"use_system_prompt": False}, "output_format": "webp"})
-    assert base64.b64decode(image.json()["data"][0]["b64_json"])[8:12] == b"WEBP"
+    assert base64.b64decode(first_image(image)["b64_json"])[8:12] == b"WEBP"
     assert receipt_of(image)["request"]["use_system_prompt"] is False
 
 

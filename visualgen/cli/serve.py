@@ -51,10 +51,12 @@ def serve(
     if scratch:
         atexit.register(shutil.rmtree, scratch, ignore_errors=True)
     log_to_stderr(log_level.upper())
+    if api_key is None:
+        api_key = os.environ.get("VISUALGEN_API_KEY")
     settings = Settings(
         host=host,
         port=port,
-        api_key=os.environ.get("VISUALGEN_API_KEY") if api_key is None else api_key,
+        api_key=api_key,
         storage=storage,
         retention_hours=retention,
         max_queue=max_queue,
@@ -62,8 +64,9 @@ def serve(
         allowed_urls=tuple(urls or ()),
         embed_receipt=not no_receipt,
     )
-    service = open_service(model, config, device, make_policy(guardrails, blocklist, networks), emulate)
-    if service.torchrun_rank:  # rank 0 serves; this one only works for it
+    policy = make_policy(guardrails, blocklist, networks)
+    service = open_service(model, config, device, policy, emulate)
+    if service.torchrun_rank not in (None, 0):  # rank 0 serves; this one only works for it
         from visualgen.engine.start import start_engine
 
         start_engine(service)

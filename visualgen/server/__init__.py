@@ -1,1 +1,5 @@
-"""trtllm-serve's HTTP API. This process imports no torch: a worker process holds the model."""
+"""trtllm-serve's HTTP API. This process imports no torch: a worker process holds the model.
+
+A request passes through app.py (who may call), routes.py, serving.py (read and check it), supervisor.py (the queue)
+and worker.py. A job stops in jobs.py and storage.py on its way to the queue.
+"""

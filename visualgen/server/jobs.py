@@ -1,7 +1,6 @@
 """Asynchronous jobs. The database says what is queued or finished; only this process knows what is running."""
 
 import contextlib
-import dataclasses
 import json
 import logging
 import sqlite3
@@ -10,190 +9,235 @@ from concurrent.futures import Future
 from functools import partial
 from typing import Any
 
-import numpy as np
-
 from visualgen.errors import CheckpointError, OutOfMemoryError, VisualGenError, WorkerLostError
 from visualgen.guardrail.policy import Policy
-from visualgen.media.images import InputImage
 from visualgen.request.plan import Plan
-from visualgen.server.database import Database, StorageError
-from visualgen.server.results import Results, new_id, not_found
-from visualgen.server.schemas import Job, JobError
+from visualgen.server.replies import JobError, VideoJob
 from visualgen.server.settings import Settings
-from visualgen.server.supervisor import Supervisor
-from visualgen.server.tasks import ShuttingDownError, Task
-from visualgen.server.worker import CancelledError, Made, Order
+from visualgen.server.storage import Storage, StorageError, insert_result, new_id, not_found
+from visualgen.server.storage_format import StoredPlan, StoredSummary, dump_plan, load_plan
+from visualgen.server.supervisor import QueuedRequest, Supervisor
+from visualgen.server.worker import RequestCancelledError, ShuttingDownError, WorkerOutput, WorkerRequest
 
 log = logging.getLogger(__name__)
 
-MOST_DEATHS = 3
-CODES = {
+MAX_WORKER_DEATHS = 3
+ERROR_CODES = {
     CheckpointError: "model_changed",
     WorkerLostError: "worker_died",
     OutOfMemoryError: "out_of_memory",
     StorageError: "storage_failed",
 }
-SHOWN = """SELECT id, status, jobs.created_at, completed_at, error, summary, receipt_id
-           FROM jobs LEFT JOIN results ON owner = id"""
+SELECT_JOBS = """SELECT id, status, jobs.created_at, completed_at, error, summary, receipt_id
+                 FROM jobs LEFT JOIN results ON owner = id"""
 
 
-def dump_plan(plan: Plan) -> str:
-    """All but the first frame's pixels."""
-    image = plan.image and {name: value for name, value in vars(plan.image).items() if name != "pixels"}
-    return json.dumps(vars(plan) | {"image": image})
+class JobManager:
+    """Stores jobs, puts them in the queue, and records how they end."""
 
-
-def load_plan(text: str, pixels: bytes | None) -> Plan:
-    def with_tuples(document: dict[str, Any]) -> dict[str, Any]:
-        return {name: tuple(value) if isinstance(value, list) else value for name, value in document.items()}
-
-    plan = Plan(**with_tuples(document := json.loads(text)))
-    if pixels is None:
-        return plan
-    frame = np.frombuffer(pixels, np.uint8).reshape(plan.height, plan.width, 3)
-    return dataclasses.replace(plan, image=InputImage(frame, **with_tuples(document["image"])))
-
-
-class Jobs:
-    def __init__(
-        self, database: Database, results: Results, supervisor: Supervisor, policy: Policy, settings: Settings
-    ) -> None:
-        self._database, self._results, self._policy, self._settings = database, results, policy, settings
-        self._tasks, self._fingerprint = supervisor.tasks, supervisor.fingerprint
-        self.unfinished: dict[str, Task] = {}
-        self._unrecorded: dict[str, dict[str, Any]] = {}  # failures for which the disk had no room
+    def __init__(self, storage: Storage, supervisor: Supervisor, policy: Policy, settings: Settings) -> None:
+        self.unfinished: dict[str, QueuedRequest] = {}
+        self._storage = storage
+        self._queue = supervisor.queue
+        self._fingerprint = supervisor.fingerprint
+        self._policy = policy
+        self._settings = settings
+        self._unsaved_failures: dict[str, dict[str, Any]] = {}  # columns for which the disk had no room, by job
 
     def resume(self) -> None:
+        """Queue the jobs that an earlier server left unfinished."""
         # A job that keeps taking the whole machine down is never seen to do so. At least it can go last.
-        query = "SELECT id, starts FROM jobs WHERE completed_at IS NULL ORDER BY starts >= ?, id"
-        if rows := self._database.select(query, MOST_DEATHS):
-            log.info("Resuming %d unfinished job(s)", len(rows))
-        for id, starts in rows:
-            self._enqueue(id, alone=starts > 0)
-
-    def create(self, order: Order, summary: dict[str, Any]) -> Job:
-        """Once this returns, the job is on disk."""
-        id, now, plan = new_id("video"), time.time(), order.plan
-        with self._database.transaction(durable=True) as connection:
-            connection.execute(
-                "INSERT INTO jobs (id, created_at, fingerprint, format, summary, plan) VALUES (?, ?, ?, ?, ?, ?)",
-                (id, now, self._fingerprint, order.format, json.dumps(summary), dump_plan(plan)),
-            )
-            if plan.image:
-                connection.execute("INSERT INTO first_frames VALUES (?, ?)", (id, plan.image.pixels.tobytes()))
-        self._enqueue(id)
-        return Job(id=id, status="queued", created_at=int(now), **summary)
-
-    def get(self, id: str) -> Job:
-        # Progress is read first, so a job that ends meanwhile does not seem queued again.
-        progress = self._tasks.progress(self.unfinished.get(id))
-        if row := self._database.first(f"{SHOWN} WHERE id = ?", id):
-            return self._show(row, progress)
-        raise not_found("Video", id)
-
-    def page(self, after: str | None, limit: int, *, newest_first: bool) -> list[Job]:
-        where = "id < ? ORDER BY id DESC" if newest_first else "id > ? ORDER BY id"
-        tasks = self.unfinished.copy()  # first, as in `get`
-        rows = self._database.select(f"{SHOWN} WHERE {where} LIMIT ?", after or ("~" if newest_first else ""), limit)
-        return [self._show(row, self._tasks.progress(tasks.get(row["id"]))) for row in rows]
-
-    def delete(self, id: str) -> None:
-        if not (id.startswith("video_") and self._results.remove(id)):
-            raise not_found("Video", id)
-        if task := self.unfinished.get(id):
-            self._tasks.cancel(task)
-
-    def tidy(self) -> bool:
-        """Whether there may be more to do."""
-        self._record_failures()
-        return self._results.remove_some_older_than(time.time() - 3600 * self._settings.retention_hours)
-
-    def _show(self, row: sqlite3.Row, progress: float | None) -> Job:
-        state = dict(row) | self._unrecorded.get(row["id"], {})
-        ended, status = state["completed_at"], state["status"]
-        return Job(
-            id=state["id"],
-            status="in_progress" if not ended and progress is not None else status,
-            progress=100 if status == "completed" else int(100 * (progress or 0)),
-            created_at=int(state["created_at"]),
-            completed_at=ended and int(ended),
-            expires_at=ended and int(ended + 3600 * self._settings.retention_hours),
-            error=state["error"] and JobError(**json.loads(state["error"])),
-            receipt_id=state["receipt_id"],
-            **json.loads(state["summary"]),
+        rows = self._storage.select(
+            "SELECT id, starts FROM jobs WHERE completed_at IS NULL ORDER BY starts >= ?, id", MAX_WORKER_DEATHS
         )
+        if rows:
+            log.info("Resuming %d unfinished job(s)", len(rows))
+        for row in rows:
+            self._enqueue(row["id"], exclusive=row["starts"] > 0)
 
-    def _enqueue(self, id: str, *, alone: bool = False) -> None:
-        task = self.unfinished[id] = Task(partial(self._prepare, id), alone=alone)
-        task.future.add_done_callback(partial(self._settle, id))
-        self._tasks.add(task)
+    def create(self, request: WorkerRequest, summary: StoredSummary) -> VideoJob:
+        """Store a job and queue it. Once this returns, the job and its media are on disk."""
+        job_id = new_id("video")
+        now = time.time()
+        stored_plan, media = dump_plan(request.plan)
+        self._storage.write_media(job_id, media)
+        try:
+            with self._storage.transaction(durable=True) as connection:
+                connection.execute(
+                    "INSERT INTO jobs (id, created_at, fingerprint, format, summary, plan) VALUES (?, ?, ?, ?, ?, ?)",
+                    (job_id, now, self._fingerprint, request.format, summary.to_text(), stored_plan.to_text()),
+                )
+        except StorageError:
+            self._storage.remove_media(job_id)
+            raise
+        self._enqueue(job_id)
+        return VideoJob(id=job_id, status="queued", created_at=int(now), **summary.model_dump())
 
-    def _prepare(self, id: str) -> Order:
-        # On a full disk the job still gets its chance: there may be room by the time it ends.
-        with contextlib.suppress(StorageError), self._database.transaction() as connection:
-            connection.execute("UPDATE jobs SET starts = starts + 1 WHERE id = ?", (id,))
-        row = self._database.first("SELECT * FROM jobs LEFT JOIN first_frames USING (id) WHERE id = ?", id)
+    def get(self, job_id: str) -> VideoJob:
+        # Progress is read first, so a job that ends meanwhile does not seem queued again.
+        progress = self._queue.progress(self.unfinished.get(job_id))
+        row = self._storage.select_one(f"{SELECT_JOBS} WHERE id = ?", job_id)
         if row is None:
-            raise CancelledError
+            raise not_found("Video", job_id)
+        return self._describe(row, progress)
+
+    def page(self, after: str | None, limit: int, *, newest_first: bool) -> list[VideoJob]:
+        """List up to `limit` jobs, from the start or from the one that follows the id `after`."""
+        unfinished = self.unfinished.copy()  # before the rows are read, as in `get`
+        if newest_first:
+            cursor = after or "~"  # which sorts after every id
+            rows = self._storage.select(f"{SELECT_JOBS} WHERE id < ? ORDER BY id DESC LIMIT ?", cursor, limit)
+        else:
+            cursor = after or ""
+            rows = self._storage.select(f"{SELECT_JOBS} WHERE id > ? ORDER BY id LIMIT ?", cursor, limit)
+        jobs = []
+        for row in rows:
+            progress = self._queue.progress(unfinished.get(row["id"]))
+            jobs.append(self._describe(row, progress))
+        return jobs
+
+    def delete(self, job_id: str) -> None:
+        if not job_id.startswith("video_"):  # the storage would remove an image by its id too
+            raise not_found("Video", job_id)
+        existed = self._storage.remove(job_id)
+        if not existed:
+            raise not_found("Video", job_id)
+        queued = self.unfinished.get(job_id)
+        if queued:
+            self._queue.cancel(queued)
+
+    def clean_up(self) -> bool:
+        """Save the failures that had to wait, and remove some expired results. Return whether there may be more."""
+        self._save_failures()
+        return self._storage.remove_expired(before=time.time() - self._settings.retention_seconds)
+
+    def _describe(self, row: sqlite3.Row, progress: float | None) -> VideoJob:
+        """Build the API's job object. `progress` is None unless this server has started the job."""
+        columns = dict(row) | self._unsaved_failures.get(row["id"], {})
+        job = VideoJob(
+            id=columns["id"],
+            status=columns["status"],
+            created_at=int(columns["created_at"]),
+            receipt_id=columns["receipt_id"],
+            **json.loads(columns["summary"]),
+        )
+        if job.status == "completed":
+            job.progress = 100
+        elif progress is not None:
+            job.progress = int(100 * progress)
+
+        if columns["completed_at"]:
+            job.completed_at = int(columns["completed_at"])
+            job.expires_at = int(columns["completed_at"] + self._settings.retention_seconds)
+        elif progress is not None:
+            job.status = "in_progress"
+
+        if columns["error"]:
+            job.error = JobError(**json.loads(columns["error"]))
+        return job
+
+    def _enqueue(self, job_id: str, *, exclusive: bool = False) -> None:
+        queued = QueuedRequest(prepare=partial(self._prepare, job_id), exclusive=exclusive)
+        queued.future.add_done_callback(partial(self._on_done, job_id))
+        self.unfinished[job_id] = queued
+        self._queue.add(queued)
+
+    def _prepare(self, job_id: str) -> WorkerRequest:
+        """Read a job whose turn has come back from the storage, and check that this server may run it."""
+        # On a full disk the job still gets its chance: there may be room by the time it ends.
+        with contextlib.suppress(StorageError), self._storage.transaction() as connection:
+            connection.execute("UPDATE jobs SET starts = starts + 1 WHERE id = ?", (job_id,))
+        row = self._storage.select_one("SELECT fingerprint, format, plan FROM jobs WHERE id = ?", job_id)
+        if row is None:
+            raise RequestCancelledError
         if row["fingerprint"] != self._fingerprint:
             raise CheckpointError(
                 f"the model has changed since this job was accepted, or its LoRA has (the fingerprint was "
                 f"{row['fingerprint']}, and is {self._fingerprint}): send the request again"
             )
-        plan = load_plan(row["plan"], row["pixels"])
+        plan = self._read_plan(job_id, row["plan"])
         self._policy.applies(plan.use_guardrails)  # raises if guardrails have become required since
-        return Order(plan, row["format"], self._settings.embed_receipt)
+        return WorkerRequest(plan, row["format"], self._settings.embed_receipt)
 
-    def _settle(self, id: str, future: Future[Made]) -> None:
+    def _read_plan(self, job_id: str, text: str) -> Plan:
         try:
-            try:
-                self._complete(id, future.result())
-            except WorkerLostError as error:
-                # If it was one of two suspects before, it has now shown that the earlier death was its own.
-                deaths = 2 if self.unfinished[id].interrupted else 1
-                if self._count_deaths(id, deaths) < MOST_DEATHS:
-                    return self._enqueue(id, alone=True)
-                raise WorkerLostError(f"it ended the worker {MOST_DEATHS} times. The last time, {error}") from None
-        except (CancelledError, ShuttingDownError):
+            stored = StoredPlan.model_validate(json.loads(text))
+        except ValueError:
+            raise StorageError(
+                "the stored job is damaged, or a newer visualgen wrote it: send the request again"
+            ) from None
+        try:
+            return load_plan(stored, partial(self._storage.read_media, job_id))
+        except StorageError:
+            if self._storage.select_one("SELECT id FROM jobs WHERE id = ?", job_id) is None:
+                raise RequestCancelledError from None  # it was deleted just now, and its media went with it
+            raise
+
+    def _on_done(self, job_id: str, future: Future[WorkerOutput]) -> None:
+        """Record how a run of a job has ended, or queue the job again if it was the worker that ended."""
+        try:
+            error = future.exception()
+            if isinstance(error, WorkerLostError):
+                if self._count_death(job_id) < MAX_WORKER_DEATHS:
+                    self._enqueue(job_id, exclusive=True)
+                    return
+                raise WorkerLostError(f"it ended the worker {MAX_WORKER_DEATHS} times. The last time, {error}")
+            self._complete(job_id, future.result())
+        except (RequestCancelledError, ShuttingDownError):
             pass  # it is deleted, or stays queued for the next start
-        except VisualGenError as error:
-            self._fail(id, error)
-        self.unfinished.pop(id, None)
+        except VisualGenError as failure:
+            self._fail(job_id, failure)
+        self.unfinished.pop(job_id, None)
 
-    def _complete(self, id: str, made: Made) -> None:
-        path, recorded = self._results.write(id, 0, made), False
+    def _count_death(self, job_id: str) -> int:
+        """Charge the worker's death to a job, and return how many it has caused."""
+        # If it was one of two suspects before, it has now shown that the earlier death was its own.
+        deaths = 2 if self.unfinished[job_id].interrupted else 1
+        with self._storage.transaction() as connection:
+            connection.execute("UPDATE jobs SET deaths = deaths + ? WHERE id = ?", (deaths, job_id))
+            row = connection.execute("SELECT deaths FROM jobs WHERE id = ?", (job_id,)).fetchone()
+        return row["deaths"] if row else 0
+
+    def _complete(self, job_id: str, output: WorkerOutput) -> None:
+        path = self._storage.write_result_file(job_id, 0, output)
+        ending = {"status": "completed", "completed_at": time.time(), "error": None}
+        is_recorded = False
         try:
-            with self._database.transaction(durable=True) as connection:
-                if exists := self._end(
-                    connection, id, {"status": "completed", "completed_at": time.time(), "error": None}
-                ):
-                    self._results.record(connection, id, 0, made, path)
-            recorded = exists
+            with self._storage.transaction(durable=True) as connection:
+                exists = mark_finished(connection, job_id, ending)
+                if exists:
+                    insert_result(connection, job_id, 0, output.receipt, path)
+            is_recorded = exists
         finally:
-            if not recorded:
+            if not is_recorded:
                 path.unlink(missing_ok=True)
+        self._storage.remove_media(job_id)
 
-    def _count_deaths(self, id: str, deaths: int) -> int:
-        with self._database.transaction() as connection:
-            connection.execute("UPDATE jobs SET deaths = deaths + ? WHERE id = ?", (deaths, id))
-            return connection.execute("SELECT total(deaths) FROM jobs WHERE id = ?", (id,)).fetchone()[0]
+    def _fail(self, job_id: str, error: VisualGenError) -> None:
+        code = ERROR_CODES.get(type(error), "generation_failed")
+        log.warning("Job %s failed: %s", job_id, code)
+        self._unsaved_failures[job_id] = {
+            "status": "failed",
+            "completed_at": time.time(),
+            "error": json.dumps({"code": code, "message": str(error)}),
+        }
+        self._save_failures()
 
-    def _fail(self, id: str, error: VisualGenError) -> None:
-        reason = {"code": CODES.get(type(error), "generation_failed"), "message": str(error)}
-        log.warning("Job %s failed: %s", id, reason["code"])
-        self._unrecorded[id] = {"status": "failed", "completed_at": time.time(), "error": json.dumps(reason)}
-        self._record_failures()
-
-    def _record_failures(self) -> None:
+    def _save_failures(self) -> None:
+        """Write down the failures, for as long as the disk has room."""
         with contextlib.suppress(StorageError):
-            for id, ending in self._unrecorded.copy().items():
-                with self._database.transaction() as connection:
-                    self._end(connection, id, ending)
-                self._unrecorded.pop(id, None)
+            for job_id, ending in self._unsaved_failures.copy().items():
+                # Durable, since a job whose failure is lost runs again, and would miss its media.
+                with self._storage.transaction(durable=True) as connection:
+                    mark_finished(connection, job_id, ending)
+                self._storage.remove_media(job_id)
+                self._unsaved_failures.pop(job_id, None)
 
-    @staticmethod
-    def _end(connection: sqlite3.Connection, id: str, ending: dict[str, Any]) -> bool:
-        """False if the job has been deleted."""
-        connection.execute("DELETE FROM first_frames WHERE id = ?", (id,))
-        update = "UPDATE jobs SET status = :status, completed_at = :completed_at, error = :error WHERE id = :id"
-        return bool(connection.execute(update, ending | {"id": id}).rowcount)
+
+def mark_finished(connection: sqlite3.Connection, job_id: str, ending: dict[str, Any]) -> bool:
+    """Set a job's `status`, `completed_at` and `error`. Return False if the job has been deleted."""
+    cursor = connection.execute(
+        "UPDATE jobs SET status = :status, completed_at = :completed_at, error = :error WHERE id = :id",
+        ending | {"id": job_id},
+    )
+    return cursor.rowcount > 0

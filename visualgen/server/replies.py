@@ -1,28 +1,28 @@
-"""Documents, files and errors as HTTP replies."""
+"""What the server answers: the schemas of its JSON, and the HTTP replies for documents, files and errors."""
 
 import json
 import logging
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, BinaryIO, Literal
 
 from fastapi import Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import StreamingResponse
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 from starlette.exceptions import HTTPException
 
 from visualgen.errors import GuardrailError, OutOfMemoryError, RequestError, ServerError, printable
 from visualgen.media.formats import MEDIA_TYPES, format_of
 from visualgen.request.receipt import RECEIPT_HEADER, ReceiptJson
-from visualgen.server.results import Kept
-from visualgen.server.schemas import Error, Problem
+from visualgen.server.storage import StoredResult
 from visualgen.server.wire import JSON
 
 log = logging.getLogger(__name__)
 
-BUSY = (ServerError, OutOfMemoryError)
-TYPES = {
+CHUNK_BYTES = 1 << 20
+WORKER_STAGES = ("text_guardrail", "generation", "face_blur", "output_check", "write_file")
+ERROR_TYPES = {
     401: "AuthenticationError",
     403: "PermissionDeniedError",
     404: "NotFoundError",
@@ -33,6 +33,87 @@ TYPES = {
 }
 
 
+class ImageItem(BaseModel):
+    b64_json: str | None = None
+    url: str | None = None
+    path: str | None = None
+    revised_prompt: str
+
+
+class ImageResponse(BaseModel):
+    created: int
+    data: list[ImageItem]
+    output_format: str
+    quality: Literal["medium"] = "medium"
+    size: str
+
+
+class VideoPath(BaseModel):
+    id: str
+    output_path: str
+
+
+class JobError(BaseModel):
+    code: str = Field(description="model_changed, worker_died, out_of_memory, storage_failed or generation_failed")
+    message: str
+
+
+class VideoJob(BaseModel):
+    id: str
+    object: Literal["video"] = "video"
+    status: Literal["queued", "in_progress", "completed", "failed"]
+    progress: int = Field(default=0, description="Percent")
+    created_at: int
+    completed_at: int | None = None
+    expires_at: int | None = Field(default=None, description="When a finished job will be deleted")
+    error: JobError | None = None
+    receipt_id: str | None = None
+    model: str
+    prompt: str
+    seed: int
+    size: str
+    fps: float
+    seconds: str = Field(description="The clip's length. A request with it and `fps` gets as many frames")
+    duration: float | None = Field(description="The request's `seconds`")
+    response_format: str
+
+
+class JobList(BaseModel):
+    object: Literal["list"] = "list"
+    data: list[VideoJob]
+    first_id: str | None
+    last_id: str | None
+    has_more: bool
+
+
+class DeleteResponse(BaseModel):
+    id: str
+    object: Literal["video.deleted"] = "video.deleted"
+    deleted: bool = True
+
+
+class CheckResponse(BaseModel):
+    warnings: list[str]
+
+
+class ErrorInfo(BaseModel):
+    message: str
+    type: str
+    param: None = None
+    code: str
+
+
+class ErrorResponse(BaseModel):
+    """trtllm-serve's flat body, with OpenAI's `error` object inside it."""
+
+    object: Literal["error"] = "error"
+    message: str
+    type: str
+    param: None = None
+    code: int
+    error: ErrorInfo
+
+
 class QueueFullError(RequestError):
     def __init__(self, limit: int, retry_after: int) -> None:
         super().__init__(f"the queue is full, with {limit} requests and jobs: try again in {retry_after} s", status=429)
@@ -40,53 +121,68 @@ class QueueFullError(RequestError):
 
 
 def json_reply(body: Any, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
-    """In ASCII, so that no text of a user's can fail to encode."""
-    return Response(json.dumps(body.model_dump() if isinstance(body, BaseModel) else body), status, headers, JSON)
+    """Answer with JSON in ASCII, so that no text of a user's can fail to encode."""
+    if isinstance(body, BaseModel):
+        body = body.model_dump()
+    return Response(json.dumps(body), status, headers, media_type=JSON)
 
 
-def result_headers(receipts: Sequence[ReceiptJson], total: float | None = None) -> dict[str, str]:
-    """Without a `total`, it is the worker's time."""
+def result_headers(receipts: Sequence[ReceiptJson], total_seconds: float | None = None) -> dict[str, str]:
+    """Build the headers that name the receipts and give the timings. By default the total is the worker's time."""
 
-    def spent(*stages: str) -> float:
-        return sum(receipt["seconds"].get(stage, 0) for receipt in receipts for stage in stages)
+    def seconds_in(stage: str) -> float:
+        return sum(receipt["seconds"].get(stage, 0) for receipt in receipts)
 
-    worker = spent("text_guardrail", "generation", "face_blur", "output_check", "write_file")
-    seconds = {"generation": spent("generation"), "denoise": spent("denoise"), "total": total or worker}
+    if total_seconds is None:
+        total_seconds = sum(seconds_in(stage) for stage in WORKER_STAGES)
+    timings = {"generation": seconds_in("generation"), "denoise": seconds_in("denoise"), "total": total_seconds}
     return {
         RECEIPT_HEADER: ", ".join(receipt["id"] for receipt in receipts),
-        "Server-Timing": ", ".join(f"{name};dur={1000 * value:.6f}" for name, value in seconds.items()),
+        "Server-Timing": ", ".join(f"{name};dur={1000 * seconds:.6f}" for name, seconds in timings.items()),
     }
 
 
-def attachment(name: str) -> dict[str, str]:
-    return {"Content-Disposition": f'attachment; filename="{name}"'}
+def attachment_header(file_name: str) -> dict[str, str]:
+    return {"Content-Disposition": f'attachment; filename="{file_name}"'}
 
 
-def file_reply(kept: Kept, headers: Mapping[str, str]) -> Response:
-    """The file is opened now, so that deleting it cannot cut the download short."""
+def file_reply(result: StoredResult, *, as_attachment: bool) -> Response:
+    """Stream a stored file. It is opened now, so that deleting it cannot cut the download short."""
     try:
-        file = kept.path.open("rb")
+        file = result.path.open("rb")
     except FileNotFoundError:
-        raise RequestError(f"{kept.path.name} not found: it has been removed from the storage", status=404) from None
+        raise RequestError(f"{result.path.name} not found: it has been removed from the storage", status=404) from None
+    headers = result_headers([result.receipt])
+    headers["Content-Length"] = str(os.fstat(file.fileno()).st_size)
+    if as_attachment:
+        headers |= attachment_header(result.path.name)
+    return StreamingResponse(read_chunks(file), headers=headers, media_type=MEDIA_TYPES[format_of(result.path)])
 
-    def chunks() -> Iterator[bytes]:
-        with file:
-            yield from iter(lambda: file.read(1 << 20), b"")
 
-    known = result_headers([kept.receipt]) | {"Content-Length": str(os.fstat(file.fileno()).st_size)}
-    return StreamingResponse(chunks(), headers={**known, **headers}, media_type=MEDIA_TYPES[format_of(kept.path)])
+def read_chunks(file: BinaryIO) -> Iterator[bytes]:
+    with file:
+        while chunk := file.read(CHUNK_BYTES):
+            yield chunk
 
 
 def error_reply(request: Request, error: Exception) -> Response:
-    status, message = 503 if isinstance(error, BUSY) else 500, str(error)
+    """Answer any error with its status, in a body that both trtllm-serve's clients and OpenAI's can read."""
+    message = str(error)
     headers: dict[str, str] = {}
     if isinstance(error, RequestError):
         status = error.status
     elif isinstance(error, RequestValidationError):
-        status, message = 422, "; ".join(f"{problem['loc'][-1]}: {problem['msg']}" for problem in error.errors())
+        status = 422
+        message = "; ".join(f"{problem['loc'][-1]}: {problem['msg']}" for problem in error.errors())
     elif isinstance(error, HTTPException):
-        status, message = error.status_code, f"{error.detail}: {request.method} {request.scope['path']}"
-        headers |= error.headers or {}
+        status = error.status_code
+        message = f"{error.detail}: {request.method} {request.scope['path']}"
+        headers.update(error.headers or {})
+    elif isinstance(error, ServerError | OutOfMemoryError):
+        status = 503
+    else:
+        status = 500
+
     if isinstance(error, GuardrailError):  # upstream reports a block in its log, so people look there
         log.warning("%s", printable(" ".join(message.split())))
     if isinstance(error, QueueFullError):
@@ -95,5 +191,7 @@ def error_reply(request: Request, error: Exception) -> Response:
         headers["WWW-Authenticate"] = "Bearer"
     if status in (500, 501):  # the same request would fail again, at the same cost
         headers["x-should-retry"] = "false"
-    problem = Problem(message=message, type=TYPES.get(status, "BadRequestError"), code=str(status))
-    return json_reply(Error(message=message, type=problem.type, code=status, error=problem), status, headers)
+
+    error_type = ERROR_TYPES.get(status, "BadRequestError")
+    info = ErrorInfo(message=message, type=error_type, code=str(status))
+    return json_reply(ErrorResponse(message=message, type=error_type, code=status, error=info), status, headers)

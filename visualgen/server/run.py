@@ -1,4 +1,4 @@
-"""Binds the port, then serves until a signal arrives or the model fails to load."""
+"""Binds the port and opens the storage, then serves until a signal arrives or the model fails to load."""
 
 import contextlib
 import errno
@@ -11,7 +11,7 @@ import socket
 import sys
 import tempfile
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import FrameType
 
@@ -19,22 +19,77 @@ import uvicorn
 
 from visualgen.errors import ServerError
 from visualgen.request.service import Service
-from visualgen.server.database import Database, StorageError
 from visualgen.server.settings import Settings
+from visualgen.server.storage import Storage, StorageError
 from visualgen.server.supervisor import Supervisor
-from visualgen.server.worker import Load, load_runner
+from visualgen.server.worker import EngineFactory, load_runner
 
 log = logging.getLogger(__name__)
 
-TIDY_SECONDS = 60
-POLLING = re.compile(
-    r'"GET (/health \S+|/(metrics|v1/videos/\w+) \S+" 200)'
-)  # these would drown out the rest of the log
+CLEAN_UP_INTERVAL_SECONDS = 60
+CLEAN_UP_PAUSE_SECONDS = 0.01  # between batches, so that requests get their turn at the database
+# Lines of the access log that would drown out the rest.
+POLLING_LINE = re.compile(r'"GET (/health \S+|/(metrics|v1/videos/\w+) \S+" 200)')
+
+
+class UvicornServer(uvicorn.Server):
+    def __init__(self, config: uvicorn.Config, supervisor: Supervisor) -> None:
+        super().__init__(config)
+        self._supervisor = supervisor
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        """Stop the worker too, so waiting requests get a 503 at once: a clip can take minutes. Jobs stay on disk."""
+        self._supervisor.stop(wait=False)
+        self.should_exit = True
+
+
+def run_server(
+    service: Service, settings: Settings, *, tied_to_stdin: bool = False, load: EngineFactory = load_runner
+) -> None:
+    """Serve until SIGINT or SIGTERM, or raise if no worker can load the model. The worker calls `load`."""
+    with listen(settings.host, settings.port) as listener, open_storage(settings) as storage:
+        # FastAPI is slow to import, and the refusal of a busy port should not wait for it.
+        from visualgen.server.app import create_app
+        from visualgen.server.serving import Serving
+
+        supervisor = Supervisor(service, load, on_failure=lambda: signal.raise_signal(signal.SIGTERM))
+        serving = Serving(service, settings, supervisor, storage)
+        address, port, *_ = listener.getsockname()
+        loopback = ipaddress.ip_address(address).is_loopback
+        config = uvicorn.Config(create_app(serving, loopback=loopback), log_config=None, timeout_graceful_shutdown=2)
+        server = UvicornServer(config, supervisor)
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, server.handle_exit)
+
+        quieten_uvicorn()
+        host = f"[{settings.host}]" if ":" in settings.host else settings.host
+        log.info("Listening on http://%s:%d", host, port)
+        if not loopback and not settings.api_key:
+            log.warning("Anyone who can reach %s can use the model, and read and delete jobs: set --api_key", address)
+        if settings.storage_folder():
+            log.info("Keeping results in %s for %g hours", storage.folder, settings.retention_hours)
+        else:
+            log.info("Keeping results in %s until the server stops", storage.folder)
+
+        serving.jobs.resume()
+        supervisor.start()
+        try:
+            if tied_to_stdin:
+                threading.Thread(target=stop_when_stdin_closes, daemon=True).start()
+            interval = min(CLEAN_UP_INTERVAL_SECONDS, settings.retention_seconds)
+            with cleaning_in_background(serving.jobs.clean_up, interval):
+                server.run([listener])
+        finally:
+            supervisor.stop()
+    if supervisor.failure:
+        raise supervisor.failure
+    log.info("Stopped")
 
 
 def listen(host: str, port: int) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
-        listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+        listener = socket.create_server((host, port), family=family)
     except OSError as error:
         if error.errno == errno.EADDRINUSE:
             raise ServerError(
@@ -46,70 +101,49 @@ def listen(host: str, port: int) -> socket.socket:
     return listener
 
 
+@contextlib.contextmanager
+def open_storage(settings: Settings) -> Iterator[Storage]:
+    """Open the settings' storage, or a temporary one if they have none."""
+    with contextlib.ExitStack() as stack:
+        folder = settings.storage_folder()
+        if folder is None:
+            folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="visualgen-")))
+        storage = Storage(folder)
+        stack.callback(storage.close)
+        yield storage
+
+
+def quieten_uvicorn() -> None:
+    logging.getLogger("uvicorn.error").setLevel(logging.WARNING)
+    logging.getLogger("uvicorn.access").addFilter(lambda record: not POLLING_LINE.search(record.getMessage()))
+
+
 def stop_when_stdin_closes() -> None:
-    """`vg.serve` holds the other end, so a notebook kernel that dies takes its server along."""
+    """Stop the server at the end of its input. `vg.serve` holds the other end, so it goes when a kernel dies."""
     while os.read(sys.stdin.fileno(), 4096):
         pass
     signal.raise_signal(signal.SIGTERM)
 
 
-class Server(uvicorn.Server):
-    supervisor: Supervisor
+@contextlib.contextmanager
+def cleaning_in_background(clean_up: Callable[[], bool], interval: float) -> Iterator[None]:
+    """Call `clean_up` from a thread: at once for as long as it returns True, and otherwise every `interval` seconds."""
+    stopped = threading.Event()
 
-    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
-        """Waiting requests get a 503 at once, as a clip can take minutes. Jobs stay on disk."""
-        self.supervisor.stop(wait=False)
-        self.should_exit = True
+    def keep_cleaning() -> None:
+        pause = CLEAN_UP_PAUSE_SECONDS
+        while not stopped.wait(pause):
+            try:
+                has_more = clean_up()
+            except StorageError as error:
+                has_more = False
+                log.warning("Expired results were not removed: %s", error)
+            pause = CLEAN_UP_PAUSE_SECONDS if has_more else interval
 
-
-def keep_tidy(tidy: Callable[[], bool], seconds: float, stopped: threading.Event) -> None:
-    more = True
-    while not stopped.wait(0.01 if more else seconds):
-        try:
-            more = tidy()
-        except StorageError as error:
-            more = False
-            log.warning("Expired results were not removed: %s", error)
-
-
-def run_server(service: Service, settings: Settings, *, tied_to_stdin: bool = False, load: Load = load_runner) -> None:
-    with contextlib.ExitStack() as stack:
-        listener = stack.enter_context(listen(settings.host, settings.port))
-        folder = settings.storage_folder() or Path(
-            stack.enter_context(tempfile.TemporaryDirectory(prefix="visualgen-"))
-        )
-        database = stack.enter_context(contextlib.closing(Database(folder)))
-        # FastAPI is slow to import, and a busy port should not wait.
-        from visualgen.server.app import create_app
-        from visualgen.server.desk import Desk
-
-        supervisor = Supervisor(service, load, on_failure=lambda: signal.raise_signal(signal.SIGTERM))
-        desk, (address, port, *_) = Desk(service, settings, supervisor, database), listener.getsockname()
-        loopback = ipaddress.ip_address(address).is_loopback
-        server = Server(
-            uvicorn.Config(create_app(desk, loopback=loopback), log_config=None, timeout_graceful_shutdown=2)
-        )
-        server.supervisor = supervisor
-        logging.getLogger("uvicorn.error").setLevel(logging.WARNING)
-        logging.getLogger("uvicorn.access").addFilter(lambda record: not POLLING.search(record.getMessage()))
-        for number in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(number, server.handle_exit)
-        log.info("Listening on http://%s:%d", f"[{settings.host}]" if ":" in settings.host else settings.host, port)
-        if not loopback and not settings.api_key:
-            log.warning("Anyone who can reach %s can use the model, and read and delete jobs: set --api_key", address)
-        lasting = f"for {settings.retention_hours:g} hours" if settings.storage_folder() else "until the server stops"
-        log.info("Keeping results in %s %s", database.folder, lasting)
-
-        desk.jobs.resume()
-        supervisor.start()
-        stack.callback(supervisor.stop)
-        stopped, seconds = threading.Event(), min(TIDY_SECONDS, 3600 * settings.retention_hours)
-        (tidier := threading.Thread(target=keep_tidy, args=(desk.jobs.tidy, seconds, stopped), daemon=True)).start()
-        stack.callback(tidier.join)
-        stack.callback(stopped.set)
-        if tied_to_stdin:
-            threading.Thread(target=stop_when_stdin_closes, daemon=True).start()
-        server.run([listener])
-    if supervisor.failure:
-        raise supervisor.failure
-    log.info("Stopped")
+    thread = threading.Thread(target=keep_cleaning, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        stopped.set()
+        thread.join()

@@ -1,9 +1,11 @@
-"""The process that holds the model.
+"""The worker, which is the process that holds the model, and `WorkerProcess`, the HTTP process's handle on it.
 
-It answers each order on one pipe: None once the frames are made, or a VisualGenError. A second thread then checks and
-encodes those frames, and sends the file or an error down another pipe, while the first takes the next order.
+Two pipes join them. The worker answers each request on the first: with None once the frames are made, or with a
+VisualGenError. Another thread then checks and encodes those frames and sends the file, or an error, down the second
+pipe. Meanwhile the main thread takes the next request.
 """
 
+import contextlib
 import ctypes
 import logging
 import multiprocessing
@@ -16,7 +18,14 @@ from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from typing import Any, Protocol
 
-from visualgen.errors import GenerationError, OutOfMemoryError, RequestError, VisualGenError, WorkerLostError
+from visualgen.errors import (
+    GenerationError,
+    OutOfMemoryError,
+    RequestError,
+    ServerError,
+    VisualGenError,
+    WorkerLostError,
+)
 from visualgen.logs import log_to_stderr
 from visualgen.request.plan import Plan
 from visualgen.request.receipt import ReceiptJson
@@ -24,29 +33,31 @@ from visualgen.request.service import Service
 
 log = logging.getLogger(__name__)
 
+POLL_SECONDS = 0.1
+
 
 @dataclass(frozen=True)
-class Order:
+class WorkerRequest:
     plan: Plan
     format: str
     embed_receipt: bool
 
 
 @dataclass(frozen=True)
-class Made:
-    data: bytes
+class WorkerOutput:
+    data: bytes  # the encoded file
     format: str
     receipt: ReceiptJson
 
 
-class Signals(ctypes.Structure):
+class SharedState(ctypes.Structure):
     """Memory that both processes share while frames are made. Each field has one writer, so no lock is needed."""
 
     _fields_ = (("progress", ctypes.c_double), ("cancel", ctypes.c_bool))
 
 
-class Model(Protocol):
-    """The part of the engine's `Maker` that a worker uses."""
+class EngineProtocol(Protocol):
+    """The part of the engine that a worker uses."""
 
     fingerprint: str
 
@@ -57,76 +68,171 @@ class Model(Protocol):
     def check_device(self, failure: Exception) -> None: ...
 
 
-Load = Callable[[Service], Model]
+EngineFactory = Callable[[Service], EngineProtocol]
 
 
-class CancelledError(RequestError):
+class RequestCancelledError(RequestError):
     def __init__(self, message: str = "the request was cancelled") -> None:
         super().__init__(message, status=499)
 
 
-def load_runner(service: Service) -> Model:
+class ShuttingDownError(ServerError):
+    pass
+
+
+def load_runner(service: Service) -> EngineProtocol:
+    """Start the real engine. If it loses a rank, the worker exits, so that the server starts all of them afresh."""
     from visualgen.engine.start import start_engine
 
-    return start_engine(service, on_lost=lambda: os._exit(1))  # so that the server sees it, and starts all afresh
+    return start_engine(service, on_lost=lambda: os._exit(1))
 
 
 def exit_with_parent() -> None:
-    """Even after a kill -9 of the server, no worker may keep the GPU."""
-    if parent := multiprocessing.parent_process():
+    """Wait for the HTTP process to end, and then exit. Even after a kill -9, no worker may keep the GPU."""
+    parent = multiprocessing.parent_process()
+    if parent:
         parent.join()
         os._exit(1)
 
 
-def portable(error: Exception, kind: type[GenerationError] = GenerationError) -> VisualGenError:
-    """An error that the HTTP process can unpickle without importing torch. An unexpected one becomes a `kind`."""
+def as_visualgen_error(error: Exception, fallback: type[GenerationError] = GenerationError) -> VisualGenError:
+    """Convert an error into one that the HTTP process can unpickle without importing torch."""
     if isinstance(error, VisualGenError):
         return error
     log.error("Unexpected error", exc_info=error)
     if isinstance(error, MemoryError):
         return OutOfMemoryError("out of memory: try a smaller size or fewer frames")
-    return kind(f"{type(error).__name__}: {error}")
+    return fallback(f"{type(error).__name__}: {error}")
 
 
-def make_frames(order: Order, model: Model, signals: Signals) -> Any:
+def generate(engine: EngineProtocol, plan: Plan, shared: SharedState) -> Any:
+    """Make the frames. After each step, report the progress, or stop if the request has been cancelled."""
+
     def on_step(step: Any) -> None:
-        if signals.cancel:
-            raise CancelledError(f"it was cancelled after step {step.number} of {step.total}")
-        signals.progress = step.number / (step.total + 1)  # decoding counts as one more
+        if shared.cancel:
+            raise RequestCancelledError(f"it was cancelled after step {step.number} of {step.total}")
+        shared.progress = step.number / (step.total + 1)  # decoding counts as one more
 
     try:
-        return model.generate(order.plan, on_step)
+        return engine.generate(plan, on_step)
     except Exception as error:
-        model.check_device(error)
+        engine.check_device(error)
         raise
 
 
-def send_file(order: Order, generation: Any, model: Model, files: Connection) -> None:
+def encode_and_send(engine: EngineProtocol, request: WorkerRequest, generation: Any, outputs: Connection) -> None:
     try:
-        data, receipt = model.encode(generation, order.format, order.embed_receipt)
-        files.send(Made(data, order.format, receipt))
+        data, receipt = engine.encode(generation, request.format, request.embed_receipt)
+        outputs.send(WorkerOutput(data, request.format, receipt))
     except Exception as error:
-        files.send(portable(error))
+        outputs.send(as_visualgen_error(error))
 
 
-def work(orders: Connection, files: Connection, signals: Signals, load: Load, service: Service, log_level: int) -> None:
+def worker_main(
+    requests: Connection,
+    outputs: Connection,
+    shared: SharedState,
+    load: EngineFactory,
+    service: Service,
+    log_level: int,
+) -> None:
+    """Load the model, send its fingerprint, and answer requests until their pipe closes."""
     for number in (signal.SIGINT, signal.SIGTERM):  # Ctrl-C and systemd reach the whole group; the server decides
         signal.signal(number, signal.SIG_IGN)
     threading.Thread(target=exit_with_parent, daemon=True).start()
     log_to_stderr(log_level)
     try:
-        model = load(service)
+        engine = load(service)
     except Exception as error:
-        orders.send(portable(error, WorkerLostError))  # a GPU may be busy for a moment, so it is worth another try
+        # A GPU may be busy for a moment, so an unexpected error is worth another worker.
+        requests.send(as_visualgen_error(error, fallback=WorkerLostError))
         return
-    orders.send(model.fingerprint)
+    requests.send(engine.fingerprint)
+
     encoder = ThreadPoolExecutor(1, "encoder")
     while True:
         try:
-            order = orders.recv()
-            encoder.submit(send_file, order, make_frames(order, model, signals), model, files)
-            orders.send(None)
+            request = requests.recv()
+            generation = generate(engine, request.plan, shared)
+            encoder.submit(encode_and_send, engine, request, generation, outputs)
+            del generation  # or the frames would stay in memory all through the next request
+            requests.send(None)
         except (EOFError, ConnectionError):
             return
         except Exception as error:
-            orders.send(portable(error))
+            requests.send(as_visualgen_error(error))
+
+
+class WorkerProcess:
+    """Starts a worker and talks to it.
+
+    One thread may wait for frames while another waits for an output. Both give up once `is_stopping()` is true.
+    """
+
+    def __init__(
+        self, service: Service, load: EngineFactory, shared: SharedState, is_stopping: Callable[[], bool]
+    ) -> None:
+        self._is_stopping = is_stopping
+        self._reap_lock = threading.Lock()  # of two threads that ask how a process ended, one gets no answer
+        context = multiprocessing.get_context("spawn")
+        self._requests, child_requests = context.Pipe()
+        self._outputs, child_outputs = context.Pipe(duplex=False)
+        arguments = (child_requests, child_outputs, shared, load, service, log.getEffectiveLevel())
+        self._process = context.Process(target=worker_main, args=arguments)
+        self._process.start()
+        self.pid = self._process.pid
+        child_requests.close()
+        child_outputs.close()
+
+    def wait_until_loaded(self) -> str:
+        """Wait for the model to load, and return its fingerprint."""
+        return self._receive(self._requests)
+
+    def generate(self, request: WorkerRequest) -> None:
+        """Send a request, and wait until its frames are made and the device is free for the next."""
+        with contextlib.suppress(OSError):  # the worker has died, as the wait for its answer will say
+            self._requests.send(request)
+        self._receive(self._requests)
+
+    def wait_for_output(self) -> WorkerOutput:
+        """Wait for the next encoded file. They come in the order in which their frames were made."""
+        return self._receive(self._outputs)
+
+    def exit_code(self) -> int | None:
+        """Return the worker's exit code, or None while it is alive."""
+        with self._reap_lock:
+            return self._process.exitcode
+
+    def kill(self) -> None:
+        with self._reap_lock:
+            self._process.kill()
+            self._process.join()
+        self._requests.close()
+        self._outputs.close()
+
+    def _receive(self, pipe: Connection) -> Any:
+        """Return the worker's next message, or raise it if it is an error."""
+        try:
+            self._wait_until_readable(pipe)
+            message = pipe.recv()
+        except (EOFError, OSError):
+            raise WorkerLostError(self._describe_death()) from None
+        if isinstance(message, VisualGenError):
+            raise message
+        return message
+
+    def _wait_until_readable(self, pipe: Connection) -> None:
+        # `is_stopping` is asked first: once one wait has given up, its late reply must not answer the next.
+        while not self._is_stopping():
+            if pipe.poll(POLL_SECONDS):
+                return
+        raise ShuttingDownError("the server is shutting down")
+
+    def _describe_death(self) -> str:
+        with self._reap_lock:
+            self._process.join()
+        code = self.exit_code()
+        message = f"the worker died with exit code {code}"
+        if code == -signal.SIGKILL:
+            message += " (it was killed, most often for lack of memory)"
+        return message

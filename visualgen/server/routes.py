@@ -1,0 +1,230 @@
+"""The routes for images, videos and jobs. Their docstrings are shown to callers, in /docs."""
+
+import base64
+import json
+import time
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Annotated, Any, Literal
+
+from fastapi import APIRouter, Query, Request, Response
+from fastapi.concurrency import run_in_threadpool
+from pydantic import BaseModel
+
+from visualgen.errors import RequestError
+from visualgen.media.formats import CLIPS, MEDIA_TYPES, STILLS, TENSORS
+from visualgen.server.jobs import JobManager
+from visualgen.server.replies import (
+    CheckResponse,
+    DeleteResponse,
+    ImageItem,
+    ImageResponse,
+    JobList,
+    VideoJob,
+    VideoPath,
+    attachment_header,
+    file_reply,
+    json_reply,
+    result_headers,
+)
+from visualgen.server.serving import Serving
+from visualgen.server.storage import new_id
+from visualgen.server.storage_format import StoredSummary
+from visualgen.server.wire import JSON, MULTIPART, ImageBody, RequestBody, VideoBody, frames_to_seconds
+
+JOBS_PER_QUERY = 100  # the database and the GIL are free between queries
+REF_TEMPLATE = "#/components/schemas/{model}"
+BINARY_SCHEMA = {"type": "string", "format": "binary"}
+
+
+def describe_body(kind: type[RequestBody]) -> dict[str, Any]:
+    """Describe a route's body for OpenAPI. FastAPI cannot, as the routes read their bodies themselves."""
+    schema = {"$ref": REF_TEMPLATE.format(model=kind.__name__)}
+    content: dict[str, Any] = {JSON: {"schema": schema, "example": {"prompt": "a red car", "seed": 0}}}
+    if MULTIPART in kind.CONTENT_TYPES:
+        form = kind.model_json_schema(ref_template=REF_TEMPLATE)
+        parts = form["properties"]
+        for name in parts:
+            if name.endswith("_reference"):
+                parts[name] = BINARY_SCHEMA
+        content[MULTIPART] = {"schema": {"type": "object", "properties": parts, "required": form["required"]}}
+    return {"requestBody": {"required": True, "content": content}}
+
+
+def describe_file(media_types: Mapping[str, str], or_json: type[BaseModel] | None = None) -> dict[str, Any]:
+    """Return the decorator's arguments for a route that answers with a file."""
+    content = {media_type: {"schema": BINARY_SCHEMA} for media_type in media_types.values()}
+    return {
+        "response_class": Response,
+        "responses": {200: {"description": "The file", "content": content, "model": or_json}},
+    }
+
+
+def image_routes(serving: Serving) -> APIRouter:
+    router = APIRouter(prefix="/v1/images", tags=["images"])
+
+    @router.post("/generations", response_model=ImageResponse, openapi_extra=describe_body(ImageBody))
+    async def generate_images(request: Request) -> Response:
+        """Makes `n` images, each with a receipt of its own. Their seeds are `seed`, `seed + 1` and so on."""
+        started = time.perf_counter()
+        image_id = new_id("image")
+        items = []
+        receipts = []
+        with serving.reserve_place():
+            body, first = await serving.admit(request, ImageBody)
+            for position in range(body.n):
+                plan = replace(first.plan, seed=(first.plan.seed + position) % 2**64)
+                output = await serving.generate(request, replace(first, plan=plan))
+                path = await serving.save(image_id, position, output, with_file=body.response_format != "b64_json")
+                item = ImageItem(revised_prompt=body.prompt)
+                if body.response_format == "b64_json":
+                    item.b64_json = base64.b64encode(output.data).decode()
+                elif body.response_format == "path":
+                    item.path = str(path)
+                else:
+                    item.url = f"{request.base_url}v1/images/{image_id}/content?i={position}"
+                items.append(item)
+                receipts.append(output.receipt)
+        size = f"{first.plan.width}x{first.plan.height}"
+        reply = ImageResponse(created=int(time.time()), data=items, output_format=first.format, size=size)
+        return json_reply(reply, headers=result_headers(receipts, time.perf_counter() - started))
+
+    @router.get("/{image_id}/content", **describe_file(STILLS | TENSORS))
+    def download_image(image_id: str, i: Annotated[int, Query(ge=0, le=2**31)] = 0) -> Response:
+        return file_reply(serving.storage.find_result("Image", image_id, i), as_attachment=False)
+
+    @router.post("/edits", include_in_schema=False)
+    async def edit_image() -> Response:
+        raise RequestError("Image editing is not supported by Cosmos3", status=501)
+
+    return router
+
+
+def video_routes(serving: Serving) -> APIRouter:
+    router = APIRouter(prefix="/v1/videos", tags=["videos"])
+    answers_with_clip = describe_file(CLIPS | TENSORS, or_json=VideoPath)
+
+    @router.post("/generations", deprecated=True, openapi_extra=describe_body(VideoBody), **answers_with_clip)
+    @router.post("/sync", openapi_extra=describe_body(VideoBody), **answers_with_clip)
+    async def generate_video(request: Request) -> Response:
+        """Answers with the clip. Closing the connection stops the work at the next step."""
+        started = time.perf_counter()
+        video_id = new_id("video")
+        with serving.reserve_place():
+            body, worker_request = await serving.admit(request, VideoBody)
+            output = await serving.generate(request, worker_request)
+            path = await serving.save(video_id, 0, output, with_file=body.response_format == "path")
+        headers = result_headers([output.receipt], time.perf_counter() - started)
+        if path:
+            return json_reply(VideoPath(id=video_id, output_path=str(path)), headers=headers)
+        headers |= attachment_header(f"{video_id}_0.{output.format}")
+        return Response(output.data, headers=headers, media_type=MEDIA_TYPES[output.format])
+
+    return router
+
+
+def job_routes(serving: Serving) -> APIRouter:
+    router = APIRouter(prefix="/v1/videos", tags=["videos"])
+    jobs = serving.jobs
+
+    @router.post("", status_code=202, response_model=VideoJob, openapi_extra=describe_body(VideoBody))
+    async def create_job(request: Request) -> Response:
+        """Checks the request at once, and stores it as a job. An accepted job survives a restart."""
+        with serving.reserve_place():
+            body, worker_request = await serving.admit(request, VideoBody)
+            plan = worker_request.plan
+            summary = StoredSummary(
+                model=body.model or serving.service.checkpoint.name,
+                prompt=body.prompt,
+                seed=plan.seed,
+                size=f"{plan.width}x{plan.height}",
+                fps=plan.frame_rate,
+                seconds=frames_to_seconds(plan.num_frames, plan.frame_rate),
+                duration=body.seconds,
+                response_format=body.response_format,
+            )
+            job = await run_in_threadpool(jobs.create, worker_request, summary)
+        return json_reply(job, status=202)
+
+    @router.get("", response_model=JobList)
+    def list_jobs(
+        after: str | None = None,
+        limit: Annotated[int | None, Query(ge=1, le=10_000)] = None,
+        order: Literal["asc", "desc"] = "asc",
+    ) -> Response:
+        """Lists the jobs, oldest first, and all of them unless `limit` is given."""
+        job_list = build_job_list(jobs, after, limit, newest_first=order == "desc")
+        # In pieces: one call into C for thousands of long prompts would hold the GIL, and so hold up /health.
+        document = job_list.model_dump(exclude={"data": {"__all__"}})
+        document["data"] = [job.model_dump() for job in job_list.data]
+        return Response("".join(json.JSONEncoder().iterencode(document)), media_type=JSON)
+
+    @router.get("/{video_id}", response_model=VideoJob)
+    def get_job(video_id: str) -> Response:
+        return json_reply(jobs.get(video_id))
+
+    @router.get("/{video_id}/content", **describe_file(CLIPS | TENSORS, or_json=VideoPath))
+    def download_video(video_id: str, variant: Literal["video"] = "video") -> Response:
+        job = jobs.get(video_id)
+        if job.status != "completed":
+            message = f"Video {job.id} is not ready (status: {job.status})"
+            if job.error:
+                message += f": {job.error.message}"
+            raise RequestError(message)
+        result = serving.storage.find_result("Video", job.id)
+        if job.response_format == "path":
+            reply = VideoPath(id=job.id, output_path=str(result.path))
+            return json_reply(reply, headers=result_headers([result.receipt]))
+        return file_reply(result, as_attachment=True)
+
+    @router.delete("/{video_id}", response_model=DeleteResponse)
+    def delete_job(video_id: str) -> Response:
+        """Removes the job, its files and its receipt. A running job stops at the next step."""
+        jobs.delete(video_id)
+        return json_reply(DeleteResponse(id=video_id))
+
+    return router
+
+
+def build_job_list(jobs: JobManager, after: str | None, limit: int | None, *, newest_first: bool) -> JobList:
+    found: list[VideoJob] = []
+    while limit is None or len(found) <= limit:  # one past the limit shows that there are more
+        page = jobs.page(after, JOBS_PER_QUERY, newest_first=newest_first)
+        if not page:
+            break
+        found += page
+        after = page[-1].id
+    shown = found[:limit]
+    return JobList(
+        data=shown,
+        first_id=shown[0].id if shown else None,
+        last_id=shown[-1].id if shown else None,
+        has_more=len(found) > len(shown),
+    )
+
+
+def check_and_receipt_routes(serving: Serving) -> APIRouter:
+    """Build the routes that trtllm-serve lacks: a dry run of a request, and the receipt of one that has run."""
+    router = APIRouter(prefix="/v1", tags=["server"])
+
+    async def check(request: Request, kind: type[ImageBody | VideoBody]) -> Response:
+        with serving.reserve_place():
+            _, worker_request = await serving.admit(request, kind)
+        return json_reply(CheckResponse(warnings=list(worker_request.plan.warnings)))
+
+    @router.get("/receipts/{receipt_id}")
+    def get_receipt(receipt_id: str) -> Response:
+        """Gives the receipt that a reply's X-Receipt-Id header names."""
+        return Response(serving.storage.find_receipt(receipt_id), media_type=JSON)
+
+    @router.post("/check/image", response_model=CheckResponse, openapi_extra=describe_body(ImageBody))
+    async def check_image_request(request: Request) -> Response:
+        """Refuses what /v1/images/generations would, and makes nothing."""
+        return await check(request, ImageBody)
+
+    @router.post("/check/video", response_model=CheckResponse, openapi_extra=describe_body(VideoBody))
+    async def check_video_request(request: Request) -> Response:
+        """Refuses what /v1/videos would, and makes nothing."""
+        return await check(request, VideoBody)
+
+    return router

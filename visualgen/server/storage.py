@@ -1,0 +1,273 @@
+"""The folder under --storage: a SQLite database, finished files in files/, and unfinished jobs' inputs in media/.
+
+A file is always written before the row that names it. So a kill can leave a file without a row, which the next start
+removes, but no job without its media.
+"""
+
+import contextlib
+import io
+import json
+import logging
+import os
+import re
+import secrets
+import shutil
+import sqlite3
+import threading
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from visualgen.errors import RequestError, ServerError, quote
+from visualgen.files import remove_partial_files, write_atomically
+from visualgen.request.receipt import ReceiptJson
+from visualgen.server.storage_format import CREATE_TABLES, FORMAT, JobMedia, upgrade_from_format_1
+from visualgen.server.worker import WorkerOutput
+
+log = logging.getLogger(__name__)
+
+# Only what has one of these names is ours to remove.
+RESULT_FILE_NAME = re.compile(r"(image|video)_[0-9a-f]{32}_\d\.\w+")
+MEDIA_FOLDER_NAME = re.compile(r"video_[0-9a-f]{32}")
+EXPIRY_BATCH_SIZE = 200
+
+
+class StorageError(ServerError):
+    pass
+
+
+@dataclass(frozen=True)
+class StoredResult:
+    path: Path
+    receipt: ReceiptJson
+
+
+def new_id(kind: str) -> str:
+    """Make an id that sorts by age, so that a list can go on after one that has been deleted."""
+    microseconds = time.time_ns() // 1000
+    return f"{kind}_{microseconds:014x}{secrets.token_hex(9)}"
+
+
+def not_found(kind: str, id: str) -> RequestError:
+    return RequestError(f"{kind} {quote(id)} not found: it never existed, was deleted, or has expired", status=404)
+
+
+def sync_folder(folder: Path) -> None:
+    """Wait until the names in a folder are on the disk, where a power cut cannot take them."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def move_aside_if_used(folder: Path, our_names: re.Pattern[str]) -> None:
+    """Rename a folder of ours that has lost its database. Otherwise all in it would be removed as orphans."""
+    if folder.is_dir() and any(our_names.fullmatch(path.name) for path in folder.iterdir()):
+        aside = folder.rename(folder.with_name(f"{folder.name}-{time.time_ns()}"))
+        log.warning("The storage has files but no database, so they were moved to %s", aside)
+
+
+class Storage:
+    """Opens a storage folder, creating or upgrading it if need be, and keeps other servers out until `close`."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder.expanduser().absolute()
+        self._database = self.folder / "jobs.sqlite3"
+        self._files = self.folder / "files"
+        self._media = self.folder / "media"
+        self._lock = threading.RLock()
+        with contextlib.ExitStack() as on_failure:
+            try:
+                self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # prompts are private
+                self._connection = sqlite3.connect(self._database, timeout=0, check_same_thread=False)
+                on_failure.callback(self._connection.close)
+                self._open()
+            except (OSError, sqlite3.Error) as error:
+                cause = "another server is using it" if "locked" in str(error) else error
+                raise StorageError(f"cannot open {self._database}: {cause}. Pass another --storage") from None
+            on_failure.pop_all()
+
+    def close(self) -> None:
+        with self._lock:
+            self._connection.close()
+
+    def _open(self) -> None:
+        self._connection.row_factory = sqlite3.Row
+        # The lock keeps a second server out, and ends with this process however that ends.
+        self._connection.executescript("PRAGMA locking_mode = EXCLUSIVE; BEGIN EXCLUSIVE; END")
+        (found_format,) = self._connection.execute("PRAGMA user_version").fetchone()
+        if found_format > FORMAT:
+            raise StorageError(
+                f"{self._database} has format {found_format}, and this visualgen reads formats up to {FORMAT}: "
+                "upgrade visualgen, or pass another --storage"
+            )
+        self._connection.execute("PRAGMA journal_mode = WAL")
+
+        if found_format == 0:  # a new database
+            move_aside_if_used(self._files, RESULT_FILE_NAME)
+            move_aside_if_used(self._media, MEDIA_FOLDER_NAME)
+            self._connection.executescript(CREATE_TABLES)
+        self._files.mkdir(mode=0o700, exist_ok=True)
+        self._media.mkdir(mode=0o700, exist_ok=True)
+        sync_folder(self.folder)
+        if found_format == 1:
+            self._upgrade()
+        self._remove_orphans()
+
+    def _upgrade(self) -> None:
+        self._remove_media_except(set())  # what an upgrade that was killed has left
+        try:
+            with self.transaction(durable=True) as connection:
+                try:
+                    upgrade_from_format_1(connection, self.write_media)
+                except (StorageError, sqlite3.Error):
+                    self._remove_media_except(set())  # nothing is committed, so give a full disk its room back
+                    raise
+        except StorageError as error:
+            raise StorageError(
+                f"cannot upgrade {self._database} from format 1, but no job is lost. Start again once this is "
+                f"mended: {error}"
+            ) from None
+        log.info("Upgraded the storage from format 1 to format %d", FORMAT)
+
+    def _remove_orphans(self) -> None:
+        """Remove the files that a kill has left without a row."""
+        remove_partial_files(self._files)
+        known_files = {row["file"] for row in self.select("SELECT file FROM results")}
+        for path in self._files.iterdir():
+            if RESULT_FILE_NAME.fullmatch(path.name) and path.name not in known_files:
+                path.unlink()
+        unfinished = {row["id"] for row in self.select("SELECT id FROM jobs WHERE completed_at IS NULL")}
+        self._remove_media_except(unfinished)
+
+    def _remove_media_except(self, job_ids: set[str]) -> None:
+        for path in self._media.iterdir():
+            if MEDIA_FOLDER_NAME.fullmatch(path.name) and path.name not in job_ids:
+                self.remove_media(path.name)
+
+    @contextlib.contextmanager
+    def transaction(self, *, durable: bool = False) -> Iterator[sqlite3.Connection]:
+        """Commit when the block ends, or roll back if it raises.
+
+        Any commit survives kill -9. A durable one also waits for the disk, and so survives a power cut.
+        """
+        try:
+            with self._lock, self._connection:
+                self._connection.execute(f"PRAGMA synchronous = {'FULL' if durable else 'NORMAL'}")
+                yield self._connection
+        except (OSError, sqlite3.OperationalError) as error:
+            raise StorageError(f"the server's storage failed: {error}") from None
+
+    def select(self, query: str, *values: object) -> list[sqlite3.Row]:
+        with self.transaction() as connection:
+            return connection.execute(query, values).fetchall()
+
+    def select_one(self, query: str, *values: object) -> sqlite3.Row | None:
+        rows = self.select(query, *values)
+        return rows[0] if rows else None
+
+    def write_media(self, job_id: str, media: JobMedia) -> None:
+        """Write all of a job's media or none, and wait for the disk."""
+        if not media:
+            return
+        folder = self._media / job_id
+        try:
+            for name, array in media.items():
+                buffer = io.BytesIO()
+                np.save(buffer, array, allow_pickle=False)
+                write_atomically(folder / f"{name}.npy", buffer.getvalue())
+            sync_folder(folder)
+            sync_folder(self._media)
+        except OSError as error:
+            self.remove_media(job_id)
+            raise StorageError(f"the server's storage failed: {error.strerror}") from None
+
+    def read_media(self, job_id: str, name: str) -> np.ndarray:
+        try:
+            return np.load(self._media / job_id / f"{name}.npy", allow_pickle=False)
+        except (OSError, ValueError, EOFError):
+            raise StorageError(
+                f"the job's input, media/{job_id}/{name}.npy, is missing from the server's storage or is damaged: "
+                "send the request again"
+            ) from None
+
+    def remove_media(self, job_id: str) -> None:
+        """Remove a job's media. Whatever cannot be removed now is an orphan for the next start."""
+        shutil.rmtree(self._media / job_id, ignore_errors=True)
+
+    def write_result_file(self, owner: str, position: int, output: WorkerOutput) -> Path:
+        """Write a result's file. `owner` is the id of its job or request, and `position` counts a request's images."""
+        try:
+            return write_atomically(self._files / f"{owner}_{position}.{output.format}", output.data)
+        except OSError as error:
+            raise StorageError(f"the server's storage failed: {error.strerror}") from None
+
+    def save_result(self, owner: str, position: int, output: WorkerOutput, *, with_file: bool) -> Path | None:
+        """Keep a synchronous request's receipt, and its file if that does not leave in the reply."""
+        path = None
+        if with_file:
+            path = self.write_result_file(owner, position, output)
+        try:
+            with self.transaction() as connection:
+                insert_result(connection, owner, position, output.receipt, path)
+        except StorageError:
+            if path:
+                path.unlink(missing_ok=True)
+            raise
+        return path
+
+    def find_result(self, kind: str, owner: str, position: int = 0) -> StoredResult:
+        """Find a result that has a file. `kind` is what a 404 calls it."""
+        row = self.select_one(
+            "SELECT file, receipt FROM results WHERE owner = ? AND position = ? AND file IS NOT NULL", owner, position
+        )
+        if row is None:
+            raise not_found(kind, owner)
+        return StoredResult(self._files / row["file"], json.loads(row["receipt"]))
+
+    def find_receipt(self, receipt_id: str) -> str:
+        """Return a receipt as JSON text."""
+        row = self.select_one("SELECT receipt FROM results WHERE receipt_id = ?", receipt_id)
+        if row is None:
+            raise not_found("Receipt", receipt_id)
+        return row["receipt"]
+
+    def remove(self, owner: str) -> bool:
+        """Remove a job or a synchronous request, with all its files, and return whether there was one."""
+        with self.transaction(durable=True) as connection:
+            existed = self._remove_rows_and_results(connection, owner)
+        if existed:  # so `owner` is an id of ours, and no path of a caller's making
+            self.remove_media(owner)
+        return existed
+
+    def remove_expired(self, before: float) -> bool:
+        """Remove some of what finished before a time, and return whether there was any. Unfinished jobs stay."""
+        query = """SELECT owner FROM results WHERE created_at < ?
+                   UNION ALL SELECT id FROM jobs WHERE completed_at < ? LIMIT ?"""
+        with self.transaction() as connection:
+            expired = connection.execute(query, (before, before, EXPIRY_BATCH_SIZE)).fetchall()
+            for row in expired:
+                self._remove_rows_and_results(connection, row["owner"])
+        return bool(expired)
+
+    def _remove_rows_and_results(self, connection: sqlite3.Connection, owner: str) -> bool:
+        # The results' files go first: on a full disk, that makes room for the commit.
+        for row in connection.execute("SELECT file FROM results WHERE owner = ? AND file IS NOT NULL", (owner,)):
+            (self._files / row["file"]).unlink(missing_ok=True)
+        results = connection.execute("DELETE FROM results WHERE owner = ?", (owner,)).rowcount
+        jobs = connection.execute("DELETE FROM jobs WHERE id = ?", (owner,)).rowcount
+        return results + jobs > 0
+
+
+def insert_result(
+    connection: sqlite3.Connection, owner: str, position: int, receipt: ReceiptJson, path: Path | None
+) -> None:
+    file_name = path.name if path else None
+    connection.execute(
+        "INSERT INTO results (receipt_id, owner, position, created_at, file, receipt) VALUES (?, ?, ?, ?, ?, ?)",
+        (receipt["id"], owner, position, time.time(), file_name, json.dumps(receipt)),
+    )
