@@ -16,11 +16,11 @@ import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
+from visualgen.engine.maker import Maker
+from visualgen.models.step import OnStep
 
 from tests.helpers import FIRST_FRAME
 from tests.server.stub import Process
-from visualgen.engine.maker import Maker
-from visualgen.models.step import OnStep
 from visualgen.request.plan import Plan
 from visualgen.request.receipt import ReceiptJson, start_receipt
 from visualgen.request.service import Service

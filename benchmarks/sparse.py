@@ -11,10 +11,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from visualgen.attention.select import select_kernel
 
 import visualgen as vg
 from visualgen.attention import attend
-from visualgen.attention.select import select_kernel
 from visualgen.attention.sparse import Context, Tally
 from visualgen.config import AttentionConfig
 from visualgen.config.attention import HOPPER_RECIPE

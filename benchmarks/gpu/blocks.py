@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from torch import Tensor
+from visualgen.models.step import Step
 
 from benchmarks.gpu.part import Part
 from benchmarks.gpu.random_model import load_model, plan_clip, write_model
 from tests.gpu.stand_ins import compiler_on
 from visualgen.kernels.measure import find_error
-from visualgen.models.step import Step
 
 LAYERS = 2
 STEPS = 4  # the first compiles, and the rest are timed

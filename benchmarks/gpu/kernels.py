@@ -11,10 +11,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from visualgen.attention.select import Kernel, on_gpu
 
 from benchmarks.gpu.part import Part
 from tests.gpu.stand_ins import triton_on
-from visualgen.attention.select import Kernel, on_gpu
 from visualgen.attention.sparse import Context, Tally
 from visualgen.config import SolAttentionConfig
 from visualgen.kernels import measure

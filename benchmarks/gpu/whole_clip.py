@@ -4,13 +4,13 @@ import time
 from typing import Any
 
 import torch
+from visualgen.models.step import Step
 
 from benchmarks.gpu.part import Part
 from benchmarks.gpu.random_model import load_model, plan_clip, write_model
 from tests.gpu.stand_ins import compiler_on
 from visualgen.checkpoint.profile import Shape
 from visualgen.execution.memory import estimate_memory
-from visualgen.models.step import Step
 
 
 def make_clip(part: Part, model: str, *, fp8: bool, **params: Any) -> None:

@@ -4,11 +4,11 @@ import math
 
 import pytest
 import torch
+from visualgen.attention.select import select_kernel
 
 import visualgen as vg
 from tests.attention.stand_in_gpu import StandInGpu
 from tests.kernels.oracle import draw, exact, l1
-from visualgen.attention.select import select_kernel
 from visualgen.attention.self_test import self_test
 from visualgen.checkpoint.family import Heads
 from visualgen.config import AttentionConfig

@@ -2,9 +2,9 @@
 
 import pytest
 import torch
+from visualgen.attention.select import on_gpu, select_kernel
 
 from tests.gpu.stand_ins import triton_on
-from visualgen.attention.select import on_gpu, select_kernel
 from visualgen.attention.self_test import self_test
 from visualgen.checkpoint.family import Heads
 from visualgen.config import AttentionConfig

@@ -22,8 +22,8 @@ from torch import Tensor
 from torch._library.custom_ops import OPDEFS
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
-
 from visualgen.models.device import compiler_problem
+
 from visualgen.optimize.linear import compiled_linear
 
 aten = torch.ops.aten

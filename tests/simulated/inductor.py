@@ -28,10 +28,10 @@ from torch._inductor.runtime import triton_helpers
 from torch._inductor.runtime.hints import DeviceProperties
 from torch._subclasses.fake_tensor import FakeTensorMode
 from triton.backends.compiler import GPUTarget
-
-from tests.simulated.checkpoints import SIZES
 from visualgen.attention.route import routed_in_graph
 from visualgen.models.cosmos3.blocks import GeneratorBlock
+
+from tests.simulated.checkpoints import SIZES
 from visualgen.optimize.linear import QuantizedLinear
 from visualgen.optimize.weight_formats import FORMATS, Packed
 

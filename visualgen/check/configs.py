@@ -12,7 +12,8 @@ from visualgen.checkpoint.reader import Checkpoint, open_checkpoint
 from visualgen.config import VisualGenArgs
 from visualgen.errors import CheckpointError, ConfigError
 from visualgen.execution.devices import Gpu
-from visualgen.execution.rules import idle_keys, idle_model_keys, refuse_incompatible, refuse_unsupported
+from visualgen.execution.plan import refuse_incompatible
+from visualgen.execution.rules import idle_keys, idle_model_keys, refuse_unsupported
 from visualgen.files import MAX_TEXT_BYTES, find_encoding, parse_yaml, read_bytes, read_text
 from visualgen.request.warm_up import plan_warm_up
 

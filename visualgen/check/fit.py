@@ -15,7 +15,8 @@ from visualgen.config.quantization import choose_scheme, has_fast_product
 from visualgen.errors import ConfigError
 from visualgen.execution.devices import LEAST_SM, OLD_GPU, RESERVE, Gpu
 from visualgen.execution.memory import Estimate, estimate_memory
-from visualgen.execution.rules import refuse_incompatible, refuse_unsupported
+from visualgen.execution.plan import refuse_incompatible
+from visualgen.execution.rules import refuse_unsupported
 from visualgen.request.warm_up import warm_up_shapes
 
 Keys = dict[str, Any]

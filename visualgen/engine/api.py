@@ -12,13 +12,13 @@ import torch
 from visualgen.checkpoint.locate import BUNDLED
 from visualgen.checkpoint.reader import FAMILIES, open_checkpoint
 from visualgen.config.args import ConfigLike
-from visualgen.engine.maker import Maker
+from visualgen.engine.executor import Executor
 from visualgen.engine.output import VisualGenOutput, VisualGenResult, make_output
 from visualgen.engine.start import start_engine
 from visualgen.errors import GenerationError, GuardrailError, RequestError
 from visualgen.files import PathLike
 from visualgen.guardrail.policy import Mode, make_policy
-from visualgen.models.step import OnStep
+from visualgen.models.outputs import OnStep
 from visualgen.request.extras import ExtraParam, specs_for
 from visualgen.request.params import VisualGenParams
 from visualgen.request.plan import Plan
@@ -49,7 +49,7 @@ class VisualGen:
     ) -> None:
         policy = make_policy(guardrails, blocklist, guardrail_networks)
         self._service = open_service(model, args, device, policy, emulate)
-        self._runner: Maker | None = start_engine(self._service)
+        self._executor: Executor | None = start_engine(self._service)
         self._gpu = torch.cuda.current_device() if torch.cuda.is_initialized() else -1  # each thread has its own
         self._lock = threading.RLock()  # the VAE keeps state while it runs
         self._background = ThreadPoolExecutor(1, "visualgen")
@@ -61,12 +61,12 @@ class VisualGen:
 
     @classmethod
     def pipeline_config(cls, model: PathLike) -> dict[str, Any]:
-        """The keys that `pipeline_config` takes for this model, with their defaults."""
+        """List the keys that `pipeline_config` takes for this model, with their defaults."""
         return dict(open_checkpoint(model).family.pipeline_config)
 
     @property
     def default_params(self) -> VisualGenParams:
-        """A fresh object with the defaults for video."""
+        """A new object that holds the defaults for video."""
         defaults = defaults_for(self._service.checkpoint, "video")
         return VisualGenParams(
             **dict(defaults.shape),
@@ -94,22 +94,24 @@ class VisualGen:
 
         `on_step` gets an object with `number`, `total`, `sigma` and `preview()` after each step.
         """
-        return self._prepare(inputs, params, on_step)[1]()
+        work = self._prepare(next(self._ids), inputs, params, on_step)
+        return work()
 
     def generate_async(
         self, inputs: str | list[str], params: VisualGenParams | None = None, *, on_step: OnStep | None = None
     ) -> VisualGenResult[Any]:
         """As `generate`, on a background thread. Bad parameters still raise here."""
-        request_id, work = self._prepare(inputs, params, on_step)
+        request_id = next(self._ids)
+        work = self._prepare(request_id, inputs, params, on_step)
         return VisualGenResult(request_id, self._background.submit(work))
 
     def shutdown(self) -> None:
         """Finish what was submitted, then free the weights."""
         self._background.shutdown()
         with self._lock:
-            if self._runner:
-                self._runner.close()
-            self._runner = None
+            if self._executor:
+                self._executor.close()
+            self._executor = None
         torch.cuda.empty_cache()
 
     def __enter__(self) -> Self:
@@ -119,8 +121,9 @@ class VisualGen:
         self.shutdown()
 
     def _prepare(
-        self, inputs: str | list[str], params: VisualGenParams | None, on_step: OnStep | None
-    ) -> tuple[int, Callable[[], Any]]:
+        self, request_id: int, inputs: str | list[str], params: VisualGenParams | None, on_step: OnStep | None
+    ) -> Callable[[], Any]:
+        """Check and admit a request now, and return the call that runs it."""
         if isinstance(params, list):
             raise NotImplementedError("params cannot be a list: call generate once for each")
         if not isinstance(params, VisualGenParams | None):
@@ -129,12 +132,12 @@ class VisualGen:
         if not all(isinstance(prompt, str) for prompt in prompts):
             raise RequestError("a prompt must be a string; pass a JSON prompt through json.dumps")
         self._running()
-        params, request_id = params or VisualGenParams(), next(self._ids)
+        params = params or VisualGenParams()
         if isinstance(inputs, str):
             plan = self._service.admit(inputs, params)
-            return request_id, lambda: self._run(request_id, plan, on_step)
+            return lambda: self._run(request_id, plan, on_step)
         plans = [self._admit_item(prompt, params) for prompt in prompts]
-        return request_id, lambda: [self._try(request_id, plan, on_step) for plan in plans]
+        return lambda: [self._run_item(request_id, plan, on_step) for plan in plans]
 
     def _admit_item(self, prompt: str, params: VisualGenParams) -> Plan | GuardrailError:
         try:
@@ -142,19 +145,19 @@ class VisualGen:
         except GuardrailError as error:  # one blocked prompt must not cost the rest of its list
             return error
 
-    def _running(self) -> Maker:
-        if self._runner is None:
+    def _running(self) -> Executor:
+        if self._executor is None:
             raise GenerationError("this VisualGen has been shut down")
-        return self._runner
+        return self._executor
 
     def _run(self, request_id: int, plan: Plan, on_step: OnStep | None) -> VisualGenOutput:
         with self._lock, torch.cuda.device(self._gpu):
-            frames, receipt = self._running().run(plan, on_step)
-        for warning in receipt["warnings"]:
+            outputs, receipt = self._running().run(plan, on_step)
+        for warning in receipt.warnings:
             log.warning("%s", warning)
-        return make_output(request_id, frames, receipt)
+        return make_output(request_id, outputs, receipt.to_json())
 
-    def _try(self, request_id: int, plan: Plan | GuardrailError, on_step: OnStep | None) -> VisualGenOutput:
+    def _run_item(self, request_id: int, plan: Plan | GuardrailError, on_step: OnStep | None) -> VisualGenOutput:
         if isinstance(plan, GuardrailError):
             return VisualGenOutput(request_id, error=str(plan))
         try:

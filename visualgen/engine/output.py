@@ -14,6 +14,7 @@ from torch import Tensor
 from visualgen.errors import GenerationError, RequestError
 from visualgen.files import PathLike, write_atomically
 from visualgen.media.formats import check_format, encode, format_of
+from visualgen.models.outputs import Outputs
 from visualgen.request.receipt import ReceiptJson, embedded_form
 
 T = TypeVar("T")
@@ -21,7 +22,7 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Metrics:
-    """In seconds."""
+    """The seconds that a request took, in all and in each stage."""
 
     generation: float
     pre_denoise: float
@@ -57,19 +58,17 @@ class VisualGenOutput:
         frames = self.image if self.video is None else self.video[0]
         if frames is None:
             raise GenerationError(f"there is nothing to save, as the request failed: {self.error}")
-        format, receipt = (
-            check_format(format) if format else format_of(paths[0]),
-            self.receipt if embed_receipt else None,
-        )
-        saved = write_atomically(
-            paths[0], encode_result(frames, format, frame_rate or self.frame_rate, receipt, quality)
-        )
+        format = check_format(format) if format else format_of(paths[0])
+        receipt = self.receipt if embed_receipt else None
+        data = encode_frames(frames, format, frame_rate or self.frame_rate, receipt, quality)
+        saved = write_atomically(paths[0], data)
         return [saved] if isinstance(path, list) else saved
 
 
-def encode_result(
+def encode_frames(
     frames: Tensor, format: str, frame_rate: float | None, receipt: ReceiptJson | None, quality: int = 95
 ) -> bytes:
+    """Make the file of uint8 (T, H, W, 3) frames. Without a `frame_rate`, they are one image."""
     if format != "pt":
         return encode(frames.numpy(), format, frame_rate, quality, embedded_form(receipt) if receipt else None)
     buffer = io.BytesIO()
@@ -77,15 +76,19 @@ def encode_result(
     return buffer.getvalue()
 
 
-def make_output(request_id: int, frames: Tensor, receipt: ReceiptJson) -> VisualGenOutput:
-    seconds, request = receipt["seconds"], receipt["request"]
+def make_output(request_id: int, outputs: Outputs, receipt: ReceiptJson) -> VisualGenOutput:
+    seconds = receipt["seconds"]
+    request = receipt["request"]
     metrics = Metrics(
-        seconds["generation"], seconds["read_prompt"] + seconds["encode_image"], seconds["denoise"], seconds["decode"]
+        generation=seconds["generation"],
+        pre_denoise=seconds["read_prompt"] + seconds["encode_image"],
+        denoise=seconds["denoise"],
+        post_denoise=seconds["decode"],
     )
     if request["output_type"] == "image":
-        return VisualGenOutput(request_id, image=frames, metrics=metrics, receipt=receipt)
+        return VisualGenOutput(request_id, image=outputs.video, metrics=metrics, receipt=receipt)
     return VisualGenOutput(
-        request_id, video=frames[None], frame_rate=request["frame_rate"], metrics=metrics, receipt=receipt
+        request_id, video=outputs.video[None], frame_rate=request["frame_rate"], metrics=metrics, receipt=receipt
     )
 
 
@@ -93,7 +96,8 @@ class VisualGenResult(Generic[T]):
     """A request that is under way. Await it, or call `result`."""
 
     def __init__(self, request_id: int, future: Future[T]) -> None:
-        self.request_id, self._future = request_id, future
+        self.request_id = request_id
+        self._future = future
 
     @property
     def done(self) -> bool:

@@ -1,17 +1,19 @@
-"""Loads a service's model on one rank, applies its config, warms it up, and runs plans."""
+"""`ModelRunner` loads a model on one rank as its execution plan says, runs requests, and writes their receipts."""
 
+import copy
 import json
 import logging
+import os
 import time
 from contextlib import suppress
+from dataclasses import replace
 
 import torch
-from torch import Tensor
 
-from visualgen.attention.select import select_kernel
 from visualgen.attention.self_test import self_test
-from visualgen.config.args import VisualGenArgs, changed_keys
-from visualgen.engine.maker import Maker
+from visualgen.config.args import changed_keys
+from visualgen.device import choose_device, compiler_problem, is_out_of_memory, probe_device
+from visualgen.engine.executor import Executor, Generation
 from visualgen.engine.room import check_room
 from visualgen.errors import (
     CheckpointError,
@@ -21,97 +23,104 @@ from visualgen.errors import (
     VisualGenError,
     WorkerLostError,
 )
-from visualgen.execution.rules import GUARDRAILS, compiles, idle_keys, idle_model_keys, refuse_unsupported
-from visualgen.models.device import choose_device, compiler_problem, dtype_on, is_shortage
+from visualgen.execution.plan import ExecutionPlan
 from visualgen.models.guardrail import Networks
-from visualgen.models.pipeline import Pipeline, Setup
-from visualgen.models.step import OnStep, Step
+from visualgen.models.outputs import OnStep, Outputs, Step
+from visualgen.models.pipeline import Pipeline
+from visualgen.models.request import Observer, RequestState
 from visualgen.parallel.mesh import Mesh
 from visualgen.request.plan import Plan
-from visualgen.request.receipt import ReceiptJson, Stopwatch, blank_receipt, start_receipt
+from visualgen.request.receipt import Receipt, RuntimeRecord, Stopwatch, start_receipt
 from visualgen.request.service import Service
 from visualgen.request.warm_up import plan_warm_up
 
 log = logging.getLogger(__name__)
 
 
-class Stopped(VisualGenError):
+class StoppedByCaller(VisualGenError):
     """The caller's `on_step` raised, so every rank stops after this step. On rank 0, that error is the cause."""
 
 
-def name_shortage(error: BaseException) -> OutOfMemoryError | None:
-    if is_shortage(error):
+def as_out_of_memory(error: BaseException) -> OutOfMemoryError | None:
+    """Reword an error of torch's as ours, if it is a lack of memory."""
+    if is_out_of_memory(error):
         return OutOfMemoryError(f"out of memory: try a smaller size or fewer frames ({error})")
     return None
 
 
-def choose_compiling(args: VisualGenArgs, device: str) -> tuple[bool, str]:
-    """Whether to compile the blocks, and if a GPU cannot, a warning. It is found out before the load, not after."""
-    wanted = compiles(args, device)
-    problem = compiler_problem(device) if wanted and device == "cuda" else ""
-    if not problem:
-        return wanted, ""
-    if "enable" in args.torch_compile_config.model_fields_set:
-        raise ConfigError(f"torch_compile_config.enable: {problem}")
-    return False, f"the blocks run uncompiled, which is slower, as {problem}"
+def plan_for_this_machine(service: Service) -> ExecutionPlan:
+    """Plan for the real device. Trying the compiler takes seconds, so that is done only if the plan relies on it."""
+    device = probe_device(choose_device(service.device))
+    execution = service.plan_execution(device)
+    if execution.uses_compiler:
+        execution = service.plan_execution(replace(device, compiler_problem=compiler_problem(device.type)))
+    return execution
 
 
-def load_pipeline(setup: Setup) -> Pipeline:
-    check_room(setup)
-    setup.mesh.wait_for_all()  # a rank that had begun to load would make the host's memory look short to the others
-    log.info("Loading %s on %s, with %s attention", setup.checkpoint.name, setup.device, setup.kernel.name)
-    if sigmas := setup.checkpoint.sigmas:
-        log.info("Distilled Cosmos3 checkpoint: fixed %d-step schedule %s", len(sigmas), list(sigmas))
+def self_test_attention(execution: ExecutionPlan) -> None:
+    """Raise ConfigError unless the planned kernel agrees with dense attention. torch's own default is trusted."""
+    if execution.attention.name != "sdpa":
+        dtype = getattr(torch, execution.dtype)
+        heads = execution.checkpoint.heads
+        self_test(execution.attention, heads, execution.device.type, dtype, execution.sparse_method)
+
+
+def load_pipeline(execution: ExecutionPlan, mesh: Mesh) -> Pipeline:
+    checkpoint = execution.checkpoint
+    local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if mesh.control else 1
+    check_room(execution, local_ranks)
+    mesh.wait_for_all()  # a rank that had begun to load would make the host's memory look short to the others
+    log.info("Loading %s on %s, with %s attention", checkpoint.name, execution.device.type, execution.attention.name)
+    if checkpoint.sigmas:
+        sigmas = list(checkpoint.sigmas)
+        log.info("Distilled Cosmos3 checkpoint: fixed %d-step schedule %s", len(sigmas), sigmas)
     try:  # each import takes seconds
-        if setup.checkpoint.is_cosmos3:
+        if checkpoint.is_cosmos3:
             from visualgen.models.cosmos3.pipeline import Cosmos3Pipeline
 
-            return Cosmos3Pipeline(setup)
+            return Cosmos3Pipeline(execution, mesh)
         from visualgen.models.stock.pipeline import StockPipeline
 
-        return StockPipeline(setup)
+        return StockPipeline(execution, mesh)
     except torch.OutOfMemoryError as error:
-        raise CheckpointError(f"the weights of {setup.checkpoint.name} do not fit on the GPU: {error}") from None
+        raise CheckpointError(f"the weights of {checkpoint.name} do not fit on the GPU: {error}") from None
 
 
-class Runner(Maker):
-    """With a `mesh`, rank 0 calls `make_frames`, and the others `follow`."""
+class ModelRunner(Executor):
+    """With a `mesh` of several ranks, rank 0 is asked to `generate`, and the others `follow` it."""
 
     def __init__(self, service: Service, *, warm_up: bool = True, mesh: Mesh | None = None) -> None:
-        args, self.checkpoint, self.device = service.args, service.checkpoint, choose_device(service.device)
-        self.dtype = dtype_on(self.device)
-        self.mesh, heads, sparse = mesh or Mesh(), self.checkpoint.heads, args.attention_config.sparse_attention_config
-        refuse_unsupported(args, self.device)
-        kernel = select_kernel(args.attention_config, self.device, heads.size, service.emulate)
-        if kernel.name != "sdpa":
-            self_test(kernel, heads, self.device, self.dtype, sparse.algorithm if sparse else None)
-        compiled, uncompiled_warning = choose_compiling(args, self.device)
-        self.pipeline = load_pipeline(
-            Setup(self.checkpoint, args, self.device, self.dtype, kernel, self.mesh, compiled)
-        )
-        if uncompiled_warning:
-            self.pipeline.warnings.append(uncompiled_warning)
+        self.execution = plan_for_this_machine(service)
+        self.device = self.execution.device.type
+        self.mesh = mesh or Mesh()
+        self.observer: Observer | None = None
+        self_test_attention(self.execution)
+        self.pipeline = load_pipeline(self.execution, self.mesh)
         self.fingerprint = service.fingerprint()
-        self.setup = json.dumps({"config": changed_keys(args), "emulate": service.emulate}, default=dict)
-        self.mesh.wait_for_all()  # one machine may still be downloading
-        if len(set(self.mesh.from_all((self.fingerprint, self.setup)))) > 1:
-            raise ConfigError("the ranks have different models or configs: give every machine the same")
-        if self.mesh.rank:
+        self.refuse_unlike_ranks()
+        if self.mesh.rank > 0:
             return
-        self.notes = [*idle_model_keys(args, self.checkpoint), *idle_keys(args, self.device, service.emulate)]
+
         self.networks = Networks(self.device, self.pipeline.offload) if service.policy.networks else None
-        for name in (name for name in GUARDRAILS if name in self.pipeline.offload.copies and not self.networks):
-            self.notes.append(f"cpu_offload_config.stages: {name} is idle without the guardrail's networks")
-        for note in self.notes:
+        for note in self.execution.notes:
             log.info("Config: %s", note)
-        for warning in self.pipeline.warnings:
+        for warning in (*self.execution.warnings, *self.pipeline.warnings):
             log.warning("%s", warning)
-        service.policy.announce(toy_model=bool(self.checkpoint.profile.vocabulary))
+        service.policy.announce(toy_model=bool(service.checkpoint.profile.vocabulary))
         if warm_up:
             self.warm_up()
 
+    def config_as_json(self) -> str:
+        return json.dumps(changed_keys(self.execution.args), default=dict)
+
+    def refuse_unlike_ranks(self) -> None:
+        self.mesh.wait_for_all()  # one machine may still be downloading
+        identities = self.mesh.from_all((self.fingerprint, self.config_as_json(), self.execution.emulate))
+        if len(set(identities)) > 1:
+            raise ConfigError("the ranks have different models or configs: give every machine the same")
+
     def warm_up(self) -> None:
-        plans, problems = plan_warm_up(self.pipeline.setup.args, self.checkpoint)
+        plans, problems = plan_warm_up(self.execution.args, self.execution.checkpoint)
         for problem in problems:
             log.warning("Skipping the warm-up shape %s", problem)
         for plan in plans:
@@ -120,35 +129,125 @@ class Runner(Maker):
             taken = time.perf_counter() - started
             log.info("Warmed up %dx%d, %d frames, in %.1f s", plan.width, plan.height, plan.num_frames, taken)
 
-    def generate_on_ranks(self, plan: Plan, receipt: ReceiptJson, on_step: OnStep | None) -> Tensor:
-        """All ranks leave it together, unless it raises WorkerLostError."""
+    def variant(self, execution: ExecutionPlan | None = None, observer: Observer | None = None) -> "ModelRunner":
+        """Return a runner on the same weights, with another attention or cache, or with an observer.
 
-        def agree(step: Step) -> None:
+        This is how a tool measures: `runner.variant(runner.execution.with_config(cache_config=...))`. The variant's
+        receipts say what it ran, and this runner stays as it is.
+        """
+        if self.mesh.config.ranks > 1:
+            raise ConfigError("a model on several ranks has no variants, as only rank 0 would hear of them")
+        variant = copy.copy(self)
+        variant.observer = observer
+        if execution is not None:
+            loaded = self.execution.how_it_loads()
+            changed = [name for name, value in execution.how_it_loads().items() if value != loaded[name]]
+            if changed:
+                raise ConfigError(f"a variant shares the loaded weights, so it cannot change the {changed[0]}")
+            self_test_attention(execution)
+            variant.execution = execution
+        return variant
+
+    def generate(self, plan: Plan, on_step: OnStep | None = None) -> Generation:
+        receipt = start_receipt(plan, self.execution.checkpoint, self.fingerprint)
+        assert receipt.guardrail is not None
+        networks = self.networks if plan.use_guardrails else None
+        stopwatch = Stopwatch(receipt.seconds)
+        if networks:  # on rank 0 alone, before any other hears of the request
+            receipt.guardrail.append(networks.check_text(plan))
+            stopwatch.lap("text_guardrail")
+
+        try:
+            self.mesh.from_leader(plan)
+        except RuntimeError as error:
+            raise WorkerLostError(f"a rank has gone: {error}") from None
+        try:
+            outputs, request = self.run_pipeline(plan, on_step)
+        except StoppedByCaller as stopped:
+            cause = stopped.__cause__ or stopped
+            raise as_out_of_memory(cause) or cause from None  # a preview takes memory too
+        self.fill_receipt(receipt, request)
+        stopwatch.lap("generation")
+
+        if networks:
+            video, stage = networks.blur_faces(outputs.video)
+            outputs = outputs._replace(video=video)
+            receipt.guardrail.append(stage)
+            if stage["altered"]:
+                receipt.warnings.append(f"face blur altered {len(stage['altered'])} of {len(video)} frames")
+            stopwatch.lap("face_blur")
+        return Generation(outputs, receipt)
+
+    def run_pipeline(self, plan: Plan, on_step: OnStep | None) -> tuple[Outputs, RequestState]:
+        """Run a request on this rank. All ranks leave it together, unless it raises WorkerLostError."""
+
+        def agree_to_go_on(step: Step) -> None:
             try:
                 if on_step:
                     on_step(step)
             except BaseException as error:
                 self.mesh.from_leader("stop")
-                raise Stopped from error
+                raise StoppedByCaller from error
             if self.mesh.from_leader("go") == "stop":
-                raise Stopped
+                raise StoppedByCaller
 
+        pipeline = self.pipeline
+        has_other_ranks = self.mesh.control is not None
         try:
-            return self.pipeline.generate(plan, receipt, agree)
+            request = RequestState(
+                plan, self.execution, self.mesh, pipeline.offload, pipeline.quantized, self.observer, agree_to_go_on
+            )
+            return pipeline.generate(request), request
         except VisualGenError:  # these follow from what all ranks hold
             raise
         except Exception as error:
-            if shortage := name_shortage(error):
-                raise (RanksOutOfMemoryError(*shortage.args) if self.mesh.control else shortage) from None
-            if self.mesh.control:
+            out_of_memory = as_out_of_memory(error)
+            if out_of_memory and has_other_ranks:
+                raise RanksOutOfMemoryError(*out_of_memory.args) from None
+            if out_of_memory:
+                raise out_of_memory from None
+            if has_other_ranks:
                 raise WorkerLostError(f"rank {self.mesh.rank} failed, or lost another: {error}") from error
             raise
 
+    def fill_receipt(self, receipt: Receipt, request: RequestState) -> None:
+        """Write down how a finished request ran: by the execution plan, by the loaded model, and by its own notes."""
+        execution = self.execution
+        steps = request.plan.num_inference_steps
+        kernels = execution.name_kernels(steps, {layer.kernel for layer in self.pipeline.quantized})
+        if self.pipeline.adapter_digest:
+            kernels["lora"] = self.pipeline.adapter_digest
+        if request.decoded_in_tiles:
+            kernels["vae"] = f"{kernels['vae']}+tiled" if "vae" in kernels else "tiled"
+        receipt.kernels = kernels
+
+        receipt.warnings += [*execution.warnings, *self.pipeline.warnings]
+        if execution.unrounded_steps(steps) == steps:
+            receipt.warnings.append(
+                f"the checkpoint's step policy keeps the inputs unrounded in all {steps} steps, "
+                "so its narrow weights save memory but no time"
+            )
+        receipt.warnings += request.warnings
+        receipt.prompt = request.prompt
+        receipt.skipped = request.skipped
+        receipt.seconds.update(request.stopwatch.seconds)
+        receipt.runtime = RuntimeRecord(
+            device=execution.device.name,
+            dtype=execution.dtype,
+            torch=str(torch.__version__),
+            compiled=execution.compiled,
+            ranks=self.mesh.config.ranks,
+            config=json.loads(self.config_as_json()),
+            emulate=execution.emulate,
+            config_notes=list(execution.notes),
+            bytes_sent=dict(self.mesh.sent) if execution.checkpoint.is_cosmos3 else None,
+        )
+
     def follow(self) -> None:
-        """Until rank 0 closes."""
+        """Take part in each of rank 0's requests, until it closes."""
         while plan := self.mesh.from_leader():
             try:
-                self.generate_on_ranks(plan, blank_receipt(), None)
+                self.run_pipeline(plan, on_step=None)
             except WorkerLostError:
                 raise
             except VisualGenError:  # rank 0 has met it too, and reports it
@@ -157,42 +256,3 @@ class Runner(Maker):
     def close(self) -> None:
         with suppress(RuntimeError):  # the others may have gone already
             self.mesh.from_leader(None)
-
-    def start_receipt(self, plan: Plan) -> ReceiptJson:
-        receipt = start_receipt(plan, self.checkpoint, self.fingerprint).to_json()
-        self.pipeline.report_kernels(plan, receipt)
-        receipt["runtime"] = {
-            "device": torch.cuda.get_device_name() if self.device == "cuda" else "cpu",
-            "dtype": str(self.dtype).removeprefix("torch."),
-            "torch": str(torch.__version__),
-            "compiled": self.pipeline.setup.compiled,
-            "ranks": self.mesh.config.ranks,
-            **json.loads(self.setup),
-            "config_notes": list(self.notes),
-        }
-        return receipt
-
-    def make_frames(self, plan: Plan, on_step: OnStep | None = None) -> tuple[Tensor, ReceiptJson]:
-        receipt = self.start_receipt(plan)
-        networks, watch = self.networks if plan.use_guardrails else None, Stopwatch(receipt)
-        if networks:  # on rank 0 alone, before any other hears of the request
-            receipt["guardrail"].append(networks.check_text(plan))
-            watch.lap("text_guardrail")
-        try:
-            self.mesh.from_leader(plan)
-        except RuntimeError as error:
-            raise WorkerLostError(f"a rank has gone: {error}") from None
-        try:
-            frames = self.generate_on_ranks(plan, receipt, on_step)
-        except Stopped as stopped:
-            cause = stopped.__cause__ or stopped
-            raise name_shortage(cause) or cause from None  # a preview takes memory too
-        watch.lap("generation")
-        receipt["runtime"]["bytes_sent"] = dict(self.mesh.sent) if self.checkpoint.is_cosmos3 else None
-        if networks:
-            frames, stage = networks.blur_faces(frames)
-            receipt["guardrail"].append(stage)
-            if stage["altered"]:
-                receipt["warnings"].append(f"face blur altered {len(stage['altered'])} of {len(frames)} frames")
-            watch.lap("face_blur")
-        return frames, receipt

@@ -1,27 +1,29 @@
-"""From a service to whatever runs its plans: this process, ranks that it starts, or ranks that torchrun has started."""
+"""From a service to its executor: this process, ranks that it starts, or ranks that torchrun has started."""
 
 from collections.abc import Callable
 
-from visualgen.engine.local_ranks import LocalRanks
-from visualgen.engine.maker import Maker
-from visualgen.engine.runner import Runner
-from visualgen.models.device import choose_device
+from visualgen.device import choose_device
+from visualgen.engine.executor import Executor
+from visualgen.engine.runner import ModelRunner
+from visualgen.engine.torchrun import TorchrunExecutor
 from visualgen.parallel.mesh import join_ranks
 from visualgen.request.service import Service
 
 
-def start_rank(service: Service, warm_up: bool) -> Runner:
-    """Returns on rank 0. Any other rank works for it until it closes, and then ends its process."""
+def start_rank(service: Service, warm_up: bool) -> ModelRunner:
+    """Join the other ranks and load the model. Only rank 0 returns: the others work for it, and then exit."""
     mesh = join_ranks(service.args.parallel_config, choose_device(service.device))
-    runner = Runner(service, warm_up=warm_up, mesh=mesh)
-    if mesh.rank:
+    runner = ModelRunner(service, warm_up=warm_up, mesh=mesh)
+    if mesh.rank > 0:
         runner.follow()
         raise SystemExit(0)
     return runner
 
 
-def start_engine(service: Service, *, warm_up: bool = True, on_lost: Callable[[], object] | None = None) -> Maker:
-    """`on_lost` is called, from another thread, if ranks that were started here die."""
+def start_engine(service: Service, *, warm_up: bool = True, on_lost: Callable[[], object] | None = None) -> Executor:
+    """Load the service's model. `on_lost` is called, from another thread, if ranks that were started here die."""
     if service.args.parallel_config.ranks == 1:
-        return Runner(service, warm_up=warm_up)
-    return LocalRanks(service, warm_up, on_lost) if service.torchrun_rank is None else start_rank(service, warm_up)
+        return ModelRunner(service, warm_up=warm_up)
+    if service.torchrun_rank is None:
+        return TorchrunExecutor(service, warm_up, on_lost)
+    return start_rank(service, warm_up)

@@ -1,17 +1,40 @@
-"""GPUs by name."""
+"""What planning needs to know of a device: of this machine's CPU, or of a GPU that is only named."""
 
 import re
+from dataclasses import dataclass
 from typing import NamedTuple
 
-from visualgen.errors import quote, suggest
+from visualgen.errors import ConfigError, quote, suggest
+from visualgen.kernels import library
 
 RESERVE = 2e9  # bytes that no tensor gets: CUDA's context, the libraries' workspaces and the allocator's slack
 LEAST_SM = 80
 OLD_GPU = f"before sm_{LEAST_SM}, attention has no fused kernel for bfloat16, and may store all of its scores"
 
 
+@dataclass(frozen=True)
+class Device:
+    """`visualgen.device.probe_device` asks a real one for these facts, and `Gpu.as_device` looks them up."""
+
+    type: str  # cpu or cuda
+    name: str
+    sm: int = 0  # a GPU's compute capability, times ten
+    instruction_set: str | None = None  # of our C++ kernels on a CPU; None if they were not built
+    has_triton: bool = True
+    compiler_problem: str = ""  # why torch.compile does not work on it
+    shares_host_memory: bool = False
+
+
+def this_cpu() -> Device:
+    try:
+        instruction_set = library.instruction_set()
+    except ValueError as error:  # the environment asks for one that this CPU lacks
+        raise ConfigError(str(error)) from None
+    return Device("cpu", "cpu", instruction_set=instruction_set, shares_host_memory=True)
+
+
 def as_words(name: str) -> str:
-    """Capitals, with "RTX 4090" and "RTX PRO 6000 " joined into one word each."""
+    """Put a GPU's name in capitals, and join "RTX 4090" or "RTX PRO 6000" into one word."""
     joined = re.sub(r"(RTX|PRO)[ _-]", r"\1", name.upper())
     return re.sub(r"(?<=\d)[ _-](TI|ADA|NVL|LAPTOP)\b", r"\1", joined).replace("_", " ")
 
@@ -23,12 +46,16 @@ class Gpu(NamedTuple):
     other_sizes: tuple[int, ...] = ()  # in which the card is also sold; empty once the size is known
 
     def is_called(self, name: str) -> bool:
-        """`name` may be as nvidia-smi prints it."""
+        """Say whether `name`, which may be as nvidia-smi prints it, means this GPU."""
         return bool(re.search(rf"\b{self.name}\b", as_words(name)))
 
     @property
     def shares_host_memory(self) -> bool:
         return self.name == "GB10"
+
+    def as_device(self) -> Device:
+        """Describe a machine with this GPU, on which Triton and torch.compile work."""
+        return Device("cuda", self.name, self.sm, shares_host_memory=self.shares_host_memory)
 
     def holds(self, size: float) -> bool:
         assert self.memory_gb
@@ -74,7 +101,7 @@ GPUS = [
 
 
 def stated_size(name: str, gpu: Gpu) -> int | None:
-    """The memory in a name such as A100-SXM4-40GB. The last counts, as that of a MIG slice follows its card's."""
+    """Read the memory in a name such as A100-SXM4-40GB. The last counts, as a MIG slice's follows its card's."""
     sizes = [int(size) for size in re.findall(r"(?<![A-Z\d])(\d{1,3}) ?G(?:I?B)?\b(?!\.)", as_words(name))]
     if gpu.name == "GH200":  # its name may state the host's memory, as in "GH200 480GB"
         sizes = [size for size in sizes if size in (gpu.memory_gb, *gpu.other_sizes)]
@@ -82,7 +109,7 @@ def stated_size(name: str, gpu: Gpu) -> int | None:
 
 
 def find_gpu(name: str, memory_gb: float | None = None) -> Gpu:
-    """Takes H100, sm_90, or a name as nvidia-smi prints it. `memory_gb` overrules the name."""
+    """Look up H100, sm_90, or a name as nvidia-smi prints it. `memory_gb` overrules the name."""
     if found := re.fullmatch(r"sm_?(\d{2,3})a?", name.lower()):
         return Gpu(f"sm_{found[1]}", int(found[1]), memory_gb)
     for gpu in GPUS:

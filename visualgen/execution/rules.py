@@ -1,172 +1,122 @@
-"""What a valid config does here, whatever the model. Each key works, is refused by name, or is noted as idle."""
+"""What a valid config is refused for, and which of its keys have no effect. Every other key works."""
 
 import importlib.util
 from collections.abc import Iterator, Sequence
 
-from visualgen.checkpoint.calibration import calibrate
 from visualgen.checkpoint.families.cosmos3 import DEFAULTS
 from visualgen.checkpoint.families.flux import FLUX
 from visualgen.checkpoint.families.wan import WAN
-from visualgen.checkpoint.family import Polynomial
 from visualgen.checkpoint.reader import Checkpoint
 from visualgen.config import (
     CacheDiTConfig,
+    CpuOffloadConfig,
     ParallelConfig,
-    SkipSoftmaxAttentionConfig,
     SolAttentionConfig,
     TeaCacheConfig,
     VisualGenArgs,
 )
-from visualgen.config.quantization import asked_scheme, choose_scheme, vae_scheme
-from visualgen.config.sections import CpuOffloadConfig, Section
-from visualgen.errors import CheckpointError, ConfigError, quote, suggest
+from visualgen.config.quantization import asked_scheme, vae_scheme
+from visualgen.config.sections import Section
+from visualgen.errors import ConfigError, quote, suggest
 
 MASK_POLICIES = ("slow", "medium", "fast", "ultra")
+STAGE_ALIASES = {"denoising_transformer": "transformer", "denoising_transformer_2": "transformer_2"}
 
 
 def non_default(section: Section) -> list[str]:
+    """List the keys of a section whose values are not the defaults."""
     fields = type(section).model_fields
     return [name for name, value in section if value != fields[name].default]
 
 
-def compiles(args: VisualGenArgs, device: str | None) -> bool:
-    """It is upstream's default. On a CPU it takes longer than most runs, so there the file must say so."""
+def asks_to_compile(args: VisualGenArgs, device_type: str | None) -> bool:
+    """Compiling is upstream's default. On a CPU it takes longer than most runs, so there the file must say so."""
     config = args.torch_compile_config
-    return config.enable and (device == "cuda" or "enable" in config.model_fields_set)
+    return config.enable and (device_type == "cuda" or "enable" in config.model_fields_set)
 
 
-def cache_problems(cache: CacheDiTConfig) -> Iterator[str]:
-    if not importlib.util.find_spec("cache_dit"):
-        yield "cache_config: cache_dit needs its package: pip install 'visualgen[cache-dit]'"
-    if not cache.Fn_compute_blocks:
-        yield "cache_config.Fn_compute_blocks: at least one block must run, as its change decides"
-    if (policy := cache.scm_steps_mask_policy) not in (None, *MASK_POLICIES):
-        yield f"cache_config.scm_steps_mask_policy: {quote(policy)} is not one of {', '.join(MASK_POLICIES)}"
-
-
-def combination_problems(args: VisualGenArgs, device: str | None) -> Iterator[str]:
-    parallel, sparse, cache = args.parallel_config, args.attention_config.sparse_attention_config, args.cache_config
-    if isinstance(cache, CacheDiTConfig):
-        yield from cache_problems(cache)
-    if sparse and parallel.key_ranks > 1:
-        yield "attention_config: skip_softmax needs each query's running peak, which ring_size and attn2d_size split"
-    if parallel.parallel_vae_size > 1 and args.vae_config.quant_conv_config:
-        yield "parallel_config.parallel_vae_size: each strip would get its own scales from vae_config, and so a seam"
-    if compiles(args, device) and args.torch_compile_config.enable_fullgraph and parallel.breaks_graphs:
-        yield "torch_compile_config.enable_fullgraph: tp_size and async_ulysses exchange tensors in mid-block"
-    if args.cuda_graph_config.enable and device == "cuda":
-        for what, chosen in (
-            ("sparse attention, which picks its blocks on the host", sparse),
-            ("cache_dit, whose decisions a graph would freeze", isinstance(cache, CacheDiTConfig)),
-            ("several ranks", parallel.ranks > 1),
-        ):
-            if chosen:
-                yield f"cuda_graph_config.enable: graphs cannot be combined with {what}"
-
-
-def refuse_unsupported(args: VisualGenArgs, device: str | None = None) -> None:
-    """Without a device, refuse only what no device can run. That needs no torch, so it is instant."""
-    asked_scheme(args.quant_config)
-    vae_scheme(args.vae_config.quant_conv_config)
-    if lines := list(combination_problems(args, device)):
-        raise ConfigError("\n".join(lines))
-
-
-def idle_attention_keys(args: VisualGenArgs, device: str, emulate: bool) -> Iterator[str]:
-    attention = args.attention_config
-    quant, sparse = attention.quant_attention_config, attention.sparse_attention_config
-    if quant and (quant.qk_dtype, device, emulate) == ("int8", "cpu", False):
-        yield "quant_attention_config: v_dtype and the block sizes are idle, as the CPU kernel has its own scales"
-    if not (quant or sparse) and emulate:
-        yield "emulate is idle, as the config has no quant_attention_config"
-    if not (quant or sparse) and attention.backend != "VANILLA" and (attention.backend, device) != ("CUDNN", "cuda"):
-        yield f"attention_config.backend: {attention.backend} without a recipe runs as torch's dense SDPA"
-    if sparse and {"threshold_scale_factor", "target_sparsity"} <= set(non_default(sparse)):
-        yield "sparse_attention_config.target_sparsity is idle beside threshold_scale_factor"
-
-
-def idle_keys(args: VisualGenArgs, device: str, emulate: bool = False) -> Iterator[str]:
-    """Notes on what a config that passed `refuse_unsupported` sets to no effect."""
-    yield from idle_attention_keys(args, device, emulate)
-    parallel, offload, cache = args.parallel_config, args.cpu_offload_config, args.cache_config
-    on_cpu, compiling = device == "cpu" and "it needs a GPU", compiles(args, device)
-    reasons: dict[str, dict[str, object]] = {
-        "cuda_graph_config": {"enable": on_cpu},
-        "cpu_offload_config": dict.fromkeys(("stages", "pin_memory"), not offload.enable and "offloading is off"),
-        "torch_compile_config": {
-            "enable_fullgraph": not compiling and "compiling is off",
-            "enable_autotune": "it is for TensorRT-LLM's own kernels",
-        },
-        "parallel_config": {
-            "tp_layout": parallel.tp_size == 1 and "tp_size is 1",
-            "parallel_vae_split_dim": parallel.parallel_vae_size == 1 and "parallel_vae_size is 1",
-        },
-        "runtime_lora_config": {"fuse_qkv": "no projection is fused here"},
-    }
-    reasons["cpu_offload_config"]["pin_memory"] = reasons["cpu_offload_config"]["pin_memory"] or on_cpu
-    if isinstance(cache, CacheDiTConfig):
-        reasons["cache_config"] = {
-            "enable_separate_cfg": "each guidance branch always has its own cache",
-            "taylorseer_order": not cache.enable_taylorseer and "enable_taylorseer is off",
-            "scm_steps_policy": not cache.scm_steps_mask_policy and "there is no scm_steps_mask_policy",
-            "force_refresh_step_policy": not cache.force_refresh_step_hint and "there is no force_refresh_step_hint",
-        }
-    for name, keys in reasons.items():
-        for key in non_default(section) if (section := getattr(args, name)) else ():
-            if reason := keys.get(key):
-                yield f"{name}.{key} is idle, as {reason}"
-    if args.enable_layerwise_nvtx_marker and on_cpu:
-        yield "enable_layerwise_nvtx_marker: on a CPU the layers are marked for torch.profiler alone"
-
-
-ALIASES = {"denoising_transformer": "transformer", "denoising_transformer_2": "transformer_2"}
+def pads_prompts(checkpoint: Checkpoint) -> bool:
+    """Say whether all prompts reach the denoiser at one length, so that one CUDA graph serves them."""
+    return checkpoint.family.name in (FLUX.name, WAN.name)
 
 
 def find_stages(
     config: CpuOffloadConfig, components: Sequence[str], default: Sequence[str], *, strict: bool = True
 ) -> list[tuple[str, ...]]:
+    """List the groups of components that take turns on the device. With `strict`, refuse an unknown component."""
     if not config.enable:
         return []
-    listed = [[stage] if isinstance(stage, str) else stage for stage in config.stages or default]
-    stages = [tuple(ALIASES.get(name, name) for name in stage) for stage in listed]
-    for name in (name for stage in stages for name in stage if strict and name not in components):
+    stages = []
+    for stage in config.stages or default:
+        names = [stage] if isinstance(stage, str) else stage
+        stages.append(tuple(STAGE_ALIASES.get(name, name) for name in names))
+    unknown = [name for stage in stages for name in stage if name not in components]
+    if strict and unknown:
         raise ConfigError(
-            f"cpu_offload_config.stages: this model has no {quote(name)}; "
-            f"it has {', '.join(components)}{suggest(name, components)}"
+            f"cpu_offload_config.stages: this model has no {quote(unknown[0])}; "
+            f"it has {', '.join(components)}{suggest(unknown[0], components)}"
         )
     return stages
 
 
-GUARDRAILS = ("text_guardrail", "video_guardrail")
-FROM_DIFFUSERS = ("ulysses_size",)
+# Refusals that hold for every model.
 
 
-def pads_prompts(checkpoint: Checkpoint) -> bool:
-    """Whether all prompts reach the denoiser at one length, so that one CUDA graph serves them."""
-    return checkpoint.family.name in (FLUX.name, WAN.name)
+def cache_dit_problems(cache: CacheDiTConfig) -> Iterator[str]:
+    if not importlib.util.find_spec("cache_dit"):
+        yield "cache_config: cache_dit needs its package: pip install 'visualgen[cache-dit]'"
+    if not cache.Fn_compute_blocks:
+        yield "cache_config.Fn_compute_blocks: at least one block must run, as its change decides"
+    policy = cache.scm_steps_mask_policy
+    if policy not in (None, *MASK_POLICIES):
+        yield f"cache_config.scm_steps_mask_policy: {quote(policy)} is not one of {', '.join(MASK_POLICIES)}"
 
 
-def offload_stages(args: VisualGenArgs, checkpoint: Checkpoint) -> list[tuple[str, ...]]:
-    files = checkpoint.files
-    large = ["reasoner", "generator"] if checkpoint.is_cosmos3 else [*files.encoders, *files.denoisers]
-    return find_stages(args.cpu_offload_config, [*large, "vae", *GUARDRAILS], large)
+def cuda_graph_problems(args: VisualGenArgs) -> Iterator[str]:
+    refusal = "cuda_graph_config.enable: graphs cannot be combined with"
+    if args.attention_config.sparse_attention_config:
+        yield f"{refusal} sparse attention, which picks its blocks on the host"
+    if isinstance(args.cache_config, CacheDiTConfig):
+        yield f"{refusal} cache_dit, whose decisions a graph would freeze"
+    if args.parallel_config.ranks > 1:
+        yield f"{refusal} several ranks"
 
 
-def teacache_coefficients(config: TeaCacheConfig, checkpoint: Checkpoint, denoiser: str) -> Polynomial:
-    key = "coefficients" if denoiser == "transformer" else "coefficients_2"
-    found = getattr(config, key) or (checkpoint.teacache and checkpoint.teacache[config.use_ret_steps])
-    if not found:
-        raise ConfigError(
-            f"cache_config.{key}: none are published for {checkpoint.name}; visualgen tune --fit teacache finds them"
-        )
-    return tuple(found)
+def combination_problems(args: VisualGenArgs, device_type: str | None) -> Iterator[str]:
+    parallel = args.parallel_config
+    if isinstance(args.cache_config, CacheDiTConfig):
+        yield from cache_dit_problems(args.cache_config)
+    if args.attention_config.sparse_attention_config and parallel.key_ranks > 1:
+        yield "attention_config: skip_softmax needs each query's running peak, which ring_size and attn2d_size split"
+    if parallel.parallel_vae_size > 1 and args.vae_config.quant_conv_config:
+        yield "parallel_config.parallel_vae_size: each strip would get its own scales from vae_config, and so a seam"
+    if asks_to_compile(args, device_type) and args.torch_compile_config.enable_fullgraph and parallel.breaks_graphs:
+        yield "torch_compile_config.enable_fullgraph: tp_size and async_ulysses exchange tensors in mid-block"
+    if args.cuda_graph_config.enable and device_type == "cuda":
+        yield from cuda_graph_problems(args)
+
+
+def refuse_unsupported(args: VisualGenArgs, device_type: str | None = None) -> None:
+    """Refuse a config that no model can run on this type of device, or without one, on any."""
+    asked_scheme(args.quant_config)
+    vae_scheme(args.vae_config.quant_conv_config)
+    problems = list(combination_problems(args, device_type))
+    if problems:
+        raise ConfigError("\n".join(problems))
+
+
+# Refusals that depend on the model.
 
 
 def layout_problems(parallel: ParallelConfig, checkpoint: Checkpoint) -> Iterator[str]:
-    heads, ulysses, tp = checkpoint.heads.key_values, parallel.ulysses_size, parallel.tp_size
+    heads = checkpoint.heads.key_values
+    ulysses = parallel.ulysses_size
+    tp = parallel.tp_size
     if not checkpoint.is_cosmos3:
-        for key in (key for key in non_default(parallel) if key not in (*FROM_DIFFUSERS, "parallel_vae_split_dim")):
-            yield f"parallel_config.{key}: {checkpoint.family.name} takes only ulysses_size, which diffusers provides"
+        for key in non_default(parallel):
+            if key not in ("ulysses_size", "parallel_vae_split_dim"):
+                family = checkpoint.family.name
+                yield f"parallel_config.{key}: {family} takes only ulysses_size, which diffusers provides"
     elif tp > (DEFAULTS | checkpoint.files.transformer)["intermediate_size"]:
         yield f"parallel_config.tp_size: the MLP is too narrow for {tp} ranks"
     if parallel.cfg_size == 2 and checkpoint.distilled:
@@ -177,11 +127,29 @@ def layout_problems(parallel: ParallelConfig, checkpoint: Checkpoint) -> Iterato
         yield f"parallel_config.tp_size: {heads} KV heads are too few for {tp} x {ulysses} ranks"
 
 
+def lora_problems(args: VisualGenArgs, checkpoint: Checkpoint) -> Iterator[str]:
+    lora = args.runtime_lora_config
+    if lora is None:
+        return
+    denoisers = checkpoint.files.denoisers
+    if len(denoisers) > 1 and not lora.target_components:
+        yield f"runtime_lora_config.target_components: name {' or '.join(denoisers)}, or both"
+    for name in lora.target_components or denoisers:
+        if name not in denoisers:
+            yield f"runtime_lora_config.target_components: there is no {quote(name)}, only {', '.join(denoisers)}"
+        elif denoisers[name].get("quantization_config"):
+            yield f"runtime_lora_config: the checkpoint's {name} is quantized, so no adapter can be fused into it"
+
+
 def model_problems(args: VisualGenArgs, checkpoint: Checkpoint) -> Iterator[str]:
-    family, denoisers, layers = checkpoint.family, checkpoint.files.denoisers, sum(checkpoint.layers)
-    sparse, cache, lora = args.attention_config.sparse_attention_config, args.cache_config, args.runtime_lora_config
-    for key in (key for key in args.pipeline_config if key not in family.pipeline_config):
-        yield f"pipeline_config.{key}: unknown key; {family.name} takes {', '.join(family.pipeline_config) or 'none'}"
+    family = checkpoint.family
+    layers = sum(checkpoint.layers)
+    sparse = args.attention_config.sparse_attention_config
+    cache = args.cache_config
+    for key in args.pipeline_config:
+        if key not in family.pipeline_config:
+            known = ", ".join(family.pipeline_config) or "none"
+            yield f"pipeline_config.{key}: unknown key; {family.name} takes {known}"
     yield from layout_problems(args.parallel_config, checkpoint)
     if args.parallel_config.ranks > 1 and not checkpoint.is_cosmos3 and (sparse or isinstance(cache, CacheDiTConfig)):
         yield f"parallel_config: on several ranks, {family.name} takes neither sparse attention nor cache_dit"
@@ -191,27 +159,10 @@ def model_problems(args: VisualGenArgs, checkpoint: Checkpoint) -> Iterator[str]
         yield f"cache_config: Fn_compute_blocks and Bn_compute_blocks add up to over {min(checkpoint.layers)} blocks"
     if args.vae_config.quant_conv_config and not checkpoint.has_wan_vae:
         yield f"vae_config.quant_conv_config: it is for Wan's VAE, which {family.name} does not use"
-    if lora and len(denoisers) > 1 and not lora.target_components:
-        yield f"runtime_lora_config.target_components: name {' or '.join(denoisers)}, or both"
-    for name in (lora.target_components or denoisers) if lora else ():
-        if name not in denoisers:
-            yield f"runtime_lora_config.target_components: there is no {quote(name)}, only {', '.join(denoisers)}"
-        elif denoisers[name].get("quantization_config"):
-            yield f"runtime_lora_config: the checkpoint's {name} is quantized, so no adapter can be fused into it"
+    yield from lora_problems(args, checkpoint)
 
 
-def refuse_incompatible(args: VisualGenArgs, checkpoint: Checkpoint) -> None:
-    if checkpoint.files.vae.get("quantization_config"):
-        raise CheckpointError(f"the VAE of {checkpoint.name} is packed: not built: reading a quantized VAE")
-    if lines := list(model_problems(args, checkpoint)):
-        raise ConfigError("\n".join(lines))
-    offload_stages(args, checkpoint)
-    for name, config in checkpoint.files.denoisers.items():  # each of these raises if it cannot be done
-        choose_scheme(args.quant_config, config)
-        if isinstance(args.cache_config, TeaCacheConfig):
-            teacache_coefficients(args.cache_config, checkpoint, name)
-        if isinstance(sparse := args.attention_config.sparse_attention_config, SkipSoftmaxAttentionConfig):
-            calibrate(sparse, checkpoint, name)
+# Keys that are accepted, but have no effect. The receipt lists these notes.
 
 
 def idle_model_keys(args: VisualGenArgs, checkpoint: Checkpoint) -> Iterator[str]:
@@ -227,3 +178,61 @@ def idle_model_keys(args: VisualGenArgs, checkpoint: Checkpoint) -> Iterator[str
     cache = args.cache_config
     if isinstance(cache, TeaCacheConfig) and cache.coefficients_2 and len(checkpoint.files.denoisers) == 1:
         yield "cache_config.coefficients_2 is idle, as the model has one transformer"
+
+
+def idle_attention_keys(args: VisualGenArgs, device_type: str, emulate: bool) -> Iterator[str]:
+    backend = args.attention_config.backend
+    quant = args.attention_config.quant_attention_config
+    sparse = args.attention_config.sparse_attention_config
+    if quant and quant.qk_dtype == "int8" and device_type == "cpu" and not emulate:
+        yield "quant_attention_config: v_dtype and the block sizes are idle, as the CPU kernel has its own scales"
+    if not quant and not sparse:
+        if emulate:
+            yield "emulate is idle, as the config has no quant_attention_config"
+        runs_on_cudnn = backend == "CUDNN" and device_type == "cuda"
+        if backend != "VANILLA" and not runs_on_cudnn:
+            yield f"attention_config.backend: {backend} without a recipe runs as torch's dense SDPA"
+    if sparse and {"threshold_scale_factor", "target_sparsity"} <= set(non_default(sparse)):
+        yield "sparse_attention_config.target_sparsity is idle beside threshold_scale_factor"
+
+
+def reasons_to_be_idle(args: VisualGenArgs, device_type: str) -> dict[str, str]:
+    """Map each `section.key` that would have no effect, were it set, to the reason."""
+    reasons = {}
+    if device_type == "cpu":
+        reasons["cuda_graph_config.enable"] = "it needs a GPU"
+    if not args.cpu_offload_config.enable:
+        reasons["cpu_offload_config.stages"] = "offloading is off"
+        reasons["cpu_offload_config.pin_memory"] = "offloading is off"
+    elif device_type == "cpu":
+        reasons["cpu_offload_config.pin_memory"] = "it needs a GPU"
+    if not asks_to_compile(args, device_type):
+        reasons["torch_compile_config.enable_fullgraph"] = "compiling is off"
+    reasons["torch_compile_config.enable_autotune"] = "it is for TensorRT-LLM's own kernels"
+    if args.parallel_config.tp_size == 1:
+        reasons["parallel_config.tp_layout"] = "tp_size is 1"
+    if args.parallel_config.parallel_vae_size == 1:
+        reasons["parallel_config.parallel_vae_split_dim"] = "parallel_vae_size is 1"
+    reasons["runtime_lora_config.fuse_qkv"] = "no projection is fused here"
+    cache = args.cache_config
+    if isinstance(cache, CacheDiTConfig):
+        reasons["cache_config.enable_separate_cfg"] = "each guidance branch always has its own cache"
+        if not cache.enable_taylorseer:
+            reasons["cache_config.taylorseer_order"] = "enable_taylorseer is off"
+        if not cache.scm_steps_mask_policy:
+            reasons["cache_config.scm_steps_policy"] = "there is no scm_steps_mask_policy"
+        if not cache.force_refresh_step_hint:
+            reasons["cache_config.force_refresh_step_policy"] = "there is no force_refresh_step_hint"
+    return reasons
+
+
+def idle_keys(args: VisualGenArgs, device_type: str, emulate: bool = False) -> Iterator[str]:
+    """Note what a config sets to no effect on this type of device, whatever the model."""
+    yield from idle_attention_keys(args, device_type, emulate)
+    for path, reason in reasons_to_be_idle(args, device_type).items():
+        section_name, _, key = path.partition(".")
+        section = getattr(args, section_name)
+        if section and key in non_default(section):
+            yield f"{path} is idle, as {reason}"
+    if args.enable_layerwise_nvtx_marker and device_type == "cpu":
+        yield "enable_layerwise_nvtx_marker: on a CPU the layers are marked for torch.profiler alone"

@@ -16,7 +16,7 @@ from torch.nn.attention import SDPBackend
 
 from visualgen.kernels import arithmetic, int8_attention, library, measure
 from visualgen.kernels.arithmetic import SAMPLES, Arithmetic
-from visualgen.kernels.dense import attention_on, dense_attention
+from visualgen.kernels.dense import dense_attention
 from visualgen.kernels.measure import AttentionShape, sm_of
 from visualgen.kernels.reference import emulated_attention
 
@@ -49,8 +49,8 @@ def find_peers(device: str, inputs: list[Tensor]) -> dict[str, Callable[..., Ten
     peers: dict[str, Callable[..., Tensor]] = {}
     for name, backend in (("flash", SDPBackend.FLASH_ATTENTION), ("cudnn", SDPBackend.CUDNN_ATTENTION)):
         try:
-            attention_on(backend, *inputs)
-            peers[name] = partial(attention_on, backend)
+            dense_attention(*inputs, backend=backend)
+            peers[name] = partial(dense_attention, backend=backend)
         except RuntimeError as error:
             print(f"SDPA's {name} kernel does not run here: {error}")
     if not peers:

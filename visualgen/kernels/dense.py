@@ -1,6 +1,7 @@
 """Unquantized attention, behind the same arguments as the other kernels."""
 
 import warnings
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -26,30 +27,12 @@ SLOW_REFERENCE = (
 
 
 def prefers_flash(q: Tensor, k: Tensor, v: Tensor, is_causal: bool) -> bool:
-    """Whether an unmasked call suits the flash kernel, and is too small to repay a plan of cuDNN's."""
+    """Say whether an unmasked call suits the flash kernel, and is too small to repay a plan of cuDNN's."""
     if not q.is_cuda or q.shape[3] != v.shape[3]:
         return False
     if is_causal:  # the prompt's own attention, which runs once. Flash takes only a square
         return q.shape[2] == k.shape[2]
     return q.shape[2] <= FEW_QUERIES
-
-
-def run_sdpa(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    mask: Tensor | None,
-    is_causal: bool,
-    scale: float | None,
-    backend: SDPBackend | None,
-) -> Tensor:
-    def run() -> Tensor:
-        return F.scaled_dot_product_attention(q, k, v, mask, is_causal=is_causal, scale=scale, enable_gqa=True)
-
-    if backend is None and not (mask is None and prefers_flash(q, k, v, is_causal)):
-        return run()
-    with sdpa_kernel(WITHOUT_PLANS if backend is None else backend):
-        return run()
 
 
 def suits_fused_kernels(q: Tensor, k: Tensor, v: Tensor) -> bool:
@@ -58,7 +41,7 @@ def suits_fused_kernels(q: Tensor, k: Tensor, v: Tensor) -> bool:
 
 
 def flash_gives_lse(q: Tensor, k: Tensor, v: Tensor) -> bool:
-    """Whether a flash kernel can return the log-sum-exp of these tensors' unmasked attention."""
+    """Say whether a flash kernel can return the log-sum-exp of these tensors' unmasked attention."""
     if not suits_fused_kernels(q, k, v):
         return False
     if q.is_cuda:
@@ -69,7 +52,7 @@ def flash_gives_lse(q: Tensor, k: Tensor, v: Tensor) -> bool:
 def fused_with_lse(
     q: Tensor, k: Tensor, v: Tensor, scale: float | None, backend: SDPBackend | None
 ) -> tuple[Tensor, Tensor] | None:
-    """SDPA's kernels compute the log-sum-exp, but only their own operators return it. None if none can run."""
+    """Attend by one of SDPA's own operators, which return the log-sum-exp too. None if none takes the call."""
     if backend == SDPBackend.CUDNN_ATTENTION:
         if q.dtype not in HALVES or not suits_fused_kernels(q, k, v):
             return None
@@ -94,17 +77,26 @@ def dense_attention(
     blocks: Blocks | None = None,
     backend: SDPBackend | None = None,
 ) -> Any:
-    """SDPA, except for what SDPA lacks: the log-sum-exp, blocks, and a mask beside `is_causal` or in another dtype.
+    """Attend by SDPA, and supply what it lacks: the log-sum-exp, blocks, a mask beside `is_causal` or of any dtype.
 
     `backend` names the one kernel of SDPA's to use. Without it, a GPU takes flash for causal and short calls.
     """
     sdpa_takes_mask = attn_mask is None or (not is_causal and attn_mask.dtype in (torch.bool, q.dtype))
     if sdpa_takes_mask and not (return_lse or blocks):
         mask = None if attn_mask is None else torch.atleast_2d(attn_mask)
-        return run_sdpa(q, k, v, mask, is_causal, scale, backend)
+        allowed: AbstractContextManager[object] = nullcontext()
+        if backend is not None:
+            allowed = sdpa_kernel(backend)
+        elif mask is None and prefers_flash(q, k, v, is_causal):
+            allowed = sdpa_kernel(WITHOUT_PLANS)
+        with allowed:
+            return F.scaled_dot_product_attention(q, k, v, mask, is_causal=is_causal, scale=scale, enable_gqa=True)
+
     check_inputs(q, k, v)
-    if attn_mask is None and not (is_causal or blocks) and (fused := fused_with_lse(q, k, v, scale, backend)):
-        return fused
+    if attn_mask is None and not is_causal and not blocks:
+        fused = fused_with_lse(q, k, v, scale, backend)
+        if fused:
+            return fused
     # Blocks and wide floats on a GPU are how a caller asks for the reference.
     if backend is not None or (q.is_cuda and q.dtype in HALVES and not blocks):
         warnings.warn(SLOW_REFERENCE, RuntimeWarning, stacklevel=2)
@@ -113,8 +105,3 @@ def dense_attention(
     bias = as_bias(attn_mask, q, k)
     out, lse = online_softmax(q.to(wide) * scale, k.to(wide), v.to(wide), bias, is_causal, None, blocks)
     return (out.to(q.dtype), lse.float()) if return_lse else out.to(q.dtype)
-
-
-def attention_on(backend: SDPBackend, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Any:
-    """Dense attention on one of SDPA's kernels, and no other."""
-    return dense_attention(q, k, v, backend=backend, **options)

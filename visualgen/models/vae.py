@@ -1,6 +1,6 @@
 """Wan's VAE, which Cosmos3 shares: between uint8 pixels and the normalised float32 latents that denoisers work on."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
@@ -12,35 +12,35 @@ from diffusers import AutoencoderKLWan
 from diffusers.models.autoencoders.autoencoder_kl_wan import WanCausalConv3d, WanRMS_norm, WanUpsample, unpatchify
 from torch import Tensor, nn
 
+from visualgen.device import is_out_of_memory
 from visualgen.errors import GenerationError
 from visualgen.execution.memory import MOST_TILES
-from visualgen.models.device import is_shortage
 from visualgen.models.pretrained import load_whole
 from visualgen.models.tiles import Tile, cut_into_tiles
 from visualgen.parallel.strips import Strips
-from visualgen.request.receipt import ReceiptJson
 
 NO_CONVOLUTION_PLAN = "unable to find an engine"  # what torch says when none of cuDNN's plans gets its workspace
 
 
 def to_bytes(pixels: Tensor) -> Tensor:
-    """From (3, T, H, W) between -1 and 1, to (T, H, W, 3)."""
+    """Convert (3, T, H, W) pixels between -1 and 1 to uint8 (T, H, W, 3)."""
     if not pixels.isfinite().all():  # as uint8 it would pass for black
         raise GenerationError("NaN or infinity in the VAE's output, though the latents were finite")
     return pixels.float().clamp(-1, 1).add_(1).mul_(127.5).round_().to(torch.uint8).permute(1, 2, 3, 0)
 
 
 def convolve_fast(conv: nn.Conv3d, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """For one short chunk of frames, torch picks a CPU convolution that is several times slower than oneDNN's."""
+    """Convolve by oneDNN. For one short chunk of frames, torch picks a CPU kernel that is several times slower."""
     x = x.contiguous(memory_format=torch.channels_last_3d)  # the norms over channels gain from it too
     return torch.mkldnn_convolution(x, weight, bias, conv.padding, conv.stride, conv.dilation, conv.groups)  # type: ignore[arg-type]
 
 
 class Autoencoder:
-    """It leaves the weights on the CPU, for its owner to place."""
+    """Loads and runs the VAE. It leaves the weights on the CPU, for its owner to place."""
 
     def __init__(self, folder: Path, device: str, dtype: torch.dtype) -> None:
-        self.vae, self.dtype = load_whole(AutoencoderKLWan, folder, dtype), dtype
+        self.vae = load_whole(AutoencoderKLWan, folder, dtype)
+        self.dtype = dtype
         self.mean = torch.tensor(self.vae.config.latents_mean, device=device).view(-1, 1, 1, 1)
         self.std = torch.tensor(self.vae.config.latents_std, device=device).view(-1, 1, 1, 1)
         if device == "cuda":
@@ -50,12 +50,13 @@ class Autoencoder:
                 vars(conv)["_conv_forward"] = partial(convolve_fast, conv)
 
     def encode(self, frames: Tensor) -> Tensor:
-        """(T, H, W, 3) to (1, C, t, h, w). The VAE is causal, so a first frame can be encoded alone."""
+        """Encode (T, H, W, 3) frames as (1, C, t, h, w). The VAE is causal, so a first frame can be encoded alone."""
         pixels = frames.to(self.mean.device).permute(3, 0, 1, 2)[None] / 127.5 - 1
-        return (self.vae.encode(pixels.to(self.dtype)).latent_dist.mode().float() - self.mean) / self.std
+        latents = self.vae.encode(pixels.to(self.dtype)).latent_dist.mode()
+        return (latents.float() - self.mean) / self.std
 
     def chunks(self, latents: Tensor) -> Iterator[Tensor]:
-        """The frames of one latent frame after another. Only what the convolutions keep is carried over."""
+        """Decode one latent frame after another. Only what the convolutions keep is carried over."""
         kept = [None] * len(list(self.vae.decoder.modules()))
         for index, frame in enumerate(latents.split(1, dim=2)):
             frame = self.vae.post_quant_conv((frame * self.std + self.mean).to(self.dtype))
@@ -63,7 +64,7 @@ class Autoencoder:
             yield to_bytes(unpatchify(pixels, self.vae.config.patch_size or 1)[0])
 
     def empty_frames(self, latents: Tensor) -> Tensor:
-        """Room on the host for all that `latents` decode to."""
+        """Make room on the host for all that `latents` decode to."""
         count, height, width = latents.shape[2:]
         frames = 1 + (count - 1) * 2 ** sum(self.vae.temperal_downsample)
         growth = 2 ** (len(self.vae.decoder.up_blocks) - 1) * (self.vae.config.patch_size or 1)
@@ -88,8 +89,8 @@ class Autoencoder:
             with tile.decoding(self.vae.decoder) if len(tiles) > 1 else nullcontext():
                 self.decode_into(tile.part_of(frames), latents)
 
-    def decode(self, latents: Tensor, receipt: ReceiptJson | None = None) -> Tensor:
-        """uint8 frames (T, H, W, 3). If memory runs out, it starts again in more tiles, and tells the `receipt`.
+    def decode(self, latents: Tensor, on_tiles: Callable[[int], object] | None = None) -> Tensor:
+        """Decode to uint8 (T, H, W, 3). If memory runs out, start again in more tiles, and tell `on_tiles` how many.
 
         Memory peaks within the first four latent frames, so a try that fails costs little.
         """
@@ -101,19 +102,17 @@ class Autoencoder:
                 self.decode_tiles(frames, latents, tiles)
                 break
             except (RuntimeError, MemoryError) as error:
-                may_be_short = is_shortage(error) or NO_CONVOLUTION_PLAN in str(error)
+                may_be_short = is_out_of_memory(error) or NO_CONVOLUTION_PLAN in str(error)
                 if not may_be_short or count >= MOST_TILES:
                     raise
             count *= 2  # by now the error, and the tensors that it held, have gone
-        if receipt and len(tiles) > 1:
-            kernels = receipt["kernels"]
-            kernels["vae"] = f"{kernels['vae']}+tiled" if "vae" in kernels else "tiled"
-            receipt["warnings"].append(f"memory was short, so the decoder ran in {len(tiles)} tiles, which is slower")
+        if on_tiles and len(tiles) > 1:
+            on_tiles(len(tiles))
         return frames
 
 
 def fused_norm(norm: Any, x: Tensor) -> Tensor:
-    """The norm over channels, as one of torch's kernels. diffusers takes seven, and makes two float32 copies."""
+    """Take the norm over channels by one of torch's kernels. diffusers takes seven, and makes two float32 copies."""
     channels = x.shape[1]
     least = 1e-24 / channels  # diffusers divides by the length, or by 1e-12 if that is more
     return F.rms_norm(x.movedim(1, -1), [channels], norm.gamma.flatten(), least).movedim(-1, 1)
@@ -130,7 +129,7 @@ def causal_convolution(conv: Any, earlier_frames: int, x: Tensor, kept: Tensor |
 
 
 def adapt_to_gpu(vae: nn.Module) -> None:
-    """Channels go last, as tensor cores read them: otherwise cuDNN transposes around every convolution."""
+    """Put channels last, as tensor cores read them, and replace the layers that copy more than they must."""
     module: Any
     for module in vae.modules():
         if isinstance(module, WanCausalConv3d):

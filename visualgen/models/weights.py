@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from visualgen.config.quantization import Scheme
 from visualgen.errors import CheckpointError
+from visualgen.execution.devices import Device
 from visualgen.models.shards import PACKED, Entry, check_entries
 from visualgen.optimize.linear import QuantizedLinear
 from visualgen.optimize.lora import Delta
@@ -34,12 +35,12 @@ class Cut(NamedTuple):
         return slice(None), slice(self.start // shrink, self.stop // shrink)
 
 
-@dataclass
+@dataclass(frozen=True)
 class Loader:
     """Fills a model one layer at a time, so that no whole copy of its weights is ever held."""
 
     entries: Mapping[str, Entry]
-    device: str
+    device: Device
     dtype_of: Callable[[str], torch.dtype]  # by the parameter's name
     place: Callable[[str, Tensor], Tensor]  # moves a finished tensor to where it is to stay
     scheme: Scheme | None = None
@@ -86,7 +87,7 @@ class Loader:
             input_scale = self.read_number(f"{layer}.input_scale") if scheme.static_inputs else None
             quantized = QuantizedLinear(stored_algo, packed, columns, self.device, input_scale)
         elif scheme and scheme.at_load:
-            packed = pack_weight(self.read_weight(layer).to(self.device), FORMATS[scheme.algo])
+            packed = pack_weight(self.read_weight(layer).to(self.device.type), FORMATS[scheme.algo])
             quantized = QuantizedLinear(scheme.algo, packed, columns, self.device)
         elif stored_algo:  # it is stored quantized, but is to run plain
             packed = self.read_packed(layer, linear.in_features)
@@ -114,7 +115,7 @@ class Loader:
             return weight
         up = delta.up[index] if cut and cut.axis == 0 else delta.up
         down = delta.down[index] if cut and cut.axis == 1 else delta.down
-        return torch.addmm(*(each.to(self.device, torch.float32) for each in (weight, up, down)))
+        return torch.addmm(*(each.to(self.device.type, torch.float32) for each in (weight, up, down)))
 
     def read_bias(self, layer: str) -> Tensor:
         entry = self.entries[f"{layer}.bias"]
@@ -139,7 +140,7 @@ class Loader:
         def read(leaf: str) -> Tensor:
             entry = self.entries[f"{layer}.{leaf}"]
             index = cut.slices(columns // entry.shape[1]) if cut else ()
-            return entry.read(*index).to(self.device, copy=True).contiguous()
+            return entry.read(*index).to(self.device.type, copy=True).contiguous()
 
         if PACKED[self.entries[f"{layer}.weight"].dtype] == "NVFP4":
             return Packed(read("weight"), read("weight_scale"), self.read_number(f"{layer}.weight_scale_2"))

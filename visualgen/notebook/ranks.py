@@ -29,7 +29,7 @@ class Ran(NamedTuple):
 
 def run_on_ranks(ranks: int, cases: Mapping[str, Case]) -> dict[str, Ran]:
     """Start `ranks` CPU processes once, and generate each case on them."""
-    from visualgen.engine.local_ranks import torchrun
+    from visualgen.engine.torchrun import torchrun
 
     with tempfile.TemporaryDirectory(prefix="visualgen-") as name:
         file = Path(name, "cases.pickle")
@@ -43,18 +43,18 @@ def run_on_ranks(ranks: int, cases: Mapping[str, Case]) -> dict[str, Ran]:
 
 
 def run_case(model: Any, config: dict[str, Any], prompt: str, params: VisualGenParams) -> tuple[Any, ...] | None:
-    from visualgen.engine.runner import Runner
+    from visualgen.engine.runner import ModelRunner
     from visualgen.parallel.mesh import lay_out
 
     service = open_service(model, config, "cpu", make_policy("on", None, False))
-    runner = Runner(service, warm_up=False, mesh=lay_out(service.args.parallel_config))
+    runner = ModelRunner(service, warm_up=False, mesh=lay_out(service.args.parallel_config))
     if runner.mesh.rank:
         runner.follow()
         return None
-    frames, receipt = runner.run(service.admit(prompt, params))
+    outputs, receipt = runner.run(service.admit(prompt, params))
     runner.close()
     held = runner.pipeline.transformer.generator.state_dict() if hasattr(runner.pipeline, "transformer") else {}
-    return frames.numpy(), receipt, sum(each.nbytes for each in held.values())
+    return outputs.video.numpy(), receipt.to_json(), sum(each.nbytes for each in held.values())
 
 
 if __name__ == "__main__":

@@ -1,59 +1,156 @@
-"""What the step caches have in common. Each object serves one request, one denoiser and one guidance branch."""
+"""Step caches, which reuse a denoiser's work from earlier steps: their interface, and TeaCache.
+
+Each object serves one request, one denoiser and one guidance branch. Cache-DiT is in cache_dit.py.
+"""
 
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from torch import Tensor
 
-State = tuple[Tensor, Tensor | None]  # the media tokens, and the text's where the blocks change them
-Layer = Callable[[Tensor, Tensor | None], State]
+from visualgen.config import CacheDiTConfig, TeaCacheConfig
+
+RETAINED_STEPS = 5  # TeaCache's `use_ret_steps`
+FEW_STEPS = 8
 
 
-def run_layers(layers: Sequence[Layer], state: State) -> State:
-    for layer in layers:
-        state = layer(*state)
-    return state
+@dataclass
+class HiddenStates:
+    """The tokens on their way through a list of blocks. Each block replaces them, and so may a cache."""
+
+    media: Tensor
+    text: Tensor | None = None  # only where the blocks change the text too
 
 
 class Cache:
-    """It reuses nothing. TeaCache overrides `call`, and Cache-DiT `through`."""
+    """The cache that reuses nothing. A forward pass calls it so:
 
-    def call(self, step: int, embed: Callable[[], Tensor], compute: Callable[[], Tensor]) -> Tensor:
-        """The denoiser's output. `embed` gives the step's time embedding."""
-        return compute()
+        outputs = cache.reuse_outputs(time_embedding)
+        if outputs is None:
+            for layer in cache.blocks_to_run(layers, hidden):
+                hidden.media = blocks[layer](hidden.media)
+            outputs = project(hidden.media)
+            cache.keep_outputs(outputs)
 
-    def through(self, name: str, layers: Sequence[Layer], state: State) -> State:
-        """One of the denoiser's lists of blocks."""
-        return run_layers(layers, state)
+    `on_outputs` is shown the time embedding and the outputs of each pass that was computed.
+    """
+
+    def __init__(self) -> None:
+        self.step = 0
+        self.skipped_blocks: dict[int, int] = {}  # for each step in which it was called
+        self.time_embedding: Tensor | None = None
+        self.on_outputs: Callable[[Tensor, list[Tensor]], object] | None = None
+
+    @property
+    def needs_time_embedding(self) -> bool:
+        """If not, a caller to whom the embedding is costly may leave out `reuse_outputs`."""
+        return self.on_outputs is not None
+
+    def start_step(self, step: int) -> None:
+        self.step = step
+        self.skipped_blocks[step] = 0
+
+    def reuse_outputs(self, time_embedding: Tensor) -> list[Tensor] | None:
+        """Return outputs that stand in for this step's whole pass, or None if it must be computed."""
+        self.time_embedding = time_embedding
+        return None
+
+    def blocks_to_run(self, layers: range, hidden: HiddenStates) -> Iterator[int]:
+        """Yield the layers that must run. For those that it leaves out, a cache updates `hidden` itself."""
+        yield from layers
+
+    def keep_outputs(self, outputs: list[Tensor]) -> None:
+        if self.on_outputs and self.time_embedding is not None:
+            self.on_outputs(self.time_embedding, outputs)
 
 
 def relative_change(now: Tensor, before: Tensor) -> float:
     return float((now - before).float().abs().mean() / (before.float().abs().mean() + 1e-8))
 
 
-class TeaCache(Cache):
-    """It skips the steps that the paper does, but continues the line through the last two outputs.
+class ComputedStep(NamedTuple):
+    step: int
+    outputs: list[Tensor]
 
-    Repeating the last one makes a second-order sampler first-order, and then loses to simply taking fewer steps.
+
+class TeaCache(Cache):
+    """Skips a whole pass while the time embedding changes little, as then so does the output (arXiv 2411.19108).
+
+    It skips the steps that the paper does, but continues the line through the last two outputs. Repeating the last one
+    makes a second-order sampler first-order, and then loses to simply taking fewer steps.
     """
 
-    def __init__(self, coefficients: Sequence[float], threshold: float, forced: set[int]) -> None:
-        self.coefficients, self.threshold, self.forced = coefficients, threshold, forced
+    def __init__(self, config: TeaCacheConfig, steps: int, blocks: int) -> None:
+        super().__init__()
+        self.coefficients = config.coefficients or []
+        self.threshold = config.teacache_thresh
+        self.forced = forced_steps(config, steps)
+        self.blocks = blocks
         self.drift = 0.0  # the output's estimated change since it was last computed
-        self.embedding: Tensor | None = None
-        self.computed: deque[tuple[int, Tensor]] = deque(maxlen=2)
+        self.computed: deque[ComputedStep] = deque(maxlen=2)
 
-    def extrapolate(self, step: int) -> Tensor:
-        (first, before), (last, latest) = self.computed[0], self.computed[-1]
-        return latest + (latest - before) * ((step - last) / max(last - first, 1))
+    @property
+    def needs_time_embedding(self) -> bool:
+        return True
 
-    def call(self, step: int, embed: Callable[[], Tensor], compute: Callable[[], Tensor]) -> Tensor:
-        before, self.embedding = self.embedding, embed()
-        if before is not None and step not in self.forced:
-            self.drift += abs(float(np.polyval(self.coefficients, relative_change(self.embedding, before))))
-            if self.drift < self.threshold:
-                return self.extrapolate(step)
+    def extrapolate(self) -> list[Tensor]:
+        earlier = self.computed[0]
+        latest = self.computed[-1]
+        reach = (self.step - latest.step) / max(latest.step - earlier.step, 1)
+        return [new + (new - old) * reach for old, new in zip(earlier.outputs, latest.outputs, strict=True)]
+
+    def reuse_outputs(self, time_embedding: Tensor) -> list[Tensor] | None:
+        before = self.time_embedding
+        self.time_embedding = time_embedding
+        if before is None or self.step in self.forced:
+            return None
+        self.drift += abs(float(np.polyval(self.coefficients, relative_change(time_embedding, before))))
+        if not self.drift < self.threshold:
+            return None
+        self.skipped_blocks[self.step] = self.blocks
+        return self.extrapolate()
+
+    def keep_outputs(self, outputs: list[Tensor]) -> None:
+        super().keep_outputs(outputs)
         self.drift = 0.0
-        self.computed.append((step, out := compute()))
-        return out
+        self.computed.append(ComputedStep(self.step, outputs))
+
+
+def has_steps_mask(steps: int) -> bool:
+    """Say whether the cache-dit package has a preset mask for a schedule of this length."""
+    return steps >= FEW_STEPS or steps in (4, 6)
+
+
+def forced_steps(config: TeaCacheConfig | CacheDiTConfig, steps: int) -> set[int]:
+    """Find the steps, from 0, that a cache's settings make it compute in full."""
+    if isinstance(config, TeaCacheConfig):
+        if not config.use_ret_steps:
+            return {0, steps - 1}
+        leading = RETAINED_STEPS
+    elif config.scm_steps_mask_policy and has_steps_mask(steps):  # a mask can end the warm-up early
+        leading = 1
+    else:
+        leading = max(config.max_warmup_steps, 1)
+    return set(range(min(leading, steps)))
+
+
+def cache_warnings(
+    config: TeaCacheConfig | CacheDiTConfig, steps: int, steps_by_denoiser: Collection[int], skipped_any: bool
+) -> Iterator[str]:
+    """Say why a cache saved nothing in a request, or why what it saved may show."""
+    name = config.cache_backend
+    if isinstance(config, CacheDiTConfig) and config.scm_steps_mask_policy:
+        for share in sorted(set(steps_by_denoiser)):
+            if not has_steps_mask(share):
+                yield (
+                    f"scm_steps_mask_policy has no effect on a transformer with {share} steps, as there is no such mask"
+                )
+    if not skipped_any and len(forced_steps(config, steps)) == steps:
+        yield f"{name} can skip nothing in {steps} steps, as its settings force all of them to be computed"
+    elif not skipped_any:
+        yield f"{name} skipped nothing in {steps} steps: each changed more than its threshold allows"
+    elif steps < FEW_STEPS:
+        yield f"{name} reused work in a schedule of only {steps} steps, each of which changes the picture a lot"

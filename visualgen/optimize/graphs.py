@@ -8,18 +8,14 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from visualgen.checkpoint.reader import Checkpoint
-from visualgen.config import VisualGenArgs
-from visualgen.execution.rules import pads_prompts
-
 log = logging.getLogger(__name__)
 
 KEPT = 8  # one for each size of picture, list of blocks and denoiser
 
 
-class Captured(NamedTuple):
+class CapturedGraph(NamedTuple):
     replay: Callable[[], None]
-    inputs: list[Tensor]
+    inputs: list[Tensor]  # a replay reads these very tensors, and writes the outputs
     outputs: Any
 
 
@@ -27,23 +23,27 @@ def tensors_in(tree: Any) -> list[Tensor]:
     return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
 
 
-class Graphs:
+class CudaGraphs:
     def __init__(self) -> None:
-        self.captured: dict[Hashable, Captured] = {}
+        self.captured: dict[Hashable, CapturedGraph] = {}
         self.failure = ""  # once a capture has gone wrong, every call runs eagerly
         self.pool: Any = None
 
     def record(self, function: Callable[..., Any], arguments: Any) -> tuple[Callable[[], None], Any]:
-        graph, self.pool = torch.cuda.CUDAGraph(), self.pool or torch.cuda.graph_pool_handle()
+        """Capture one call, and return the function that replays it, and the tensors that it writes."""
+        if self.pool is None:
+            self.pool = torch.cuda.graph_pool_handle()
+        graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph, pool=self.pool):
             outputs = function(*arguments)
         return graph.replay, outputs
 
     def capture(self, key: Hashable, function: Callable[..., Any], arguments: Any) -> Any:
-        """The first call runs eagerly, which warms its kernels up, and gives the result that a replay must match."""
-        wanted, own = function(*arguments), tree_map_only(Tensor, Tensor.clone, arguments)
+        """Run a call eagerly, which warms its kernels up, then capture it. The replay must match the eager result."""
+        wanted = function(*arguments)
+        inputs = tree_map_only(Tensor, Tensor.clone, arguments)
         try:
-            replay, outputs = self.record(function, own)
+            replay, outputs = self.record(function, inputs)
             replay()
             torch.testing.assert_close(tensors_in(outputs), tensors_in(wanted), equal_nan=True)
         except (RuntimeError, AssertionError) as error:
@@ -51,26 +51,21 @@ class Graphs:
             log.warning("%s", self.failure)
             return wanted
         if len(self.captured) == KEPT:
-            del self.captured[next(iter(self.captured))]
-        self.captured[key] = Captured(replay, tensors_in(own), outputs)
+            oldest = next(iter(self.captured))
+            del self.captured[oldest]
+        self.captured[key] = CapturedGraph(replay, tensors_in(inputs), outputs)
         return wanted
 
     def run(self, name: Hashable, function: Callable[..., Any], *arguments: Any) -> Any:
-        """`name` must tell apart all that the call depends on, beyond its tensors."""
+        """Call `function` through its graph. `name` must tell apart all that it depends on, beyond its arguments."""
         if self.failure:
             return function(*arguments)
-        key = name, tuple((each.shape, each.dtype) for each in tensors_in(arguments))
+        tensors = tensors_in(arguments)
+        key = (name, tuple((tensor.shape, tensor.dtype) for tensor in tensors))
         if key not in self.captured:
             return self.capture(key, function, arguments)
-        captured = self.captured[key]
-        for own, given in zip(captured.inputs, tensors_in(arguments), strict=True):
-            own.copy_(given)
-        captured.replay()
-        return tree_map_only(Tensor, Tensor.clone, captured.outputs)  # the next replay writes over them
-
-
-def make_graphs(args: VisualGenArgs, checkpoint: Checkpoint, device: str) -> Graphs | None:
-    """None where the config does not ask for graphs, or where they are idle."""
-    if args.cuda_graph_config.enable and device == "cuda" and pads_prompts(checkpoint):
-        return Graphs()
-    return None
+        graph = self.captured[key]
+        for graph_input, tensor in zip(graph.inputs, tensors, strict=True):
+            graph_input.copy_(tensor)
+        graph.replay()
+        return tree_map_only(Tensor, Tensor.clone, graph.outputs)  # the next replay writes over them

@@ -10,75 +10,81 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
+from visualgen.execution.devices import Device
+from visualgen.execution.kernels import LinearKernel, can_compile_linear, choose_linear
 from visualgen.kernels import int8_linear
-from visualgen.kernels.arithmetic import FIRST_WITH_FP8
-from visualgen.kernels.formats import E4M3_MAX, NV_RANGE
-from visualgen.kernels.measure import find_error, sm_of
+from visualgen.kernels.arithmetic import E4M3_MAX
+from visualgen.kernels.formats import NV_RANGE
+from visualgen.kernels.measure import find_error
 from visualgen.optimize import tensor_cores
 from visualgen.optimize.weight_formats import FORMATS, Packed, largest, unpack
 
+MOST_ERROR = 0.04  # of a kernel against its emulation
+
 
 def pack_input(algo: str, rows: Tensor, input_scale: Tensor | None) -> Packed:
+    """Round a layer's input, over the range that was calibrated, or without `input_scale` over its own."""
     pack = FORMATS[algo].inputs
     assert pack
-    top = NV_RANGE if algo == "NVFP4" else E4M3_MAX
-    return pack(rows.float(), largest(rows) if input_scale is None else input_scale * top)
+    if input_scale is None:
+        return pack(rows.float(), largest(rows))
+    largest_code = NV_RANGE if algo == "NVFP4" else E4M3_MAX
+    return pack(rows.float(), input_scale * largest_code)
 
 
 def quantized_linear(
-    algo: str, kernel: str, rows: Tensor, weights: Packed, input_scale: Tensor | None, bias: Tensor | None
+    algo: str, implementation: str, rows: Tensor, weights: Packed, input_scale: Tensor | None, bias: Tensor | None
 ) -> Tensor:
-    """`kernel` is cpu, torch or emulated, which all round the input, or weights, which leaves it as it is."""
+    """Multiply (tokens, inputs) rows by packed weights. `algo` and `implementation` are a `LinearKernel`'s."""
     format = FORMATS[algo]
     columns = rows.shape[1]
-    bias = None if bias is None else bias.to(rows.dtype)
-    if kernel == "cpu":
+    if bias is not None:
+        bias = bias.to(rows.dtype)
+    if implementation == "cpu":
         return int8_linear.int8_linear(rows, weights.weight, weights.weight_scale, bias)
-    if kernel == "torch":
+    if implementation == "torch":
         out = tensor_cores.multiply(algo, pack_input(algo, rows, input_scale), weights, rows.dtype)
-        out = out if bias is None else out + bias
+        if bias is not None:
+            out = out + bias
     else:
-        wide = unpack(weights, columns, format.run, format.rows).to(rows.dtype)
-        if kernel == "weights":
-            return F.linear(rows, wide, bias)
+        wide_weights = unpack(weights, columns, format.run, format.rows).to(rows.dtype)
+        if implementation == "weights":
+            return F.linear(rows, wide_weights, bias)
         rounded = unpack(pack_input(algo, rows, input_scale), columns, format.run).to(rows.dtype)
-        out = F.linear(rounded, wide, bias)
-    return out.where(rows.isfinite().all(1, keepdim=True), torch.nan)  # saturating codes would hide them
+        out = F.linear(rounded, wide_weights, bias)
+    return out.where(rows.isfinite().all(1, keepdim=True), torch.nan)  # saturating codes would hide NaN and infinity
 
 
 @cache
 def compiled_linear(algo: str) -> Callable[..., Tensor]:
-    """Uncompiled, rounding passes over float32 copies of the input so often that FP8 is slower than bfloat16."""
+    """Compile `quantized_linear`. Uncompiled, rounding makes so many float32 copies that FP8 is slower than bf16."""
     # Dynamo compiles one piece of code eight times at most, and then leaves it slow. So each format gets a copy.
     code = quantized_linear.__code__.replace(co_name=f"quantized_linear_{algo}")
     return torch.compile(FunctionType(code, globals()), dynamic=True)
 
 
 @torch.library.custom_op("visualgen::uncompiled_linear", mutates_args=())
-def opaque_linear(algo: str, kernel: str, rows: Tensor, tensors: list[Tensor | None]) -> Tensor:
-    """`quantized_linear` as one node of a compiled graph, which the compiler does not look into."""
+def opaque_linear(algo: str, implementation: str, rows: Tensor, tensors: list[Tensor | None]) -> Tensor:
+    """Run `quantized_linear` as one node of a compiled graph, which the compiler does not look into."""
     weight, weight_scale, weight_scale_2, input_scale, bias = tensors
     assert weight is not None and weight_scale is not None
     weights = Packed(weight, weight_scale, weight_scale_2)
-    return quantized_linear(algo, kernel, rows, weights, input_scale, bias).contiguous()
+    return quantized_linear(algo, implementation, rows, weights, input_scale, bias).contiguous()
 
 
 @opaque_linear.register_fake
-def _(algo: str, kernel: str, rows: Tensor, tensors: list[Tensor]) -> Tensor:
-    return rows.new_empty(rows.shape[0], tensors[0].shape[0])
+def _(algo: str, implementation: str, rows: Tensor, tensors: list[Tensor]) -> Tensor:
+    weight = tensors[0]
+    return rows.new_empty(rows.shape[0], weight.shape[0])
 
 
 def uncompiled_linear(
-    algo: str, kernel: str, rows: Tensor, weights: Packed, input_scale: Tensor | None, bias: Tensor | None
+    algo: str, implementation: str, rows: Tensor, weights: Packed, input_scale: Tensor | None, bias: Tensor | None
 ) -> Tensor:
+    """Run `quantized_linear` as it is, even inside a block that is compiled."""
     if torch.compiler.is_compiling():
-        return opaque_linear(algo, kernel, rows, [*weights, input_scale, bias])
-    return quantized_linear(algo, kernel, rows, weights, input_scale, bias)
-
-
-def can_compile(algo: str) -> bool:
-    """Before sm_89, Triton has no FP8 type, which every format but the integer ones has in its codes or scales."""
-    return algo in ("INT8", "W8A16") or sm_of("cuda") >= FIRST_WITH_FP8
+        return opaque_linear(algo, implementation, rows, [*weights, input_scale, bias])
+    return quantized_linear(algo, implementation, rows, weights, input_scale, bias)
 
 
 class QuantizedLinear(nn.Module):
@@ -89,70 +95,65 @@ class QuantizedLinear(nn.Module):
     bias: Tensor | None
 
     def __init__(
-        self, algo: str, packed: Packed, in_features: int, device: str, input_scale: Tensor | None = None
+        self, algo: str, packed: Packed, in_features: int, device: Device, input_scale: Tensor | None = None
     ) -> None:
         super().__init__()
-        self.algo, self.format, self.in_features = algo, FORMATS[algo], in_features
-        for name, tensor in (*packed._asdict().items(), ("input_scale", input_scale), ("bias", None)):
+        self.algo = algo
+        self.in_features = in_features
+        for name, tensor in packed._asdict().items():
             self.register_buffer(name, tensor)
-        self.exact_inputs = self.format.inputs is None  # a step policy sets it too
+        self.register_buffer("input_scale", input_scale)
+        self.register_buffer("bias", None)
+        self.implementation = choose_linear(algo, device, len(packed.weight), in_features).implementation
+        self.exact_inputs = False  # a checkpoint's step policy sets it before each pass
         self.compiling: Literal["with its block", "always", "never"] = "with its block"
-        shape = len(packed.weight), in_features
-        if device == "cpu":
-            self.kernel = "cpu" if algo == "INT8" and int8_linear.can_take(*shape) else "emulated"
-        else:
-            self.kernel = "torch" if tensor_cores.can_take(algo, *shape) else "emulated"
-            self.compiling = "always" if can_compile(algo) else "never"
+        if device.type == "cuda":
+            self.compiling = "always" if can_compile_linear(algo, device) else "never"
+
+    @property
+    def kernel(self) -> LinearKernel:
+        return LinearKernel(self.algo, self.implementation)
 
     @property
     def packed(self) -> Packed:
         return Packed(self.weight, self.weight_scale, self.weight_scale_2)
 
     def run(self, rows: Tensor, weights: Packed, input_scale: Tensor | None, bias: Tensor | None) -> Tensor:
-        """This layer's way of computing, on the given tensors."""
+        """Compute as this layer does, on the given tensors."""
         function: Callable[..., Tensor] = quantized_linear
         if self.compiling == "never":
             function = uncompiled_linear
         elif self.compiling == "always" and not torch.compiler.is_compiling():
             function = compiled_linear(self.algo)
-        return function(self.algo, "weights" if self.exact_inputs else self.kernel, rows, weights, input_scale, bias)
+        implementation = "weights" if self.exact_inputs else self.implementation
+        return function(self.algo, implementation, rows, weights, input_scale, bias)
 
     def forward(self, x: Tensor) -> Tensor:
         out = self.run(x.reshape(-1, x.shape[-1]), self.packed, self.input_scale, self.bias)
         return out.unflatten(0, x.shape[:-1]) if x.ndim > 1 else out[0]
 
 
-def describe_kernels(layers: list[QuantizedLinear]) -> tuple[str | None, list[str]]:
-    """Their name in the receipt, and its warnings."""
-    if not layers:
-        return None, []
-    algo = " and ".join(sorted({layer.algo for layer in layers}))
-    slow = sum(layer.kernel == "emulated" for layer in layers)
-    if layers[0].format.inputs is None:
-        return f"weights-{algo.lower()}", []
-    note = (
-        f"{algo} arithmetic is emulated in {slow} of {len(layers)} linear layers: they are stored small, but are slower"
-    )
-    return "+".join(sorted({f"{layer.kernel}-{layer.algo.lower()}" for layer in layers})), [note] * bool(slow)
-
-
 @torch.no_grad()
 def find_fault(layer: QuantizedLinear, device: str, dtype: torch.dtype) -> str:
-    """Run a layer as a request would, compiled or not, beside its plain emulation. If it errs or fails, say how."""
-    tensors = layer.packed, layer.input_scale, layer.bias
+    """Run a layer as a request would, beside its plain emulation. Return how it errs or fails, or "" if it works."""
+    tensors = (layer.packed, layer.input_scale, layer.bias)
     on_device = tree_map_only(Tensor, lambda tensor: tensor.to(device), tensors)  # the layer may be offloaded
     x = torch.randn(77, layer.in_features, generator=torch.Generator().manual_seed(0)).to(device, dtype)
     try:
         got = layer.run(x, *on_device)
     except (RuntimeError, ValueError) as error:  # the compiler's errors are among them
         return str(error).partition("\n")[0]
-    wanted = quantized_linear(layer.algo, "weights" if layer.exact_inputs else "emulated", x, *on_device)
+    rounds_inputs = layer.implementation != "weights" and not layer.exact_inputs
+    wanted = quantized_linear(layer.algo, "emulated" if rounds_inputs else "weights", x, *on_device)
     distance = find_error(got, wanted).relative_l1
-    return "" if distance <= 0.04 else f"it is {distance:.1%} from its emulation"
+    return "" if distance <= MOST_ERROR else f"it is {distance:.1%} from its emulation"
 
 
-def settle_kernels(layers: list[QuantizedLinear], device: str, dtype: torch.dtype) -> Iterator[str]:
-    """Test one layer of each shape, and step those that fail down: to uncompiled, then to emulated. Yields warnings."""
+def self_test_linears(layers: list[QuantizedLinear], device: str, dtype: torch.dtype) -> Iterator[str]:
+    """Test one layer of each shape, and yield a warning for each that fails.
+
+    Layers of a shape that fails run uncompiled from then on, and if that fails too, emulated.
+    """
     by_shape: dict[object, list[QuantizedLinear]] = {}
     for layer in layers:
         by_shape.setdefault((layer.algo, layer.weight.shape), []).append(layer)
@@ -160,13 +161,26 @@ def settle_kernels(layers: list[QuantizedLinear], device: str, dtype: torch.dtyp
         first = alike[0]
         failed = f"the {first.algo} kernel failed its self-test at {list(first.weight.shape)}"
         if first.compiling == "always":
-            problem = find_fault(first, device, dtype)
-            if not problem:
+            fault = find_fault(first, device, dtype)
+            if not fault:
                 continue
-            yield f"{failed} when compiled, so it runs uncompiled, which is slower: {problem}"
+            yield f"{failed} when compiled, so it runs uncompiled, which is slower: {fault}"
             for layer in alike:
                 layer.compiling = "never"
-        if first.kernel != "emulated" and not first.exact_inputs and (problem := find_fault(first, device, dtype)):
-            yield f"{failed}: {problem}"
+        if first.implementation in ("emulated", "weights"):
+            continue
+        fault = find_fault(first, device, dtype)
+        if fault:
+            yield f"{failed}: {fault}"
             for layer in alike:
-                layer.kernel = "emulated"
+                layer.implementation = "emulated"
+
+
+def emulation_warnings(layers: list[QuantizedLinear]) -> Iterator[str]:
+    emulated = sum(layer.implementation == "emulated" for layer in layers)
+    if emulated:
+        algos = " and ".join(sorted({layer.algo for layer in layers}))
+        yield (
+            f"{algos} arithmetic is emulated in {emulated} of {len(layers)} linear layers: "
+            "they are stored small, but are slower"
+        )

@@ -1,6 +1,7 @@
-"""Attention over shared-out tokens: Ulysses swaps tokens for heads; a ring and attn2d merge partial softmaxes.
+"""Attention when ranks share out the tokens. Ulysses swaps tokens for heads; a ring and attn2d merge partial results.
 
-Every rank holds all of the text's keys, for the heads that tensor parallelism leaves it.
+Tensors are (batch, heads, tokens, head size). Every rank holds all of the text's keys and values, for the heads that
+tensor parallelism leaves it.
 """
 
 from collections.abc import Callable
@@ -12,70 +13,86 @@ from torch import Tensor
 from visualgen.config.sections import share_out
 from visualgen.parallel.mesh import Mesh, Pending, resized
 
-Attention = Callable[..., Any]  # takes q, k, v and return_lse
+Attend = Callable[..., Any]  # takes q, k, v and return_lse
+HEADS = 1
+TOKENS = 2
+STACKED_TOKENS = 3  # of k and v stacked along a new first axis, so that they travel together
 
 
-def merge(outs: Tensor, lses: Tensor) -> Tensor:
-    """Results over separate keys, stacked, into the result over all of them."""
-    return (outs * lses.softmax(0)[..., None]).sum(0).to(outs.dtype)
-
-
-class Sequence:
-    """One request's media tokens, as the mesh shares them out."""
+class SequenceParallel:
+    """A sequence of so many media tokens, as the mesh shares it out."""
 
     def __init__(self, mesh: Mesh, tokens: int) -> None:
-        self.mesh, self.sizes = mesh, share_out(tokens, mesh.tokens.size)
-        laid_out = torch.tensor(self.sizes).view(mesh.keys.size, mesh.queries.size, mesh.ulysses.size)
-        row, column = mesh.keys.index, mesh.queries.index
-        self.ulysses_sizes = laid_out[row, column].tolist()
-        self.query_sizes, self.key_sizes = laid_out[row].sum(1).tolist(), laid_out[:, column].sum(1).tolist()
+        self.mesh = mesh
+        sizes = torch.tensor(share_out(tokens, mesh.tokens.size))
+        sizes = sizes.view(mesh.keys.size, mesh.queries.size, mesh.ulysses.size)
+        # The tokens of each rank in this one's three groups. After Ulysses' swap, a rank has those of its whole group.
+        self.ulysses_sizes = sizes[mesh.keys.index, mesh.queries.index].tolist()
+        self.query_sizes = sizes[mesh.keys.index].sum(1).tolist()
+        self.key_sizes = sizes[:, mesh.queries.index].sum(1).tolist()
 
-    def own(self, x: Tensor) -> Tensor:
-        return self.mesh.tokens.own(x, 1, self.sizes)
-
-    def whole(self, x: Tensor) -> Tensor:
-        return self.mesh.tokens.gather(x, 1, self.sizes)
-
-    def to_heads(self, x: Tensor) -> Pending:
+    def start_swap(self, x: Tensor | Pending) -> Pending:
+        """Start to swap this rank's tokens in all heads for its group's tokens in some, unless that is under way."""
+        if not isinstance(x, Tensor):
+            return x
         ulysses = self.mesh.ulysses
         if ulysses.size == 1:
             return lambda: x
-        return ulysses.swap(x, 1, share_out(x.shape[1], ulysses.size), 2, self.ulysses_sizes)
+        return ulysses.swap(x, HEADS, share_out(x.shape[HEADS], ulysses.size), TOKENS, self.ulysses_sizes)
 
-    def round_the_ring(self, attention: Attention, q: Tensor, pair: Tensor, text: Tensor) -> Tensor:
+    def ring_attention(self, attend: Attend, q: Tensor, kv: Tensor, text_kv: Tensor) -> Tensor:
+        """Attend to each rank's keys in turn. The next ones travel while these are used."""
         ring = self.mesh.keys
-        out = lse = None
-        for turn in range(1, ring.size + 1):  # the next keys travel while these are used
-            coming = resized(pair, 3, self.key_sizes[ring.index - turn])
-            arriving = ring.pass_on(pair, coming) if turn < ring.size else None
-            part, part_lse = attention(q, *(pair if turn > 1 else torch.cat([text, pair], 3)), return_lse=True)
-            if out is None or lse is None:
-                out, lse = part.float(), part_lse
-            else:
-                out, lse = out.lerp(part.float(), (part_lse - lse).sigmoid()[..., None]), lse.logaddexp(part_lse)
-            pair = arriving() if arriving else pair
-        assert out is not None
+
+        def pass_on(kv: Tensor, turn: int) -> Pending:
+            return ring.pass_on(kv, resized(kv, STACKED_TOKENS, self.key_sizes[ring.index - turn]))
+
+        arriving = pass_on(kv, 1)
+        out, lse = attend(q, *torch.cat([text_kv, kv], STACKED_TOKENS), return_lse=True)
+        out = out.float()
+        for turn in range(1, ring.size):
+            kv = arriving()
+            if turn + 1 < ring.size:
+                arriving = pass_on(kv, turn + 1)
+            part, part_lse = attend(q, *kv, return_lse=True)
+            out = out.lerp(part.float(), (part_lse - lse).sigmoid()[..., None])
+            lse = lse.logaddexp(part_lse)
         return out.to(q.dtype)
 
-    def on_the_grid(self, attention: Attention, q: Tensor, pair: Tensor, text: Tensor) -> Tensor:
-        """Each rank takes its row's queries against its column's keys, and its column's share of the text."""
-        row, column = self.mesh.queries, self.mesh.keys
-        text = row.own(text, 3, share_out(text.shape[3], row.size))
-        q, pair = row.gather(q, 2, self.query_sizes), torch.cat([text, column.gather(pair, 3, self.key_sizes)], 3)
+    def grid_attention(self, attend: Attend, q: Tensor, kv: Tensor, text_kv: Tensor) -> Tensor:
+        """Take the queries of this rank's row against the keys of its column, and its column's share of the text."""
+        row = self.mesh.queries
+        column = self.mesh.keys
+        text_kv = row.own(text_kv, STACKED_TOKENS, share_out(text_kv.shape[STACKED_TOKENS], row.size))
+        q = row.gather(q, TOKENS, self.query_sizes)
+        kv = torch.cat([text_kv, column.gather(kv, STACKED_TOKENS, self.key_sizes)], STACKED_TOKENS)
         if row.size == 1:
-            return attention(q, *pair)
-        return merge(*(row.stack_own(each, 2, self.query_sizes) for each in attention(q, *pair, return_lse=True)))
+            return attend(q, *kv)
+        out, lse = attend(q, *kv, return_lse=True)
+        outs = row.stack_own(out, TOKENS, self.query_sizes)
+        lses = row.stack_own(lse, TOKENS, self.query_sizes)
+        del out, lse
+        return (outs * lses.softmax(0)[..., None]).sum(0).to(outs.dtype)
 
-    def attend(self, attention: Attention, q: Any, k: Any, v: Any, text_k: Tensor, text_v: Tensor) -> Tensor:
-        """q, k and v are this rank's tokens, or `to_heads` of them if that is already under way."""
-        mesh, ulysses = self.mesh, self.mesh.ulysses
-        q, k, v = (wait() for wait in [self.to_heads(x) if isinstance(x, Tensor) else x for x in (q, k, v)])
-        text_k, text_v = (ulysses.own(x, 1, share_out(x.shape[1], ulysses.size)) for x in (text_k, text_v))
-        if mesh.config.key_ranks == 1:
-            out = attention(q, torch.cat([text_k, k], 2), torch.cat([text_v, v], 2))
+    def attend(self, attend: Attend, qkv: tuple[Tensor | Pending, ...], text_k: Tensor, text_v: Tensor) -> Tensor:
+        """Attend from this rank's tokens to the text and to the tokens of all ranks."""
+        config = self.mesh.config
+        ulysses = self.mesh.ulysses
+        swaps = [self.start_swap(x) for x in qkv]
+        q, k, v = (wait() for wait in swaps)
+        del swaps
+        text_heads = share_out(text_k.shape[HEADS], ulysses.size)
+        text_k = ulysses.own(text_k, HEADS, text_heads)
+        text_v = ulysses.own(text_v, HEADS, text_heads)
+
+        if config.key_ranks == 1:
+            out = attend(q, torch.cat([text_k, k], TOKENS), torch.cat([text_v, v], TOKENS))
+        elif config.ring_size > 1:
+            out = self.ring_attention(attend, q, torch.stack([k, v]), torch.stack([text_k, text_v]))
         else:
-            scheme = self.round_the_ring if mesh.config.ring_size > 1 else self.on_the_grid
-            out = scheme(attention, q, torch.stack([k, v]), torch.stack([text_k, text_v]))
+            out = self.grid_attention(attend, q, torch.stack([k, v]), torch.stack([text_k, text_v]))
+
         if ulysses.size == 1:
             return out
-        return ulysses.swap(out, 2, self.ulysses_sizes, 1, [out.shape[1]] * ulysses.size)()
+        swap_back = ulysses.swap(out, TOKENS, self.ulysses_sizes, HEADS, [out.shape[HEADS]] * ulysses.size)
+        return swap_back()

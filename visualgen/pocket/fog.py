@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.nn.utils.parametrize import register_parametrization
 
 from visualgen.checkpoint.locate import checkpoint_path
-from visualgen.models.cosmos3.weights import stage_of
+from visualgen.models.cosmos3.weights import component_of
 from visualgen.models.vae import Autoencoder
 from visualgen.pocket.latents import Examples
 from visualgen.pocket.loop import Stage
@@ -54,7 +54,7 @@ def add_adapters(stock: nn.Module) -> dict[str, LowRank]:
     """Give an adapter to each linear layer that works on the picture's tokens."""
     adapters = {}
     for name, layer in list(stock.named_modules()):
-        if isinstance(layer, nn.Linear) and stage_of(name) == "generator":
+        if isinstance(layer, nn.Linear) and component_of(name) == "generator":
             adapters[name] = LowRank(layer.out_features, layer.in_features)
             register_parametrization(layer, "weight", adapters[name])
     return adapters

@@ -21,6 +21,7 @@ from visualgen.pocket.teacher import (
     draw_sigmas,
     flow_errors,
     for_training,
+    predict_velocity,
     read,
     stress_motion,
 )
@@ -45,7 +46,7 @@ class Batch:
         return add_noise(clean, torch.randn_like(clean), sigmas, self.clean_frames)
 
     def denoise(self, model: Cosmos3Transformer, text: Conditioning, noisy: Tensor, sigmas: Tensor) -> Tensor:
-        velocity = model(noisy, 1000 * sigmas, text, clean_frames=self.clean_frames)
+        velocity = predict_velocity(model, noisy, text, sigmas, self.clean_frames)
         return noisy - sigmas.view(-1, 1, 1, 1, 1) * velocity
 
 
@@ -59,7 +60,9 @@ def draw_requests(examples: Examples, count: int, rng: np.random.Generator) -> B
 
 def generate(student: Cosmos3Transformer, batch: Batch, turn: int) -> Tensor:
     """Sample as in serving, but stop after each of the steps in turn. Only that last step keeps its gradient."""
-    text, clean, stop = batch.read(student), batch.real, turn % len(SIGMAS)
+    text = batch.read(student)
+    clean = batch.real
+    stop = turn % len(SIGMAS)
     for step, sigma in enumerate(SIGMAS[: stop + 1]):
         sigmas = torch.full((len(clean),), sigma)
         with torch.set_grad_enabled(torch.is_grad_enabled() and step == stop):

@@ -7,6 +7,7 @@ import torch
 from diffusers import Cosmos3OmniTransformer
 from torch import Tensor
 
+from visualgen.models.cosmos3.segments import video_segment
 from visualgen.models.cosmos3.transformer import Conditioning, Cosmos3Transformer
 from visualgen.pocket.latents import Examples, load_training_set
 from visualgen.pocket.loop import Stage
@@ -41,7 +42,7 @@ def build_stock_transformer() -> Any:
 
 
 def for_training(stock: Any, stage: Stage) -> Cosmos3Transformer:
-    """The engine's batched forward pass, over the stock model's own parameters."""
+    """Put the forward pass that serves requests over the stock model's own parameters."""
     model = Cosmos3Transformer(stock)
     if stage.compile:
         for block in model.generator:
@@ -50,12 +51,21 @@ def for_training(stock: Any, stage: Stage) -> Cosmos3Transformer:
 
 
 def read(model: Cosmos3Transformer, prompts: list[list[int]], latents: Tensor) -> Conditioning:
+    """Read a batch of prompts, for latents of this shape."""
     ids = torch.tensor([prompt + [0] * (PROMPT_TOKENS - len(prompt)) for prompt in prompts])
-    return model.condition(model.reason(ids), list(map(len, prompts)), latents.shape, model.config.base_fps)
+    lengths = [len(prompt) for prompt in prompts]
+    return model.condition(model.read_prompt(ids), [video_segment(latents, model.config.base_fps)], lengths)
+
+
+def predict_velocity(
+    model: Cosmos3Transformer, latents: Tensor, text: Conditioning, sigmas: Tensor, clean_frames: int
+) -> Tensor:
+    (velocity,) = model([video_segment(latents, model.config.base_fps, clean_frames)], 1000 * sigmas, text)
+    return velocity
 
 
 def draw_sigmas(count: int, shift: float) -> Tensor:
-    """Noise levels, spread evenly over the batch and shifted up to where layout is decided."""
+    """Draw noise levels, spread evenly over the batch and shifted up to where layout is decided."""
     even = (torch.randperm(count) + torch.rand(count)) / count
     return shift * even / (1 + (shift - 1) * even)
 
@@ -66,7 +76,7 @@ def add_noise(clean: Tensor, noise: Tensor, sigmas: Tensor, clean_frames: int) -
 
 
 def stress_motion(clean: Tensor) -> Tensor | float:
-    """A weight for each place in a clip, up to 6 times more where it changes. Else scenery drowns out a small rock."""
+    """Weigh each place in a clip, up to 6 times more where it changes. Else scenery drowns out a small rock."""
     if clean.shape[2] == 1:
         return 1.0
     change = clean[:, :, 1:].var(dim=2, keepdim=True).mean(dim=1, keepdim=True).sqrt()
@@ -78,7 +88,7 @@ def flow_errors(
     model: Cosmos3Transformer, clean: Tensor, text: Conditioning, sigmas: Tensor, clean_frames: int
 ) -> Tensor:
     noise = torch.randn_like(clean)
-    velocity = model(add_noise(clean, noise, sigmas, clean_frames), 1000 * sigmas, text, clean_frames=clean_frames)
+    velocity = predict_velocity(model, add_noise(clean, noise, sigmas, clean_frames), text, sigmas, clean_frames)
     return (velocity - (noise - clean))[:, :, clean_frames:].square()
 
 
@@ -93,9 +103,8 @@ def batch_loss(model: Cosmos3Transformer, examples: Examples, count: int, rng: n
         for scene in scenes
     ]
     sigmas = draw_sigmas(count, shift=5.0 if clip else 3.0)
-    return (
-        stress_motion(clean) * flow_errors(model, clean, read(model, prompts, clean), sigmas, int(from_image))
-    ).mean()
+    errors = flow_errors(model, clean, read(model, prompts, clean), sigmas, clean_frames=int(from_image))
+    return (stress_motion(clean) * errors).mean()
 
 
 def train_teacher(stage: Stage) -> None:

@@ -7,6 +7,7 @@ format, a field may be added if it has a default. Users get it as plain JSON, fr
 import json
 import time
 import uuid
+from collections.abc import Callable
 from typing import Any, Literal
 
 from pydantic import BaseModel, Field, PositiveInt
@@ -135,9 +136,14 @@ def blank_receipt() -> ReceiptJson:
 
 
 class Stopwatch:
-    def __init__(self, receipt: ReceiptJson, clock: Any = time.perf_counter) -> None:
-        self.seconds, self.clock, self.last = receipt["seconds"], clock, clock()
+    """Times the stages of a request, one after another, into `seconds`."""
+
+    def __init__(self, seconds: dict[str, float], clock: Callable[[], float] = time.perf_counter) -> None:
+        self.seconds = seconds
+        self.clock = clock
+        self.last = clock()
 
     def lap(self, stage: str) -> None:
         now = self.clock()
-        self.seconds[stage], self.last = round(now - self.last, 4), now
+        self.seconds[stage] = round(now - self.last, 4)
+        self.last = now

@@ -12,7 +12,9 @@ from visualgen.checkpoint.locate import BUNDLED
 from visualgen.checkpoint.reader import Checkpoint, open_checkpoint
 from visualgen.config.args import ConfigLike, VisualGenArgs, load_config
 from visualgen.errors import ConfigError, quote
-from visualgen.execution.rules import refuse_incompatible, refuse_unsupported
+from visualgen.execution.devices import Device
+from visualgen.execution.plan import ExecutionPlan, plan_execution, refuse_incompatible
+from visualgen.execution.rules import refuse_unsupported
 from visualgen.files import PathLike
 from visualgen.guardrail.policy import Policy
 from visualgen.request.params import VisualGenParams
@@ -27,40 +29,65 @@ class Service:
     device: str | None  # None: CUDA if torch finds it
     policy: Policy
     emulate: bool = False
+    compiled: bool | None = None  # None: as the config says
 
     @property
     def torchrun_rank(self) -> int | None:
-        """This process's, if torchrun started it as one of the config's ranks."""
+        """This process's rank, if torchrun started it as one of the config's."""
         launched = "TORCHELASTIC_RUN_ID" in os.environ and self.args.parallel_config.ranks > 1
         return int(os.environ["RANK"]) if launched else None
 
     def fingerprint(self) -> str:
-        model, lora = fingerprint(self.checkpoint.location), self.args.runtime_lora_config
+        model = fingerprint(self.checkpoint.location)
+        lora = self.args.runtime_lora_config
         return f"{model}+{adapter_fingerprint(lora)}" if lora else model
 
+    def plan_execution(self, device: Device) -> ExecutionPlan:
+        return plan_execution(
+            self.args,
+            self.checkpoint,
+            device,
+            emulate=self.emulate,
+            guardrail_networks=self.policy.networks,
+            compiled=self.compiled,
+        )
+
     def admit(self, prompt: str, params: VisualGenParams) -> Plan:
+        """Resolve a request, and pass its prompts through the guardrail's word lists."""
         plan = resolve(prompt, params, self.checkpoint, self.args.parallel_config)
         if self.policy.applies(plan.use_guardrails):
-            return dataclasses.replace(
-                plan, guardrail=(self.policy.screen(plan.prompt, params.negative_prompt and plan.negative_prompt),)
-            )
-        asked = (params.extra_params or {}).get("use_guardrails")
-        idle = ("use_guardrails has no effect, as the guardrail was turned off at start-up",) if asked else ()
-        return dataclasses.replace(plan, use_guardrails=False, warnings=plan.warnings + idle)
+            users_negative = plan.negative_prompt if params.negative_prompt else None  # the default is not screened
+            stage = self.policy.screen(plan.prompt, users_negative)
+            return dataclasses.replace(plan, guardrail=(stage,))
+        warnings = plan.warnings
+        if (params.extra_params or {}).get("use_guardrails"):
+            warnings += ("use_guardrails has no effect, as the guardrail was turned off at start-up",)
+        return dataclasses.replace(plan, use_guardrails=False, warnings=warnings)
 
 
 def asked_device(device: str | None) -> str | None:
-    if (device := device or os.environ.get("VISUALGEN_DEVICE") or None) not in ("cpu", "cuda", None):
+    """Return the device that the argument names, or else the environment; None if neither does."""
+    device = device or os.environ.get("VISUALGEN_DEVICE") or None
+    if device not in ("cpu", "cuda", None):
         raise ConfigError(f"the device must be cpu or cuda (got {quote(device)}); CUDA_VISIBLE_DEVICES picks the GPU")
     return device
 
 
 def open_service(
-    model: PathLike, config: ConfigLike, device: str | None, policy: Policy, emulate: bool = False
+    model: PathLike,
+    config: ConfigLike,
+    device: str | None,
+    policy: Policy,
+    emulate: bool = False,
+    *,
+    compiled: bool | None = None,
 ) -> Service:
+    """Read the config and the checkpoint's JSON, and refuse what cannot work. No weights are read."""
     args = load_config(config)
-    device = asked_device(device) or ("cpu" if model in BUNDLED else None)
+    device = asked_device(device)
+    if device is None and model in BUNDLED:
+        device = "cpu"
     refuse_unsupported(args, device)
     checkpoint = open_checkpoint(model, args.revision)
     refuse_incompatible(args, checkpoint)
-    return Service(checkpoint, args, device, policy, emulate)
+    return Service(checkpoint, args, device, policy, emulate, compiled)

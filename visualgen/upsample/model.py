@@ -11,9 +11,9 @@ from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from visualgen.checkpoint.locate import download, is_hub_id
+from visualgen.device import choose_device
 from visualgen.errors import CheckpointError, quote
 from visualgen.files import PathLike
-from visualgen.models.device import choose_device
 from visualgen.request.service import asked_device
 from visualgen.upsample.batch import DecodeRequest
 from visualgen.upsample.decoder import SpeculativeDecoder

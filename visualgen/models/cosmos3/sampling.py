@@ -1,28 +1,65 @@
-"""The sampling loop, for the distilled schedule and for UniPC with guidance."""
+"""The sampler: it starts the segments from noise, and in each step follows the velocity that guidance makes."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from diffusers import UniPCMultistepScheduler
+from einops import rearrange
 from torch import Tensor
 
 from visualgen.checkpoint.reader import Checkpoint
+from visualgen.models.cosmos3.segments import Segment, token_counts
+from visualgen.models.cosmos3.transformer import Conditioning, Cosmos3Transformer, KeyValue
+from visualgen.models.outputs import refuse_nan
 from visualgen.models.pipeline import accepted_by
-from visualgen.models.step import refuse_nan
+from visualgen.models.request import RequestState
 from visualgen.parallel.mesh import Group
+from visualgen.parallel.sharding import Sharding
 from visualgen.request.plan import Plan
-
-Predict = Callable[[Tensor, float], Tensor]  # (latents, timestep) to velocity
-Noise = Callable[[], Tensor]
 
 
 @dataclass(frozen=True)
-class Progress:
+class Branch:
+    """One forward pass in each step. Guidance starts from the first branch, and pushes away from each other one.
+
+    Classifier-free guidance is two branches: the prompt, and the negative prompt with the guidance scale.
+    """
+
+    name: str
+    text: list[KeyValue] | None  # the prompt as the reasoner has read it; None if another rank computes this branch
+    hints: tuple[Segment, ...] = ()  # clean segments, such as control videos, that go before those being denoised
+    scale: float = 1.0
+    interval: tuple[float, float] = (0, float("inf"))  # the timesteps at which it is used
+
+    def is_used_at(self, timestep: float) -> bool:
+        low, high = self.interval
+        return low <= timestep <= high
+
+
+class StepResult(NamedTuple):
     sigma: float  # the noise level that the step started from
-    clean: Tensor  # its estimate of the finished latents
-    latents: Tensor  # what the next step starts from
+    estimates: list[Tensor]  # of each segment's finished latents
+    segments: list[Segment]  # what the next step starts from
+
+
+def training_timesteps(checkpoint: Checkpoint) -> int:
+    """Return the timestep that stands for pure noise."""
+    return checkpoint.files.scheduler.get("num_train_timesteps", 1000)
+
+
+def draw_noise(segment: Segment, generator: torch.Generator) -> Tensor:
+    """Draw noise for all of a segment, in diffusers' order, and on the CPU so that every device gets the same."""
+    shape = segment.latents.shape
+    if segment.kind == "action":
+        batch, channels, frames, _, _ = shape
+        by_frame = torch.randn(batch, frames, channels, generator=generator, dtype=torch.float32)
+        noise = rearrange(by_frame, "b t c -> b c t 1 1")
+    else:
+        noise = torch.randn(shape, generator=generator, dtype=torch.float32)
+    return noise.to(segment.latents.device)
 
 
 def sde_step(x: Tensor, velocity: Tensor, sigma: float, next_sigma: float, noise: Tensor) -> Tensor:
@@ -31,56 +68,104 @@ def sde_step(x: Tensor, velocity: Tensor, sigma: float, next_sigma: float, noise
     return (1 - next_sigma) * clean + next_sigma * noise
 
 
-class FixedSchedule:
-    def __init__(self, checkpoint: Checkpoint, noise: Noise) -> None:
-        self.sigmas, self.noise = [*checkpoint.sigmas, 0.0], noise
-        self.timesteps = (
-            torch.tensor(checkpoint.sigmas) * checkpoint.files.scheduler.get("num_train_timesteps", 1000)
-        ).tolist()
+class DistilledSolver:
+    """A distilled checkpoint's few fixed steps, each of which draws new noise."""
 
-    def advance(self, index: int, x: Tensor, velocity: Tensor) -> Tensor:
-        return sde_step(x, velocity, self.sigmas[index], self.sigmas[index + 1], self.noise())
+    def __init__(self, checkpoint: Checkpoint, generator: torch.Generator) -> None:
+        self.generator = generator
+        self.sigmas = [*checkpoint.sigmas, 0.0]
+        self.timesteps = (torch.tensor(checkpoint.sigmas) * training_timesteps(checkpoint)).tolist()
+
+    def step(self, index: int, segment: Segment, velocity: Tensor) -> Tensor:
+        noise = draw_noise(segment, self.generator)
+        return sde_step(segment.latents, velocity, self.sigmas[index], self.sigmas[index + 1], noise)
 
 
-class UniPCSchedule:
+class UniPCSolver:
+    """A base checkpoint's solver. It remembers the earlier steps, so each segment needs its own."""
+
     def __init__(self, checkpoint: Checkpoint, plan: Plan) -> None:
-        config = accepted_by(UniPCMultistepScheduler, checkpoint.files.scheduler)
-        config["flow_shift"], grid = plan.flow_shift, None
+        config = accepted_by(UniPCMultistepScheduler, checkpoint.files.scheduler) | {"flow_shift": plan.flow_shift}
+        sigmas = None
         if checkpoint.files.index.get("use_native_flow_schedule"):  # a linear grid, which Karras sigmas would replace
             config["use_karras_sigmas"] = False
-            grid = np.linspace(1 - 1 / config.get("num_train_timesteps", 1000), 0, plan.num_inference_steps + 1)[:-1]
-        self.solver = UniPCMultistepScheduler(**config)
-        self.solver.set_timesteps(plan.num_inference_steps, sigmas=grid)
-        self.solver.set_begin_index(0)  # else it skips a step when the first two round to one timestep
-        self.sigmas, self.timesteps = self.solver.sigmas.tolist(), self.solver.timesteps.tolist()
+            sigmas = np.linspace(1 - 1 / training_timesteps(checkpoint), 0, plan.num_inference_steps + 1)[:-1]
+        self.scheduler = UniPCMultistepScheduler(**config)
+        self.scheduler.set_timesteps(plan.num_inference_steps, sigmas=sigmas)
+        self.scheduler.set_begin_index(0)  # else it skips a step when the first two round to one timestep
+        self.sigmas = self.scheduler.sigmas.tolist()
+        self.timesteps = self.scheduler.timesteps.tolist()
 
-    def advance(self, index: int, x: Tensor, velocity: Tensor) -> Tensor:
-        return self.solver.step(velocity, self.timesteps[index], x, return_dict=False)[0]
-
-
-def guided(branches: dict[str, Predict], plan: Plan, ranks: Group) -> Predict:
-    """With two `ranks`, the first has only the prompt's branch, and the second only the negative one, if any."""
-    scale, (low, high) = plan.guidance_scale, plan.guidance_interval
-
-    def predict(x: Tensor, timestep: float) -> Tensor:
-        guiding = scale != 1 and low <= timestep <= high
-        own = [run(x, timestep) for name, run in branches.items() if guiding or name == "prompt"]
-        both = ranks.gather(torch.cat(own or [torch.zeros_like(x)]), 0, [1] * ranks.size)
-        return both[1:] + scale * (both[:1] - both[1:]) if guiding else both[:1]
-
-    return predict
+    def step(self, index: int, segment: Segment, velocity: Tensor) -> Tensor:
+        return self.scheduler.step(velocity, self.timesteps[index], segment.latents).prev_sample
 
 
-def sample(predict: Predict, schedule: FixedSchedule | UniPCSchedule, x: Tensor, anchor: Tensor) -> Iterator[Progress]:
-    """Denoise `x`. `anchor` holds its leading clean frames: one for image-to-video, otherwise none."""
+def owner_of(branch_index: int, ranks: Group) -> int:
+    """Say which rank of the `cfg` group computes a branch."""
+    return branch_index % ranks.size
 
-    def anchored(latents: Tensor) -> Tensor:
-        return torch.cat([anchor, latents[:, :, anchor.shape[2] :]], dim=2)
 
-    x = anchored(x)
+def from_owner(velocities: list[Tensor] | None, targets: Sequence[Segment], owner: int, ranks: Group) -> list[Tensor]:
+    """Send one branch's velocities to all ranks. Only its owner has any to give."""
+    batch = len(targets[0].latents)
+    sizes = [batch if rank == owner else 0 for rank in range(ranks.size)]
+    own = velocities or [target.latents[:0] for target in targets]
+    return [ranks.gather(velocity, 0, sizes) for velocity in own]
+
+
+def guided_velocities(
+    model: Cosmos3Transformer,
+    targets: Sequence[Segment],
+    timestep: float,
+    branches: Sequence[Branch],
+    conditionings: Mapping[str, Conditioning],
+    request: RequestState,
+) -> list[Tensor]:
+    """Run this rank's branches, and combine those of all ranks into one velocity for each target."""
+    fraction = timestep / training_timesteps(request.execution.checkpoint)
+    timesteps = targets[0].latents.new_tensor([timestep])
+    own = {}
+    for branch in branches:
+        if branch.name in conditionings and branch.is_used_at(timestep):
+            segments = [*branch.hints, *targets]
+            sharding = Sharding(request.mesh, sum(token_counts(segments, model.config)))
+            seams = request.start_pass("transformer", branch.name, fraction, sharding, request.plan.num_inference_steps)
+            velocities = model(segments, timesteps, conditionings[branch.name], seams)
+            own[branch.name] = velocities[len(branch.hints) :]
+
+    ranks = request.mesh.cfg
+    guided = from_owner(own.get(branches[0].name), targets, owner_of(0, ranks), ranks)
+    for index, branch in enumerate(branches[1:], start=1):
+        if branch.is_used_at(timestep):
+            avoided = from_owner(own.get(branch.name), targets, owner_of(index, ranks), ranks)
+            guided = [base + branch.scale * (wanted - base) for wanted, base in zip(guided, avoided, strict=True)]
+    return guided
+
+
+def denoise(
+    model: Cosmos3Transformer, targets: Sequence[Segment], branches: Sequence[Branch], request: RequestState
+) -> Iterator[StepResult]:
+    """Fill the noisy parts of `targets` with noise, and take it out again step by step."""
+    checkpoint = request.execution.checkpoint
+    generator = torch.Generator().manual_seed(request.plan.seed)
+    solvers = [
+        DistilledSolver(checkpoint, generator) if checkpoint.distilled else UniPCSolver(checkpoint, request.plan)
+        for _ in targets
+    ]
+    conditionings = {
+        branch.name: model.condition(branch.text, [*branch.hints, *targets]) for branch in branches if branch.text
+    }
+    targets = [target.with_latents(draw_noise(target, generator)) for target in targets]
+
+    schedule = solvers[0]  # all take the same steps
     for index, timestep in enumerate(schedule.timesteps):
-        velocity, sigma = predict(x, timestep), schedule.sigmas[index]
-        clean = x - sigma * velocity
-        x = anchored(schedule.advance(index, x, velocity))  # a stochastic step adds noise to every frame
-        refuse_nan(x, index + 1, len(schedule.timesteps))
-        yield Progress(sigma, clean, x)
+        velocities = guided_velocities(model, targets, timestep, branches, conditionings, request)
+        sigma = schedule.sigmas[index]
+        estimates = []
+        advanced = []
+        for target, velocity, solver in zip(targets, velocities, solvers, strict=True):
+            estimates.append(target.latents - sigma * velocity)
+            advanced.append(target.with_latents(solver.step(index, target, velocity)))
+            refuse_nan(advanced[-1].latents, index + 1, len(schedule.timesteps))
+        targets = advanced
+        yield StepResult(sigma, estimates, targets)

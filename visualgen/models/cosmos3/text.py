@@ -30,15 +30,16 @@ def load_tokenizer(folder: Path) -> Any:
 
 
 def tokenize(tokenizer: Any, text: str, plan: Plan) -> Tokens:
+    """Frame a text as a chat that ends where the picture begins, and cut it to the plan's length."""
     turns = chat_turns(text, plan.output_type, plan.use_system_prompt)
-    ids = tokenizer.apply_chat_template(
-        turns, add_generation_prompt=True, add_vision_id=False, return_dict=True
-    ).input_ids
+    encoded = tokenizer.apply_chat_template(turns, add_generation_prompt=True, add_vision_id=False, return_dict=True)
+    ids = encoded.input_ids
     ending = [tokenizer.eos_token_id, tokenizer.convert_tokens_to_ids(VISION_START)]
     kept = ids[: plan.max_sequence_length - len(ending)]
     return Tokens(kept + ending, len(ids) - len(kept))
 
 
-def understood_words(tokenizer: Any, tokens: Tokens, vocabulary: dict[str, tuple[str, ...]]) -> list[str]:
+def understood_words(tokenizer: Any, ids: list[int], vocabulary: dict[str, tuple[str, ...]]) -> list[str]:
+    """List the words of a prompt that a model with a small vocabulary was trained on."""
     known = {word for words in vocabulary.values() for word in words}
-    return [token for token in tokenizer.convert_ids_to_tokens(tokens.ids) if token in known]
+    return [token for token in tokenizer.convert_ids_to_tokens(ids) if token in known]

@@ -1,4 +1,4 @@
-"""How a Cosmos3 checkpoint's tensors are placed: their stage, their dtype, and each rank's share of them."""
+"""How a Cosmos3 checkpoint's tensors are placed: their component, their dtype, and each rank's share of them."""
 
 import re
 from typing import Any
@@ -14,11 +14,16 @@ from visualgen.models.shards import read_headers
 from visualgen.models.weights import Cut, Loader
 from visualgen.parallel.mesh import Mesh
 
-UNUSED = ("lm_head.", "norm.", "audio_", "action_")  # heads for text, sound and actions
+# No request can ask for text, sound or actions, so their heads are not loaded.
+UNUSED = ("lm_head.", "norm.", "audio_", "action_")
+WITHOUT_UNUSED = {"sound_gen": False, "action_gen": False}
 IN_FLOAT32 = ("time_embedder", "proj_in", "proj_out")  # they are small, and every latent passes through them
+OUTPUTS = 0  # the axes of a linear layer's weight
+INPUTS = 1
 
 
 def empty_stock(config: dict[str, Any]) -> Any:
+    """Build diffusers' transformer on the meta device, with no weights."""
     with torch.device("meta"):
         stock: Any = Cosmos3OmniTransformer(**accepted_by(Cosmos3OmniTransformer, config))
     # Its frequencies are computed, not stored, so they must be made again off the meta device.
@@ -27,54 +32,65 @@ def empty_stock(config: dict[str, Any]) -> Any:
     return stock
 
 
-def stage_of(name: str) -> str:
+def component_of(name: str) -> str:
+    """Say whether a tensor is the "reasoner"'s or the "generator"'s. The few others, "", are never offloaded."""
     if name.startswith("layers."):
         return "generator" if re.search("_moe_gen|add_|added_", name) else "reasoner"
     return "reasoner" if name.startswith("embed_tokens") else ""
 
 
 def find_cuts(config: Any, mesh: Mesh) -> dict[str, Cut]:
-    """Whole KV heads with their queries, in numbers that Ulysses can share out again; and a slice of the MLP."""
-    tp, group = mesh.tp, config.num_attention_heads // config.num_key_value_heads
+    """Find this rank's share of each layer under tensor parallelism.
+
+    It gets whole KV heads with their queries, in numbers that Ulysses can share out again, and a slice of the MLP.
+    """
+    tp = mesh.tp
     if tp.size == 1:
         return {}
-    kv = [config.head_dim * heads for heads in share_out(config.num_key_value_heads, tp.size, mesh.ulysses.size)]
-    q, mlp = [group * size for size in kv], mlp_shares(config.intermediate_size, tp.size)
-    by_name = {
-        "self_attn.to_q self_attn.add_q_proj": (0, q),
-        "self_attn.to_k self_attn.to_v self_attn.add_k_proj self_attn.add_v_proj": (0, kv),
-        "self_attn.to_out self_attn.to_add_out": (1, q),
-        "mlp.gate_proj mlp.up_proj mlp_moe_gen.gate_proj mlp_moe_gen.up_proj": (0, mlp),
-        "mlp.down_proj mlp_moe_gen.down_proj": (1, mlp),
-    }
-    return {
-        f"layers.{layer}.{name}": Cut(axis, sum(sizes[: tp.index]), sum(sizes[: tp.index + 1]))
-        for names, (axis, sizes) in by_name.items()
-        for name in names.split()
-        for layer in range(config.num_hidden_layers)
-    }
+    queries_per_kv_head = config.num_attention_heads // config.num_key_value_heads
+    kv_sizes = [config.head_dim * heads for heads in share_out(config.num_key_value_heads, tp.size, mesh.ulysses.size)]
+    query_sizes = [queries_per_kv_head * size for size in kv_sizes]
+    mlp_sizes = mlp_shares(config.intermediate_size, tp.size)
+
+    def own_share(axis: int, sizes: list[int]) -> Cut:
+        start = sum(sizes[: tp.index])
+        return Cut(axis, start, start + sizes[tp.index])
+
+    cuts = {}
+    for name in ("to_q", "add_q_proj"):
+        cuts[f"self_attn.{name}"] = own_share(OUTPUTS, query_sizes)
+    for name in ("to_k", "to_v", "add_k_proj", "add_v_proj"):
+        cuts[f"self_attn.{name}"] = own_share(OUTPUTS, kv_sizes)
+    for name in ("to_out", "to_add_out"):
+        cuts[f"self_attn.{name}"] = own_share(INPUTS, query_sizes)
+    for mlp in ("mlp", "mlp_moe_gen"):
+        cuts[f"{mlp}.gate_proj"] = own_share(OUTPUTS, mlp_sizes)
+        cuts[f"{mlp}.up_proj"] = own_share(OUTPUTS, mlp_sizes)
+        cuts[f"{mlp}.down_proj"] = own_share(INPUTS, mlp_sizes)
+    return {f"layers.{layer}.{name}": cut for layer in range(config.num_hidden_layers) for name, cut in cuts.items()}
 
 
 def load_transformer(pipeline: Pipeline) -> Cosmos3Transformer:
-    setup, offload = pipeline.setup, pipeline.offload
-    stock, entries = empty_stock(setup.checkpoint.files.transformer), read_headers(pipeline.folder / "transformer")
+    offload = pipeline.offload
+    stock = empty_stock(pipeline.checkpoint.files.transformer | WITHOUT_UNUSED)
+    entries = read_headers(pipeline.folder / "transformer")
 
     def dtype_of(name: str) -> torch.dtype:
         if name.startswith("embed_tokens") and entries[name].dtype == "BF16":  # a look-up gains nothing from more bits
             return torch.bfloat16
-        return torch.float32 if name.startswith(IN_FLOAT32) else setup.dtype
+        return torch.float32 if name.startswith(IN_FLOAT32) else pipeline.dtype
 
     loader = Loader(
         entries,
-        setup.device,
+        pipeline.loaded_by.device,
         dtype_of,
-        lambda name, tensor: offload.place(stage_of(name), tensor),
+        place=lambda name, tensor: offload.place(component_of(name), tensor),
         never_quantized=lambda layer: layer.startswith(IN_FLOAT32),
-        cuts=find_cuts(stock.config, setup.mesh),
+        cuts=find_cuts(stock.config, pipeline.mesh),
     )
-    pipeline.load_denoiser("transformer", stock, loader, lambda name: name.startswith(UNUSED))
+    pipeline.load_denoiser("transformer", stock, loader, unused=lambda name: name.startswith(UNUSED))
     model = Cosmos3Transformer(stock).eval()
-    model.rotary_emb.to(setup.device)
+    model.rotary_emb.to(pipeline.device)
     offload.manage("reasoner", [model.embed_tokens, model.reasoner], placed=True)
     offload.manage("generator", [model.generator], placed=True)
     return model

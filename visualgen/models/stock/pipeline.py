@@ -1,7 +1,7 @@
-"""A diffusers pipeline, loaded with the config applied to its denoisers."""
+"""A diffusers pipeline, whose denoisers are loaded and run as the execution plan says."""
 
 import inspect
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from functools import partial
 from typing import Any
 
@@ -13,73 +13,83 @@ from accelerate.hooks import add_hook_to_module
 from PIL import Image
 from torch import Tensor, nn
 
-from visualgen.attention.route import routed, routed_in_graph
 from visualgen.checkpoint.index import is_component, is_modular
 from visualgen.errors import CheckpointError
-from visualgen.models.pipeline import NO_GATES, Pipeline, Setup, accepted_by
+from visualgen.execution.plan import NO_GATES, ExecutionPlan
+from visualgen.models.outputs import Outputs
+from visualgen.models.pipeline import Pipeline, accepted_by
 from visualgen.models.pretrained import load_whole
-from visualgen.models.shards import read_headers
-from visualgen.models.step import OnStep
-from visualgen.models.stock.ranks import split_tokens
-from visualgen.models.stock.request import Request
-from visualgen.models.stock.wrappers import Fetch, Rerouted, Stack
+from visualgen.models.request import RequestState
+from visualgen.models.shards import Entry, read_headers
+from visualgen.models.stock.run import StockRun
+from visualgen.models.stock.wrappers import BlockList, OffloadHook, SelfAttention, split_tokens
 from visualgen.models.vae import Autoencoder, to_bytes
 from visualgen.models.weights import Loader
-from visualgen.request.plan import Plan
+from visualgen.optimize.graphs import CudaGraphs
+from visualgen.parallel.mesh import Mesh
 from visualgen.request.prompts import cut_warning
-from visualgen.request.receipt import ReceiptJson, Stopwatch
+from visualgen.request.receipt import PromptRecord
 
-GATES = ("to_gate_compress", "to_gate_fine")
+GATES = ("to_gate_compress", "to_gate_fine")  # the layers that a checkpoint trained with VSA adds to each block
+LIBRARIES = {"diffusers": diffusers, "transformers": transformers}
 
 
 class StockPipeline(Pipeline):
-    request: Request  # while one runs
+    run: StockRun  # only while a request runs: diffusers' calls of our wrappers carry nothing of ours
 
-    def __init__(self, setup: Setup) -> None:
-        super().__init__(setup)
-        checkpoint, self.blocks = self.checkpoint, list[nn.Module]()
-        parts = {name: self.load_blocks(name) for name in checkpoint.files.denoisers}
-        for name in checkpoint.files.encoders:
-            parts[name] = load_whole(self.class_of(name), self.folder / name, setup.dtype)
+    def __init__(self, execution: ExecutionPlan, mesh: Mesh | None = None) -> None:
+        super().__init__(execution, mesh)
+        self.graphs = CudaGraphs()
+        self.blocks: list[nn.Module] = []  # of all denoisers
+
+        parts = {name: self.build_denoiser(name) for name in self.checkpoint.files.denoisers}
+        for name in self.checkpoint.files.encoders:
+            parts[name] = load_whole(self.class_of(name), self.folder / name, self.dtype)
             self.offload.manage(name, [parts[name]])
-        # Wan's own recipe keeps its VAE in float32.
-        self.autoencoder = (
-            Autoencoder(self.folder / "vae", self.device, torch.float32) if checkpoint.has_wan_vae else None
-        )
-        parts["vae"] = (
-            self.autoencoder.vae
-            if self.autoencoder
-            else load_whole(self.class_of("vae"), self.folder / "vae", setup.dtype)
-        )
+        self.autoencoder = None
+        if self.checkpoint.has_wan_vae:
+            self.autoencoder = Autoencoder(self.folder / "vae", self.device, torch.float32)  # as Wan's own recipe
+            parts["vae"] = self.autoencoder.vae
+        else:
+            parts["vae"] = load_whole(self.class_of("vae"), self.folder / "vae", self.dtype)
         self.finish_loading(parts["vae"], self.blocks)
         for name, part in parts.items():
-            add_hook_to_module(part, Fetch(self.offload, name))
-        names = {task: checkpoint.family.pipelines[task == "image-to-video"] for task in checkpoint.tasks}
-        built = {name: self.assemble(getattr(diffusers, name), parts) for name in set(names.values())}
-        self.by_task = {task: built[name] for task, name in names.items()}
+            add_hook_to_module(part, OffloadHook(self.offload, name))
+
+        class_names = {}
+        for task in self.checkpoint.tasks:
+            index = 1 if task == "image-to-video" else 0
+            class_names[task] = self.checkpoint.family.pipelines[index]
+        assembled = {name: self.assemble(getattr(diffusers, name), parts) for name in set(class_names.values())}
+        self.by_task = {task: assembled[name] for task, name in class_names.items()}
+
+    # Loading.
 
     def class_of(self, part: str) -> Any:
+        """Find the class that the checkpoint's index names for one of its parts."""
         library, name = self.checkpoint.files.index[part]
-        if not (found := getattr({"diffusers": diffusers, "transformers": transformers}.get(library), name, None)):
+        found = getattr(LIBRARIES.get(library), name, None)
+        if found is None:
             raise CheckpointError(f"model_index.json: {part} is {library}.{name}, which is not installed")
         return found
 
-    def small_parts(self, kind: Any, loaded: Collection[str]) -> dict[str, Any]:
-        """A pipeline's tokenizers, scheduler and options. `from_pretrained` finds them only in a model_index.json."""
-        found = {}
+    def load_small_parts(self, kind: Any, loaded: Collection[str]) -> dict[str, Any]:
+        """Load the tokenizers, scheduler and options. `from_pretrained` finds them only in a model_index.json."""
+        parts = {}
         for name, entry in accepted_by(kind, self.checkpoint.files.index).items():
             if name in loaded:
                 continue
             if is_component(entry):
-                found[name] = self.class_of(name).from_pretrained(self.folder / name, local_files_only=True)
+                parts[name] = self.class_of(name).from_pretrained(self.folder / name, local_files_only=True)
             else:
-                found[name] = None if entry == [None, None] else entry
-        return found
+                parts[name] = None if entry == [None, None] else entry
+        return parts
 
     def assemble(self, kind: Any, parts: dict[str, Any]) -> Any:
+        """Build a diffusers pipeline of the class `kind` around the parts that are already loaded."""
         try:
             if is_modular(self.folder):
-                stock = kind(**self.small_parts(kind, parts), **parts)
+                stock = kind(**self.load_small_parts(kind, parts), **parts)
             else:
                 stock = kind.from_pretrained(self.folder, local_files_only=True, **parts)
         except (OSError, ValueError, TypeError) as error:
@@ -87,102 +97,133 @@ class StockPipeline(Pipeline):
         stock.set_progress_bar_config(disable=True)
         return stock
 
-    def load_blocks(self, name: str) -> Any:
-        family, kind, entries = self.checkpoint.family, self.class_of(name), read_headers(self.folder / name)
+    def add_gates(self, model: nn.Module, entries: Mapping[str, Entry]) -> None:
+        """With VSA, give the model the gates that its files hold. Warn if the config and the files disagree on VSA."""
+        gates = [key.removesuffix(".weight") for key in entries if key.removesuffix(".weight").endswith(GATES)]
+        if self.loaded_by.sparse_method != "vsa":
+            if gates:
+                self.warnings.append("the checkpoint was trained for VSA, and runs without it")
+            return
+        if not gates:
+            self.warnings.append(NO_GATES)
+        width = self.checkpoint.heads.size * self.checkpoint.heads.queries
+        for gate in gates:
+            model.set_submodule(gate, nn.Linear(width, width, bias=f"{gate}.bias" in entries, device="meta"))
+
+    def build_denoiser(self, name: str) -> Any:
+        """Load one denoiser, and take over its forward pass, its blocks and their self-attention."""
+        kind = self.class_of(name)
+        entries = read_headers(self.folder / name)
         with init_empty_weights(include_buffers=False):
             model = kind(**accepted_by(kind, self.checkpoint.files.denoisers[name])).eval()
-        vsa, heads = self.kernels.get("sparse") == "vsa", self.checkpoint.heads
-        gates = [
-            key.removesuffix(".weight") for key in entries if key.endswith(tuple(f"{each}.weight" for each in GATES))
-        ]
-        for gate in gates if vsa else ():
-            width = heads.size * heads.queries
-            model.set_submodule(gate, nn.Linear(width, width, f"{gate}.bias" in entries, device="meta"))
-        if vsa != bool(gates):
-            self.warnings.append(NO_GATES if vsa else "the checkpoint was trained for VSA, and runs without it")
+        self.add_gates(model, entries)
+        ignored = list(kind._keys_to_ignore_on_load_unexpected or ())
+        if self.loaded_by.sparse_method != "vsa":
+            ignored += GATES
 
-        def wide(key: str) -> bool:
+        def stays_float32(key: str) -> bool:
             return any(part in key.split(".") for part in kind._keep_in_fp32_modules or ())
 
-        def unused(key: str) -> bool:
-            return any(part in key for part in (*(kind._keys_to_ignore_on_load_unexpected or ()), *GATES * (not vsa)))
-
-        def dtype_of(key: str) -> torch.dtype:
-            return torch.float32 if wide(key) else self.setup.dtype
-
         loader = Loader(
-            entries, self.device, dtype_of, lambda key, x: self.offload.place(name, x), never_quantized=wide
+            entries,
+            self.loaded_by.device,
+            dtype_of=lambda key: torch.float32 if stays_float32(key) else self.dtype,
+            place=lambda key, tensor: self.offload.place(name, tensor),
+            never_quantized=stays_float32,
         )
-        self.load_denoiser(name, model, loader, unused)
-        loaded = model.state_dict().keys()
-        for buffer in (each for key, each in model.named_buffers() if key not in loaded):
-            buffer.data = self.offload.place(name, buffer.data)
+        self.load_denoiser(name, model, loader, unused=lambda key: any(part in key for part in ignored))
+        stored = model.state_dict().keys()
+        for key, buffer in model.named_buffers():
+            if key not in stored:  # it is computed, so the loader has not placed it
+                buffer.data = self.offload.place(name, buffer.data)
         self.offload.manage(name, [model], placed=True)
-        if self.setup.mesh.ulysses.size > 1:
-            split_tokens(model, self.setup.mesh, self.device)
-        first = 0
-        for blocks in family.blocks:
-            stack = Stack(getattr(model, blocks), first, lambda *arguments: self.request.through(*arguments))
-            setattr(model, blocks, nn.ModuleList([stack]))
-            first = stack.layers.stop
-            for block in stack.blocks:
-                self.reroute(block)
+
+        if self.mesh.ulysses.size > 1:
+            split_tokens(model, self.mesh, self.device)
+        self.wrap_blocks(model)
         model.forward = partial(self.call_denoiser, name, model, model.forward)
         return model
 
-    def reroute(self, block: nn.Module) -> None:
-        name, attend = self.checkpoint.family.attention, routed_in_graph if self.setup.compiled else routed
-        gates = [module for gate in GATES for key, module in block.named_modules() if key.endswith(gate)]
-        setattr(block, name, Rerouted(block.get_submodule(name), attend, gates))
-        self.blocks.append(block)
+    def wrap_blocks(self, model: nn.Module) -> None:
+        family = self.checkpoint.family
+        first_layer = 0
+        for list_name in family.blocks:
+            blocks = BlockList(getattr(model, list_name), first_layer, self.call_blocks)
+            setattr(model, list_name, nn.ModuleList([blocks]))
+            first_layer = blocks.layers.stop
+            for block in blocks.blocks:
+                gates = [module for gate in GATES for key, module in block.named_modules() if key.endswith(gate)]
+                attention = SelfAttention(block.get_submodule(family.attention), gates, self.loaded_by.compiled)
+                setattr(block, family.attention, attention)
+                self.blocks.append(block)
+
+    # Running.
 
     def call_denoiser(self, name: str, model: nn.Module, forward: Any, **arguments: Any) -> tuple[Tensor]:
-        return self.request.call(name, model, forward, arguments)
+        return self.run.call_denoiser(name, model, partial(forward, **arguments))
 
-    def count_tokens(self, stock: Any, plan: Plan, receipt: ReceiptJson) -> None:
+    def call_blocks(self, *arguments: Any) -> Any:
+        return self.run.call_blocks(*arguments)
+
+    def describe_prompt(self, stock: Any, request: RequestState) -> None:
+        """Note the prompt's length, and warn of a text that the pipeline will cut."""
+        plan = request.plan
+        limit = plan.max_sequence_length
         tokenizer = getattr(stock, self.checkpoint.family.tokenizer)
         texts = {"prompt": plan.prompt_text, "negative_prompt": plan.negative_text}
-        counts = {name: len(tokenizer(text, verbose=False).input_ids) for name, text in texts.items()}
-        receipt["prompt"] = {"tokens": min(counts["prompt"], plan.max_sequence_length), "understood": None}
-        for name, count in counts.items():
-            receipt["warnings"] += cut_warning(name, count - plan.max_sequence_length, plan.max_sequence_length)
+        lengths = {field: len(tokenizer(text, verbose=False).input_ids) for field, text in texts.items()}
+        request.prompt = PromptRecord(tokens=min(lengths["prompt"], limit))
+        for field, length in lengths.items():
+            request.warnings += cut_warning(field, length - limit, limit)
 
-    def arguments(self, stock: Any, plan: Plan) -> dict[str, Any]:
-        family, guided = (
-            self.checkpoint.family,
-            self.checkpoint.guidance == "negative prompt" and plan.guidance_scale > 1,
-        )
-        offered = {name: getattr(plan, name) for name in ("width", "height", "num_frames", "guidance_scale_2")}
-        offered["image"] = plan.image and Image.fromarray(plan.image.pixels)
-        return {name: value for name, value in offered.items() if name in inspect.signature(stock).parameters} | {
+    def call_arguments(self, stock: Any, request: RequestState) -> dict[str, Any]:
+        """Put a request in the words of the diffusers pipeline `stock`."""
+        plan = request.plan
+        family = self.checkpoint.family
+        if_accepted = {
+            "width": plan.width,
+            "height": plan.height,
+            "num_frames": plan.num_frames,
+            "guidance_scale_2": plan.guidance_scale_2,
+            "image": Image.fromarray(plan.image.pixels) if plan.image else None,
+        }
+        parameters = inspect.signature(stock).parameters
+        has_negative_pass = self.checkpoint.guidance == "negative prompt" and plan.guidance_scale > 1
+        return {
+            **{name: value for name, value in if_accepted.items() if name in parameters},
             "prompt": plan.prompt_text,
-            "negative_prompt": plan.negative_text if guided else None,
+            "negative_prompt": plan.negative_text if has_negative_pass else None,
             family.guidance_argument: plan.guidance_scale,
             "num_inference_steps": plan.num_inference_steps,
             "max_sequence_length": plan.max_sequence_length,
             "generator": torch.Generator().manual_seed(plan.seed),  # on the CPU: every device gets the same noise
             "output_type": "latent" if self.autoencoder else "pt",
             **family.pipeline_config,
-            **self.setup.args.pipeline_config,
+            **request.execution.args.pipeline_config,
         }
 
     @torch.no_grad()
-    def generate(self, plan: Plan, receipt: ReceiptJson, on_step: OnStep | None = None) -> Tensor:
+    def generate(self, request: RequestState) -> Outputs:
+        plan = request.plan
         stock = self.by_task[plan.task]
         shift = {"flow_shift": plan.flow_shift} if self.checkpoint.takes_flow_shift else {}
         stock.scheduler = type(stock.scheduler).from_config(self.checkpoint.files.scheduler, **shift)
-        request = self.request = Request(self, stock, plan, Stopwatch(receipt, self.clock), on_step)
-        self.count_tokens(stock, plan, receipt)
+        self.describe_prompt(stock, request)
+
+        self.run = StockRun(stock, request, self.graphs)
         try:
-            with stock.vae.encoder.register_forward_pre_hook(lambda *_: request.finished("read_prompt")):
-                out = stock(**self.arguments(stock, plan), callback_on_step_end=request.end_step, return_dict=False)[0]
+            with stock.vae.encoder.register_forward_pre_hook(lambda *_: self.run.end_stages("read_prompt")):
+                arguments = self.call_arguments(stock, request)
+                (out,) = stock(**arguments, callback_on_step_end=self.run.end_step, return_dict=False)
         finally:
-            del self.request
-        request.denoising.report(receipt, request.keys)
+            del self.run
+        if self.graphs.failure:
+            request.warnings.append(self.graphs.failure)
+
         self.offload.use("vae")
         if self.autoencoder:
-            frames = self.autoencoder.decode(out, receipt)
-        else:
-            frames = to_bytes(2 * out.float().transpose(0, 1) - 1)
-        request.finished("decode")
-        return frames.cpu().contiguous()
+            video = self.autoencoder.decode(out, on_tiles=request.note_tiles)
+        else:  # the pipeline has decoded it, to (frames, 3, height, width) between 0 and 1
+            video = to_bytes(2 * out.float().transpose(0, 1) - 1)
+        request.stopwatch.lap("decode")
+        return Outputs(video.cpu().contiguous())

@@ -1,11 +1,20 @@
-"""What a caller sees of a request while it runs."""
+"""What a caller gets from a pipeline: a `Step` after each denoising step, and the `Outputs` at the end."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from torch import Tensor
 
 from visualgen.errors import GenerationError
+
+
+class Outputs(NamedTuple):
+    """The decoded results of one request, on the CPU."""
+
+    video: Tensor  # uint8 (frames, height, width, 3); an image is one frame
+    audio: Tensor | None = None  # float32 (channels, samples)
+    action: Tensor | None = None  # float32 (steps, channels)
 
 
 @dataclass(frozen=True)

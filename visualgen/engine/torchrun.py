@@ -1,4 +1,8 @@
-"""Ranks on this machine, under a torchrun of our own, which ends them all if one dies. rank.py is the other side."""
+"""Ranks on this machine, under a torchrun of our own, which ends them all if one dies. rank.py is the other side.
+
+This process sends rank 0 a `Plan`. After each step it gets a `StepReport`, and answers "go", "stop" or "preview". The
+last reply is the `Generation`, or an error. Tensors travel as numpy arrays, since torch would put them in /dev/shm.
+"""
 
 import logging
 import os
@@ -13,32 +17,42 @@ from contextlib import suppress
 from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
-from visualgen.engine.maker import Maker
+from visualgen.engine.executor import Executor, Generation
 from visualgen.errors import RequestError, WorkerLostError
-from visualgen.models.step import OnStep, Step
+from visualgen.models.outputs import OnStep, Step
 from visualgen.request.plan import Plan
-from visualgen.request.receipt import ReceiptJson
 from visualgen.request.service import Service
 
-ORDERS, SOCKET, ERROR = "orders.pickle", "socket", "error.pickle"  # in a folder that only this user can read
+# Files in a folder that only this user can read.
+ARGUMENTS_FILE = "arguments.pickle"
+SOCKET_FILE = "socket"
+ERROR_FILE = "error.pickle"
+
+
+class StepReport(NamedTuple):
+    number: int
+    total: int
+    sigma: float
 
 
 def torchrun(ranks: int, folder: Path, module: str, stderr: int | None = None) -> "subprocess.Popen[bytes]":
-    """The ranks watch its stdin, and end when that closes: even if this process is killed."""
-    meeting = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1", f"--log-dir={folder}"]
+    """Run `module` on so many ranks. They watch their stdin, and end when it closes: even if this process is killed."""
+    rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    launcher = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}", f"--log-dir={folder}"]
     defaults = {
         "OMP_NUM_THREADS": str(max(torch.get_num_threads() // ranks, 1)),
         "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
         "PYTHONSAFEPATH": "1",  # a torch.py in the working directory must not stand in for torch
     }
-    command = ["-m", "torch.distributed.run", f"--nproc-per-node={ranks}", *meeting, "-m", module]
     return subprocess.Popen(
-        [sys.executable, *command, str(folder)],
+        [*launcher, *rendezvous, "-m", module, str(folder)],
         stdin=subprocess.PIPE,
         stderr=stderr,
         env=defaults | os.environ,
@@ -46,26 +60,29 @@ def torchrun(ranks: int, folder: Path, module: str, stderr: int | None = None) -
     )
 
 
-class LocalRanks(Maker):
+class TorchrunExecutor(Executor):
     device = "cpu"  # the ranks hold the GPUs, and rank 0 checks its own
 
     def __init__(self, service: Service, warm_up: bool, on_lost: Callable[[], object] | None) -> None:
-        self.service, self.warm_up, self.on_lost = service, warm_up, on_lost
+        self.service = service
+        self.warm_up = warm_up
+        self.on_lost = on_lost
         self.running = threading.Lock()
-        self.current_step: object = None
+        self.current_step: StepReport | None = None  # while `on_step` has it
         self.start()
 
     def start(self) -> None:
-        self.scratch, self.pipe, self.ready = tempfile.TemporaryDirectory(prefix="visualgen-"), None, False
-        folder, level = Path(self.scratch.name), logging.getLogger("visualgen").getEffectiveLevel()
-        (folder / ORDERS).write_bytes(pickle.dumps((self.service, self.warm_up, level)))
-        with socket.create_server(str(folder / SOCKET), family=socket.AF_UNIX) as listener:
+        """Start the ranks, and wait until they have loaded the model."""
+        self.ready = False
+        self.pipe: Connection | None = None
+        self.scratch = tempfile.TemporaryDirectory(prefix="visualgen-")
+        folder = Path(self.scratch.name)
+        log_level = logging.getLogger("visualgen").getEffectiveLevel()
+        (folder / ARGUMENTS_FILE).write_bytes(pickle.dumps((self.service, self.warm_up, log_level)))
+        with socket.create_server(str(folder / SOCKET_FILE), family=socket.AF_UNIX) as listener:
             self.process = torchrun(self.service.args.parallel_config.ranks, folder, "visualgen.engine.rank")
             try:
-                listener.settimeout(0.1)
-                while self.pipe is None and self.process.poll() is None:
-                    with suppress(TimeoutError):
-                        self.pipe = Connection(listener.accept()[0].detach())
+                self.accept_rank_0(listener)
                 self.fingerprint = self.exchange()
             except BaseException:
                 self.close()
@@ -74,19 +91,28 @@ class LocalRanks(Maker):
         if self.on_lost:
             threading.Thread(target=self.watch, args=(self.process, self.on_lost), daemon=True).start()
 
+    def accept_rank_0(self, listener: socket.socket) -> None:
+        """Wait until rank 0 connects, or torchrun ends."""
+        listener.settimeout(0.1)
+        while self.pipe is None and self.process.poll() is None:
+            with suppress(TimeoutError):
+                connection, _ = listener.accept()
+                self.pipe = Connection(connection.detach())
+
     def watch(self, process: "subprocess.Popen[bytes]", on_lost: Callable[[], object]) -> None:
+        """Call `on_lost` if these ranks end without having been closed."""
         process.wait()
         with self.running:  # a request that is under way reports the cause itself
             if self.ready and process is self.process:
                 self.scratch.cleanup()
                 on_lost()
 
-    def exchange(self, *message: Any) -> Any:
-        """Send the message, if there is one, and return rank 0's reply."""
+    def exchange(self, message: Plan | str | None = None) -> Any:
+        """Send the message, if there is one, and return rank 0's reply. If that is an error, raise it."""
         try:
             if self.pipe is None:
                 raise EOFError
-            if message:
+            if message is not None:
                 self.pipe.send(message)
             reply = self.pipe.recv()
         except (EOFError, OSError):
@@ -97,22 +123,24 @@ class LocalRanks(Maker):
             self.close()
             raise
         if isinstance(reply, WorkerLostError):  # rank 0 may only have seen another go
-            left = Path(self.scratch.name, ERROR)
-            reply = pickle.loads(left.read_bytes()) if left.exists() else reply
+            first_error = Path(self.scratch.name, ERROR_FILE)
+            if first_error.exists():
+                reply = pickle.loads(first_error.read_bytes())
             self.close()
         if isinstance(reply, Exception):
             raise reply
         return reply
 
-    def preview(self, step: object) -> Tensor:
+    def preview(self, step: StepReport) -> Tensor:
         if step is not self.current_step:
             raise RequestError("on several ranks, a step's preview() works only while on_step has that step")
         return torch.from_numpy(self.exchange("preview"))
 
-    def show_step(self, on_step: OnStep, number: int, total: int, sigma: float) -> None:
-        self.current_step = step = object()
+    def show_step(self, on_step: OnStep, step: StepReport) -> None:
+        """Pass a step to the caller, and stop the ranks if the caller raises."""
+        self.current_step = step
         try:
-            on_step(Step(number, total, sigma, partial(self.preview, step)))
+            on_step(Step(step.number, step.total, step.sigma, partial(self.preview, step)))
         except BaseException:
             if self.ready:
                 self.exchange("stop")
@@ -120,17 +148,17 @@ class LocalRanks(Maker):
         finally:
             self.current_step = None
 
-    def make_frames(self, plan: Plan, on_step: OnStep | None = None) -> tuple[Tensor, ReceiptJson]:
+    def generate(self, plan: Plan, on_step: OnStep | None = None) -> Generation:
         with self.running:
             if not self.ready or self.process.poll() is not None:
                 self.close()
                 self.start()
-            kind, *content = self.exchange("run", plan)
-            while kind == "step":
+            reply = self.exchange(plan)
+            while isinstance(reply, StepReport):
                 if on_step:
-                    self.show_step(on_step, *content)
-                kind, *content = self.exchange("go")
-        return torch.from_numpy(content[0]), content[1]
+                    self.show_step(on_step, reply)
+                reply = self.exchange("go")
+        return tree_map_only(np.ndarray, torch.from_numpy, reply)
 
     def close(self) -> None:
         self.ready = False

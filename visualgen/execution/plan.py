@@ -1,0 +1,330 @@
+"""The execution plan: the one decision of what runs where, from a config, a checkpoint and a device.
+
+`check` prints it, the engine loads and runs by it, and the receipt reports it. `tune` measures variants of it.
+"""
+
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from visualgen.checkpoint.calibration import calibrate
+from visualgen.checkpoint.families.cosmos3 import DEFAULTS
+from visualgen.checkpoint.reader import Checkpoint
+from visualgen.config import CacheDiTConfig, SkipSoftmaxAttentionConfig, TeaCacheConfig, VisualGenArgs
+from visualgen.config.args import changed_keys
+from visualgen.config.attention import SparseConfig
+from visualgen.config.quantization import Scheme, choose_scheme, vae_scheme
+from visualgen.config.sections import mlp_shares, share_out
+from visualgen.errors import CheckpointError, ConfigError
+from visualgen.execution import rules
+from visualgen.execution.devices import Device
+from visualgen.execution.kernels import (
+    SDPA,
+    AttentionKernel,
+    LinearKernel,
+    choose_attention,
+    choose_linear,
+    name_linears,
+)
+from visualgen.kernels.arithmetic import WIDE
+
+GUARDRAIL_STAGES = ("text_guardrail", "video_guardrail")
+LOW_NOISE_CACHE_DIT = {"max_warmup_steps": 2, "max_cached_steps": 20}  # for Wan 2.2's second transformer, as upstream
+NO_GATES = "the checkpoint has no VSA gates, so only the fine stage runs, on weights that were not trained for it"
+
+
+@dataclass(frozen=True)
+class Sparsity:
+    """A sparse method, and the sizes of its blocks. The defaults are upstream's."""
+
+    config: SparseConfig  # for skip_softmax, with the checkpoint's calibration filled in
+    dense_layers: frozenset[int] = frozenset()  # that the calibration spares
+    vsa_cube: tuple[int, int, int] = (4, 4, 4)
+    sol_block: int = 64
+    query_tile: int = 128  # skip_softmax's
+    key_tile: int = 128
+
+
+@dataclass(frozen=True)
+class DenoiserPlan:
+    """What differs between the transformers of a model that has two."""
+
+    weights: Scheme | None
+    sparsity: Sparsity | None
+    cache: TeaCacheConfig | CacheDiTConfig | None  # with this transformer's own coefficients and limits
+
+
+@dataclass(frozen=True)
+class ExecutionPlan:
+    # What it was planned from.
+    args: VisualGenArgs
+    checkpoint: Checkpoint
+    device: Device
+    emulate: bool
+    guardrail_networks: bool
+    # What was decided.
+    dtype: str
+    attention: AttentionKernel
+    denoisers: Mapping[str, DenoiserPlan]  # by folder
+    linears: frozenset[LinearKernel]
+    vae: Scheme | None
+    compiled: bool
+    cuda_graphs: bool
+    offload: tuple[tuple[str, ...], ...]  # the groups of components that take turns on the device
+    notes: tuple[str, ...]  # on keys that have no effect
+    warnings: tuple[str, ...]  # for every receipt
+
+    @property
+    def itemsize(self) -> int:
+        return {"bfloat16": 2, "float32": 4}[self.dtype]
+
+    @property
+    def sparse_method(self) -> str | None:
+        sparse = self.args.attention_config.sparse_attention_config
+        return sparse.algorithm if sparse else None
+
+    @property
+    def uses_compiler(self) -> bool:
+        """On a GPU, quantized layers compile themselves even if the blocks around them are not compiled."""
+        return self.compiled or (self.device.type == "cuda" and bool(self.linears))
+
+    def with_config(self, **sections: Any) -> "ExecutionPlan":
+        """Plan again, with these top-level keys of the config replaced."""
+        args = VisualGenArgs.from_dict(changed_keys(self.args) | sections)
+        keeps_compiling = "torch_compile_config" not in sections
+        return plan_execution(
+            args,
+            self.checkpoint,
+            self.device,
+            emulate=self.emulate,
+            guardrail_networks=self.guardrail_networks,
+            compiled=self.compiled if keeps_compiling else None,
+        )
+
+    def how_it_loads(self) -> dict[str, object]:
+        """List all that shapes the loaded model. Plans that agree on it can share one copy of the weights."""
+        return {
+            "checkpoint": self.checkpoint.location,
+            "device": self.device,
+            "dtype": self.dtype,
+            "weight formats": [denoiser.weights for denoiser in self.denoisers.values()],
+            "VAE format": self.vae,
+            "adapter": self.args.runtime_lora_config,
+            "VSA gates": self.sparse_method == "vsa" and not self.checkpoint.is_cosmos3,
+            "ranks": self.args.parallel_config,
+            "offload": self.offload,
+            "compiling": self.compiled and self.args.torch_compile_config,
+        }
+
+    def unrounded_steps(self, steps: int) -> int:
+        """Count the steps of a request in which the checkpoint's step policy keeps the layers' inputs unrounded."""
+        weights = self.denoisers["transformer"].weights
+        if weights is None or weights.policy is None:
+            return 0
+        return sum(weights.policy.exact(step, steps) for step in range(steps))
+
+    def name_kernels(self, steps: int, linears: Collection[LinearKernel] | None = None) -> dict[str, str]:
+        """Name the kernels of a request of so many steps, as its receipt does.
+
+        `linears` are those of the loaded layers, which differ from the planned ones if one failed its self-test.
+        """
+        names = {"attention": self.attention.name}
+        if self.sparse_method:
+            names["sparse"] = self.sparse_method
+        if self.vae:
+            names["vae"] = "emulated-nvfp4"
+        if linears is None:
+            linears = self.linears
+        if not linears:
+            return names
+        unrounded = self.unrounded_steps(steps)
+        on_weights_alone = name_linears([LinearKernel(kernel.algo, "weights") for kernel in linears])
+        names["linear"] = on_weights_alone if unrounded == steps else name_linears(linears)
+        if 0 < unrounded < steps:
+            names["linear_policy"] = f"{on_weights_alone} in {unrounded} of {steps} steps"
+        return names
+
+
+def default_dtype(device: Device) -> str:
+    return "bfloat16" if device.type == "cuda" else "float32"  # bfloat16 is far slower on most CPUs
+
+
+def plan_sparsity(config: SparseConfig, kernel: AttentionKernel, dense_layers: frozenset[int]) -> Sparsity:
+    """Size skip_softmax's tiles as the kernel's own: a GPU decides on one tile at a time, and emulation follows it."""
+    key_tile = 128
+    if kernel.recipe and kernel.implementation != "int8-cpu":
+        key_tile = kernel.recipe.key_tile
+    query_tile = 64 if kernel.recipe == WIDE else 128
+    return Sparsity(config, dense_layers, query_tile=query_tile, key_tile=key_tile)
+
+
+def plan_cache(args: VisualGenArgs, checkpoint: Checkpoint, denoiser: str) -> TeaCacheConfig | CacheDiTConfig | None:
+    """Fill in what a step cache leaves to the model: the published coefficients and threshold, if it has any."""
+    config = args.cache_config
+    is_second = denoiser != "transformer"
+    if isinstance(config, CacheDiTConfig) and is_second:
+        return config.model_copy(update=LOW_NOISE_CACHE_DIT)
+    if not isinstance(config, TeaCacheConfig):
+        return config
+
+    key = "coefficients_2" if is_second else "coefficients"
+    coefficients = getattr(config, key)
+    if not coefficients and checkpoint.teacache:
+        coefficients = checkpoint.teacache[config.use_ret_steps]
+    if not coefficients:
+        raise ConfigError(
+            f"cache_config.{key}: none are published for {checkpoint.name}; visualgen tune --fit teacache finds them"
+        )
+    threshold = config.teacache_thresh
+    is_left_to_model = "teacache_thresh" not in config.model_fields_set and not config.coefficients
+    if is_left_to_model and checkpoint.teacache_threshold:
+        threshold = checkpoint.teacache_threshold
+    return config.model_copy(update={"coefficients": list(coefficients), "teacache_thresh": threshold})
+
+
+def plan_denoiser(args: VisualGenArgs, checkpoint: Checkpoint, name: str, kernel: AttentionKernel) -> DenoiserPlan:
+    weights = choose_scheme(args.quant_config, checkpoint.files.denoisers[name])
+    cache = plan_cache(args, checkpoint, name)
+    sparse = args.attention_config.sparse_attention_config
+    if sparse is None:
+        return DenoiserPlan(weights, None, cache)
+    dense_layers: frozenset[int] = frozenset()
+    if isinstance(sparse, SkipSoftmaxAttentionConfig):
+        sparse, dense_layers = calibrate(sparse, checkpoint, name)
+    return DenoiserPlan(weights, plan_sparsity(sparse, kernel, dense_layers), cache)
+
+
+def plan_offload(args: VisualGenArgs, checkpoint: Checkpoint) -> tuple[tuple[str, ...], ...]:
+    files = checkpoint.files
+    large = ["reasoner", "generator"] if checkpoint.is_cosmos3 else [*files.encoders, *files.denoisers]
+    return tuple(rules.find_stages(args.cpu_offload_config, [*large, "vae", *GUARDRAIL_STAGES], default=large))
+
+
+def cosmos3_linear_sizes(args: VisualGenArgs, checkpoint: Checkpoint) -> Iterator[tuple[str, int, int]]:
+    """Yield the name, outputs and inputs of each linear layer in Cosmos3's blocks, as rank 0 holds it."""
+    config = DEFAULTS | checkpoint.files.transformer
+    parallel = args.parallel_config
+    heads = checkpoint.heads
+    width = config["hidden_size"]
+    key_values = heads.size * share_out(heads.key_values, parallel.tp_size, parallel.ulysses_size)[0]
+    queries = key_values * heads.queries // heads.key_values
+    inner = mlp_shares(config["intermediate_size"], parallel.tp_size)[0]
+    widening = ["up_proj"] if config["hidden_act"] == "relu2" else ["gate_proj", "up_proj"]
+
+    sizes = {}
+    for name in ("to_q", "add_q_proj"):
+        sizes[f"self_attn.{name}"] = (queries, width)
+    for name in ("to_k", "to_v", "add_k_proj", "add_v_proj"):
+        sizes[f"self_attn.{name}"] = (key_values, width)
+    for name in ("to_out", "to_add_out"):
+        sizes[f"self_attn.{name}"] = (width, queries)
+    for mlp in ("mlp", "mlp_moe_gen"):
+        sizes[f"{mlp}.down_proj"] = (width, inner)
+        for name in widening:
+            sizes[f"{mlp}.{name}"] = (inner, width)
+    for layer in range(config["num_hidden_layers"]):
+        for name, (outputs, inputs) in sizes.items():
+            yield f"layers.{layer}.{name}", outputs, inputs
+
+
+def plan_linears(args: VisualGenArgs, checkpoint: Checkpoint, weights: Scheme, device: Device) -> set[LinearKernel]:
+    """Find the kernels of a denoiser's quantized layers.
+
+    Outside Cosmos3 the layers' sizes are known only once it loads, and any that suit no kernel are then emulated.
+    """
+    algos = set(weights.mixture or [weights.algo])
+    if not checkpoint.is_cosmos3:
+        return {choose_linear(algo, device) for algo in algos}
+    layers = cosmos3_linear_sizes(args, checkpoint)
+    sizes = {(outputs, inputs) for name, outputs, inputs in layers if weights.covers(name)}
+    if not sizes:
+        raise ConfigError(f"quant_config: {weights.algo} is left with no layer of transformer to quantize")
+    return {choose_linear(algo, device, *size) for algo in algos for size in sizes}
+
+
+def plan_compiling(args: VisualGenArgs, device: Device, pinned: bool | None) -> tuple[bool, str]:
+    """Decide whether the blocks are compiled. If they should be and cannot, return a warning too."""
+    wanted = rules.asks_to_compile(args, device.type) if pinned is None else pinned
+    if not wanted or not device.compiler_problem:
+        return wanted, ""
+    if pinned is None and "enable" in args.torch_compile_config.model_fields_set:
+        raise ConfigError(f"torch_compile_config.enable: {device.compiler_problem}")
+    return False, f"the blocks run uncompiled, which is slower, as {device.compiler_problem}"
+
+
+def sparsity_warnings(denoisers: Mapping[str, DenoiserPlan], checkpoint: Checkpoint) -> Iterator[str]:
+    for name, denoiser in denoisers.items():
+        if denoiser.sparsity is None:
+            continue
+        config = denoiser.sparsity.config
+        if config.algorithm == "vsa" and checkpoint.is_cosmos3:
+            yield NO_GATES
+        if isinstance(config, SkipSoftmaxAttentionConfig):
+            has_threshold = (config.threshold_scale_factor or 0) > 0
+            if not has_threshold or config.disabled_until_timestep == 0:
+                yield f"skip_softmax leaves {name} dense: it has no positive threshold, or a cutoff of 0"
+
+
+def refuse_incompatible(args: VisualGenArgs, checkpoint: Checkpoint) -> None:
+    """Refuse a config that this model can run on no device. A server does so before it has imported torch."""
+    if checkpoint.files.vae.get("quantization_config"):
+        raise CheckpointError(f"the VAE of {checkpoint.name} is packed: not built: reading a quantized VAE")
+    problems = list(rules.model_problems(args, checkpoint))
+    if problems:
+        raise ConfigError("\n".join(problems))
+    # These parts of planning raise if they cannot be done, whatever the device and its kernel.
+    plan_offload(args, checkpoint)
+    for name in checkpoint.files.denoisers:
+        plan_denoiser(args, checkpoint, name, SDPA)
+
+
+def plan_execution(
+    args: VisualGenArgs,
+    checkpoint: Checkpoint,
+    device: Device,
+    *,
+    emulate: bool = False,
+    guardrail_networks: bool = False,
+    compiled: bool | None = None,
+) -> ExecutionPlan:
+    """Decide how a checkpoint runs on a device, or raise ConfigError with the keys that cannot work there.
+
+    `compiled` overrules the config on compiling, as a replay does to run as its original ran.
+    """
+    rules.refuse_unsupported(args, device.type)
+    refuse_incompatible(args, checkpoint)
+
+    attention = choose_attention(args.attention_config, device, checkpoint.heads.size, emulate)
+    denoisers = {name: plan_denoiser(args, checkpoint, name, attention) for name in checkpoint.files.denoisers}
+    linears: set[LinearKernel] = set()
+    for denoiser in denoisers.values():
+        if denoiser.weights:
+            linears |= plan_linears(args, checkpoint, denoiser.weights, device)
+    is_compiled, uncompiled_warning = plan_compiling(args, device, compiled)
+    offload = plan_offload(args, checkpoint)
+
+    notes = [*rules.idle_model_keys(args, checkpoint), *rules.idle_keys(args, device.type, emulate)]
+    for name in GUARDRAIL_STAGES:
+        if not guardrail_networks and any(name in stage for stage in offload):
+            notes.append(f"cpu_offload_config.stages: {name} is idle without the guardrail's networks")
+    warnings = [attention.fallback, *sparsity_warnings(denoisers, checkpoint), uncompiled_warning]
+    if linears and device.type == "cuda" and device.compiler_problem:
+        warnings.append(f"quantized layers run uncompiled, and so slower than bfloat16, as {device.compiler_problem}")
+
+    return ExecutionPlan(
+        args=args,
+        checkpoint=checkpoint,
+        device=device,
+        emulate=emulate,
+        guardrail_networks=guardrail_networks,
+        dtype=default_dtype(device),
+        attention=attention,
+        denoisers=denoisers,
+        linears=frozenset(linears),
+        vae=vae_scheme(args.vae_config.quant_conv_config),
+        compiled=is_compiled,
+        cuda_graphs=args.cuda_graph_config.enable and device.type == "cuda" and rules.pads_prompts(checkpoint),
+        offload=offload,
+        notes=tuple(notes),
+        warnings=tuple(warning for warning in warnings if warning),
+    )
