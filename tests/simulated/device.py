@@ -9,6 +9,7 @@ It cannot see: values, speed, the allocator's slack, workspaces, Triton, CUDA gr
 its peaks are those of uncompiled code, which are the higher.
 """
 
+import importlib.util
 import sys
 import weakref
 from collections import Counter
@@ -22,8 +23,8 @@ from torch import Tensor
 from torch._library.custom_ops import OPDEFS
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
-from visualgen.models.device import compiler_problem
 
+from visualgen.device import compiler_problem
 from visualgen.optimize.linear import compiled_linear
 
 aten = torch.ops.aten
@@ -245,8 +246,6 @@ class Launch:
 @contextmanager
 def simulated_cuda(*, sm=90, memory_gb=1000, host_gb=1000, taken_gb=0, compiler=True):
     """One GPU of this compute capability and memory, of which other programs hold `taken_gb`."""
-    import visualgen.kernels.gpu.launch  # noqa: F401 (Triton must not be imported while there seems to be a GPU)
-
     gpu = Gpu((memory_gb - taken_gb) * 1e9)
 
     def compile(function, **options):
@@ -269,9 +268,12 @@ def simulated_cuda(*, sm=90, memory_gb=1000, host_gb=1000, taken_gb=0, compiler=
         "psutil.swap_memory": lambda: SimpleNamespace(free=0),
         "visualgen.optimize.offload.room_in_container": lambda: None,
         "visualgen.kernels.dense.can_use_flash_attention": lambda call: True,
-        "visualgen.kernels.gpu.launch.quantize_key_values": Launch(),
-        "visualgen.kernels.gpu.launch.attend_tile": Launch(),
     }
+    if importlib.util.find_spec("triton"):  # an extra, without which the plan refuses the kernels that need it
+        import visualgen.kernels.gpu.launch  # noqa: F401 (Triton must not be imported while there seems to be a GPU)
+
+        answers["visualgen.kernels.gpu.launch.quantize_key_values"] = Launch()
+        answers["visualgen.kernels.gpu.launch.attend_tile"] = Launch()
     with ExitStack() as stack:
         for name, answer in answers.items():
             stack.enter_context(mock.patch(name, answer))

@@ -14,10 +14,11 @@ from tests.helpers import IMAGE, ROOT, file_bytes
 from tests.pages import PAGES, read_page
 from tests.shell import split_commands
 from tests.simulated.device import simulated_cuda
-from visualgen.engine.runner import Runner
+from visualgen.engine.runner import ModelRunner
 from visualgen.execution.devices import find_gpu
 from visualgen.execution.memory import KEPT_PROMPTS, estimate_memory
 from visualgen.guardrail.policy import make_policy
+from visualgen.models.request import RequestState
 from visualgen.parallel.mesh import Group, Mesh
 from visualgen.request.service import open_service
 
@@ -122,6 +123,15 @@ def request_for(service, still):
     return params
 
 
+@torch.no_grad()
+def keep_other_prompts(runner, plan):
+    """Leave the pipeline as earlier requests with other prompts would, without the time that they take."""
+    pipeline = runner.pipeline
+    request = RequestState(plan, runner.execution, runner.mesh, pipeline.offload, pipeline.quantized)
+    for token in range(KEPT_PROMPTS - 1):
+        pipeline.read_prompt([token] * PROMPT_TOKENS, request)
+
+
 def simulate(folder, config, card="H100", *, still=False, memory_gb=None):
     """Load a model on a simulated card, and serve one request when as many prompts are kept as can be."""
     service = open_service(folder, config, "cuda", make_policy("off", None, False))
@@ -131,16 +141,14 @@ def simulate(folder, config, card="H100", *, still=False, memory_gb=None):
         simulated_cuda(sm=find_gpu(card).sm, memory_gb=memory_gb or 1000) as gpu,
         as_rank_zero(service.args.parallel_config) as mesh,
     ):
-        runner = Runner(service, warm_up=False, mesh=mesh)
+        runner = ModelRunner(service, warm_up=False, mesh=mesh)
         if service.checkpoint.is_cosmos3:
-            with torch.no_grad():
-                for token in range(KEPT_PROMPTS - 1):
-                    runner.pipeline.reason([token] * PROMPT_TOKENS)
+            keep_other_prompts(runner, plan)
         loaded = SimpleNamespace(peak=gpu.peak, line=gpu.peak_line)
         gpu.start_counting()
-        frames, receipt = runner.make_frames(plan)
+        outputs, receipt = runner.generate(plan)
     shape = plan.shape
-    assert frames.shape == (shape.num_frames, shape.height, shape.width, 3)
+    assert outputs.video.shape == (shape.num_frames, shape.height, shape.width, 3)
     return SimpleNamespace(
         peak=max(gpu.peak, loaded.peak),
         peak_line=gpu.peak_line if gpu.peak > loaded.peak else loaded.line,
@@ -148,6 +156,6 @@ def simulate(folder, config, card="H100", *, still=False, memory_gb=None):
         waits=gpu.waits,
         pinned=gpu.pinned,
         offloaded=sum(copy.nbytes for copies in runner.pipeline.offload.copies.values() for _, copy in copies),
-        receipt=receipt,
+        receipt=receipt.to_json(),
         estimate=estimate_memory(service.checkpoint, service.args, shape) if service.checkpoint.is_cosmos3 else None,
     )
