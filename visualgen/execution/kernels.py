@@ -179,7 +179,7 @@ class LinearEntry:
 
 
 LINEAR_KERNELS = (
-    LinearEntry(LinearKernel("INT8", "cpu"), 16, 64),
+    LinearEntry(LinearKernel("INT8", "cpu"), library.LINEAR_ROWS, library.LINEAR_RUN),
     LinearEntry(LinearKernel("INT8", "torch"), 8, 8, sm=range(80, 1000)),
     LinearEntry(LinearKernel("FP8", "torch"), 16, 16, sm=range(89, 1000)),
     LinearEntry(LinearKernel("FP8_PER_CHANNEL_PER_TOKEN", "torch"), 16, 16, sm=range(89, 1000)),

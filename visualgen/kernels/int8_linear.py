@@ -6,9 +6,8 @@ import torch
 from torch import Tensor
 
 from visualgen.kernels import library
+from visualgen.kernels.library import LINEAR_RUN
 
-RUN = 64  # the inputs must be a multiple of this
-ROWS = 16  # and the outputs of this
 NORM_LIMIT = 178.0  # rounding 32 terms adds under 3, which leaves them within quantize.h's 181
 
 
@@ -28,17 +27,13 @@ class LinearProblem(ctypes.Structure):
     )
 
 
-def can_take(outputs: int, inputs: int) -> bool:
-    return library.instruction_set() not in (None, "portable") and not (outputs % ROWS or inputs % RUN)
-
-
 def row_scales(weight: Tensor) -> Tensor:
     """Return the step of each row's codes: the finest at which none exceeds 127, and no 16-bit sum can overflow."""
     largest = weight.abs().amax(1, keepdim=True).clamp(min=1e-30)
-    if weight.shape[1] % RUN:
+    if weight.shape[1] % LINEAR_RUN:
         return largest / 127
     # In each run, terms 0 and 1 of every four go to one sum, and terms 2 and 3 to another.
-    squares = (weight / largest).square().unflatten(1, (-1, RUN // 4, 2, 2)).sum((2, 4)).flatten(1)
+    squares = (weight / largest).square().unflatten(1, (-1, LINEAR_RUN // 4, 2, 2)).sum((2, 4)).flatten(1)
     return largest * (squares.amax(1, keepdim=True).sqrt() / NORM_LIMIT).clamp(min=1 / 127)
 
 
@@ -46,7 +41,7 @@ def row_scales(weight: Tensor) -> Tensor:
 def int8_linear(x: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None) -> Tensor:
     """Multiply float32 x by int8 codes (outputs, inputs), which were rounded at `row_scales`.
 
-    The outputs must be a multiple of `ROWS`, and the inputs of `RUN`.
+    The outputs must be a multiple of `LINEAR_ROWS`, and the inputs of `LINEAR_RUN`.
     """
     loaded = library.load()
     if not (loaded and x.shape[-1] == codes.shape[1] and x.dtype == torch.float32):

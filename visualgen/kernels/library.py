@@ -6,6 +6,8 @@ import os
 from functools import cache
 
 MAX_HEAD_SIZE = 256
+LINEAR_RUN = 64  # a linear layer's inputs must be a multiple of this
+LINEAR_ROWS = 16  # and its outputs of this
 # The kernel is compiled once for each of these instruction sets, or "paths". The order is that of csrc/problem.h.
 PATHS = ("portable", "neon", "avx2", "avxvnni", "avx512", "avx512vnni")
 NOT_BUILT = (

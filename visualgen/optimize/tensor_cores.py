@@ -6,19 +6,9 @@ from einops import rearrange
 from torch import Tensor
 from torch.nn.functional import ScalingType, SwizzleType
 
-from visualgen.config.quantization import has_fast_product
-from visualgen.kernels.measure import sm_of
 from visualgen.optimize.weight_formats import Packed
 
-# What both sides of a matrix must be multiples of.
-MULTIPLES = {"INT8": 8, "FP8": 16, "FP8_PER_CHANNEL_PER_TOKEN": 16, "FP8_BLOCK_SCALES": 128, "MXFP8": 32, "NVFP4": 32}
 LEAST_INT8_ROWS = 17  # that torch._int_mm takes
-
-
-def can_take(algo: str, outputs: int, inputs: int) -> bool:
-    if not has_fast_product(algo, sm_of("cuda")):
-        return False
-    return outputs % MULTIPLES[algo] == 0 and inputs % MULTIPLES[algo] == 0
 
 
 def swizzle(scales: Tensor) -> Tensor:
