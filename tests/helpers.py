@@ -10,6 +10,9 @@ import numpy as np
 from PIL import Image
 
 import visualgen as vg
+from visualgen.checkpoint.reader import open_checkpoint
+from visualgen.execution.devices import this_cpu
+from visualgen.execution.plan import plan_execution
 
 ROOT = Path(__file__).parent.parent
 INT8 = ROOT / "configs/int8-attention.yaml"
@@ -26,6 +29,10 @@ def file_bytes(image, format="PNG", **options):
 
 def copy_model(name, folder):
     return Path(shutil.copytree(vg.checkpoint_path(name), folder / name))
+
+
+def plan_on_cpu(model, config=None):
+    return plan_execution(vg.VisualGenArgs.from_dict(config or {}), open_checkpoint(model), this_cpu())
 
 
 def edit_json(path, **changes):

@@ -1,20 +1,23 @@
 """Which of SDPA's kernels a GPU's dense attention goes to."""
 
 import math
+from functools import partial
 
 import pytest
 import torch
-from visualgen.attention.select import select_kernel
 
 import visualgen as vg
 from tests.attention.stand_in_gpu import StandInGpu
 from tests.kernels.oracle import draw, exact, l1
+from visualgen.attention.dispatch import run_kernel
 from visualgen.attention.self_test import self_test
 from visualgen.checkpoint.family import Heads
 from visualgen.config import AttentionConfig
+from visualgen.execution.devices import find_gpu
+from visualgen.execution.kernels import choose_attention
 from visualgen.kernels.dense import dense_attention
 
-CUDNN = select_kernel(AttentionConfig(backend="CUDNN"), "cuda", 64)
+CUDNN = choose_attention(AttentionConfig(backend="CUDNN"), find_gpu("H100").as_device(), 64)
 
 
 def halves(queries=200, keys=300):
@@ -35,7 +38,7 @@ def halves(queries=200, keys=300):
 def test_only_long_calls_pay_for_a_cudnn_plan_unless_it_is_asked_for(queries, keys, options, kernels):
     with StandInGpu() as gpu:
         dense_attention(*halves(queries, keys), **options)
-        CUDNN.run(*halves(queries, keys), **options)
+        run_kernel(CUDNN, *halves(queries, keys), **options)
     assert gpu.calls == [kernels, ["cudnn"]]
     assert torch.backends.cuda.cudnn_sdp_enabled()
 
@@ -43,7 +46,7 @@ def test_only_long_calls_pay_for_a_cudnn_plan_unless_it_is_asked_for(queries, ke
 def test_cudnn_gives_its_own_log_sum_exp():
     q, k, v = halves()
     with StandInGpu() as gpu:
-        out, lse = CUDNN.run(q, k, v, scale=0.2, return_lse=True)
+        out, lse = run_kernel(CUDNN, q, k, v, scale=0.2, return_lse=True)
     wanted, wanted_lse = exact(q, k, v, scale=0.2)
     assert gpu.calls == [["cudnn"]]
     assert l1(out, wanted) < 0.005
@@ -57,7 +60,7 @@ def test_a_log_sum_exp_in_the_wrong_base_stops_start_up():
         self_test(CUDNN, Heads(64, 2, 1), "cpu", torch.bfloat16)
 
 
-@pytest.mark.parametrize("attention", [dense_attention, CUDNN.run])
+@pytest.mark.parametrize("attention", [dense_attention, partial(run_kernel, CUDNN)])
 def test_a_gpu_warns_when_it_runs_the_reference(attention):
     q, k, v = halves()
     mask = torch.arange(300) % 3 > 0

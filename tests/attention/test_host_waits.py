@@ -1,14 +1,16 @@
 """A copy from the host makes it wait for all the work that a GPU has queued, so only the first layer may make any."""
 
-from functools import partial
 from unittest.mock import MagicMock
 
 import pytest
 import torch
 from torch.overrides import TorchFunctionMode
 
-from visualgen.attention.sparse import Context, Sizes, Sparsity, Tally
+from visualgen.attention.dispatch import Attention
+from visualgen.attention.sparse import Context
 from visualgen.config import SkipSoftmaxAttentionConfig, SolAttentionConfig, VideoSparseAttentionConfig
+from visualgen.execution.kernels import AttentionKernel
+from visualgen.execution.plan import Sparsity
 from visualgen.kernels.arithmetic import SAMPLES
 
 
@@ -37,13 +39,13 @@ def test_only_the_first_layer_copies_tables_to_the_device(monkeypatch, config):
     launch = pytest.importorskip("visualgen.kernels.gpu.launch", reason="Triton has wheels for Linux only")
     monkeypatch.setattr(launch, "quantize_key_values", MagicMock())
     monkeypatch.setattr(launch, "attend_tile", MagicMock())
-    sparsity = Sparsity(config, partial(launch.triton_attention, how=SAMPLES[0]), Sizes(tile=(128, 64)))
+    attention = Attention(AttentionKernel("triton", "triton", SAMPLES[0]), Sparsity(config, key_tile=64))
     q = torch.empty(1, 4, 5 * 7 * 9, 64, device="meta")
     k = torch.empty(1, 2, 21 + 5 * 7 * 9, 64, device="meta")
     with Uploads() as first:
-        sparsity.attend(q, k, k, None, Context(0.5, 0, (5, 7, 9), 21, (q, q)), Tally())
+        attention.attend(Context(0.5, 0, (5, 7, 9), 21, (q, q)), q, k, k)
     with Uploads() as second:
-        sparsity.attend(q, k, k, None, Context(0.5, 1, (5, 7, 9), 21, (q, q)), Tally())
+        attention.attend(Context(0.5, 1, (5, 7, 9), 21, (q, q)), q, k, k)
     assert launch.attend_tile.__getitem__.call_count == 2
     assert first.seen
     assert second.seen == []

@@ -157,7 +157,7 @@ def test_nothing_is_ignored_or_lost_in_silence(family, tmp_path):
         assert Image.open(io.BytesIO(output.save(tmp_path / "a.png").read_bytes())).size == (64, 48)
         for words in ("negative_prompt has no effect", "guidance_scale has no effect", "lost its last 4 tokens"):
             assert words in str(output.receipt["warnings"])
-        engine._runner.pipeline.blocks[1].attn.inner.to_v.weight.data[0, 0] = torch.nan
+        engine._executor.pipeline.blocks[1].attn.inner.to_v.weight.data[0, 0] = torch.nan
         with pytest.raises(vg.GenerationError, match="step 1 of 4"):
             engine.generate("a car", params)
     tensors = load_file(family("FLUX.1-schnell") / "text_encoder_2/model.safetensors")

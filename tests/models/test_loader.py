@@ -6,6 +6,7 @@ from safetensors.torch import save_file
 from torch import nn
 
 import visualgen as vg
+from visualgen.execution.devices import this_cpu
 from visualgen.models.shards import SINGLE_FILE, read_headers
 from visualgen.models.weights import Cut, Loader
 from visualgen.optimize.lora import Delta
@@ -18,7 +19,9 @@ def two_layers():
 def load(folder, **options):
     with torch.device("meta"):
         model = two_layers()
-    loader = Loader(read_headers(folder), "cpu", lambda name: torch.float32, lambda name, tensor: tensor, **options)
+    loader = Loader(
+        read_headers(folder), this_cpu(), lambda name: torch.float32, lambda name, tensor: tensor, **options
+    )
     loader.load(model, unused=lambda name: False)
     return model
 

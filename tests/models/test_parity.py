@@ -10,11 +10,10 @@ from diffusers import Cosmos3DistilledModularPipeline, Cosmos3OmniPipeline
 from PIL import Image
 
 import visualgen as vg
-from tests.helpers import FIRST_FRAME, file_bytes
+from tests.helpers import FIRST_FRAME, file_bytes, plan_on_cpu
 from visualgen.checkpoint.reader import open_checkpoint
 from visualgen.models.cosmos3.pipeline import Cosmos3Pipeline
-from visualgen.models.pipeline import Setup
-from visualgen.request.receipt import blank_receipt
+from visualgen.models.request import RequestState
 from visualgen.request.resolve import resolve
 
 MODELS = ["pocket", "pocket-4step", "base", "distilled", "edge"]
@@ -54,9 +53,10 @@ def make_plan(folder, task, **changes):
 
 
 def ours(folder, plan, dtype=torch.float32):
-    return (
-        Cosmos3Pipeline(Setup(open_checkpoint(folder), dtype=dtype)).generate(plan, blank_receipt()).numpy().astype(int)
-    )
+    execution = dataclasses.replace(plan_on_cpu(folder), dtype=str(dtype).removeprefix("torch."))
+    pipeline = Cosmos3Pipeline(execution)
+    request = RequestState(plan, execution, pipeline.mesh, pipeline.offload, pipeline.quantized)
+    return pipeline.generate(request).video.numpy().astype(int)
 
 
 def stock(folder, plan, dtype=torch.float32, **options):

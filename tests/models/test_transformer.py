@@ -1,5 +1,7 @@
 """What keeps Cosmos3's forward pass right, and small, on a GPU."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 from diffusers import Cosmos3OmniTransformer
@@ -7,7 +9,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import visualgen as vg
 from tests.helpers import IMAGE, QUICK
-from visualgen.models.cosmos3.transformer import Cosmos3Transformer
+from visualgen.attention.sparse import Context
+from visualgen.models.cosmos3.segments import token_positions, video_segment
+from visualgen.models.cosmos3.transformer import Cosmos3Transformer, KeyValue, Rope
+from visualgen.models.request import Seams
 
 SMALL = {"hidden_size": 16, "intermediate_size": 48, "num_attention_heads": 1, "num_key_value_heads": 1}
 PRODUCTS = (torch.ops.aten.mm, torch.ops.aten.bmm, torch.ops.aten.addmm, torch.ops.aten.baddbmm)
@@ -30,7 +35,9 @@ def stock():
 
 def test_tf32_leaves_the_rotary_table_as_it_is(stock):
     model = Cosmos3Transformer(stock)
-    positions = model.media_positions(torch.tensor([2004]), (48, 23, 40), 24.0)  # a 720p clip's
+    clip = video_segment(torch.empty(1, 1, 48, 45, 80), fps=24.0)  # at 720p
+    positions = token_positions([clip], torch.tensor([2004]), model.config)
+    assert positions.shape == (3, 1, 44_160)
 
     def stock_table():
         return torch.stack(stock.rotary_emb(positions, "cpu", torch.float32))[:, :, :, None]
@@ -43,9 +50,11 @@ def test_tf32_leaves_the_rotary_table_as_it_is(stock):
 
 
 def block_inputs(tokens):
-    rope = torch.ones(1, tokens, 1, 128), torch.zeros(1, tokens, 1, 128)
-    text = torch.zeros(1, 1, 3, 128), torch.zeros(1, 1, 3, 128)
-    return torch.randn(1, tokens, 16), rope, text, None, lambda q, k, v, mask, text: v
+    """A block's arguments, with an attention that gives each token its own value."""
+    rope = Rope(torch.ones(1, tokens, 1, 128), torch.zeros(1, tokens, 1, 128))
+    text = KeyValue(torch.zeros(1, 1, 3, 128), torch.zeros(1, 1, 3, 128))
+    own_value = SimpleNamespace(attend=lambda context, q, k, v, attn_mask: v[:, :, 3:].contiguous())
+    return torch.randn(1, tokens, 16), rope, text, None, Context(), Seams(attention=own_value)
 
 
 def test_a_clips_tokens_go_through_the_mlp_in_chunks(stock):
@@ -77,4 +86,4 @@ def test_kept_prompts_hold_no_more_tokens_than_the_estimate_counts(published):
     with vg.VisualGen(published["distilled"], QUICK, guardrails="off") as engine:
         for word in ("red ", "blue ", "car "):
             engine.generate(word * 2800, params)
-        assert len(engine._runner.pipeline.prompts) == 2
+        assert len(engine._executor.pipeline.kept_prompts) == 2

@@ -62,14 +62,14 @@ def test_a_decoder_that_runs_out_of_memory_starts_again_in_tiles():
     params = vg.VisualGenParams(seed=0, num_frames=5, num_inference_steps=4)
     with vg.VisualGen("pocket-4step", QUICK) as engine:
         wanted = engine.generate("a red car", params)
-        room = 96 // (engine._runner.pipeline.autoencoder.vae.config.patch_size or 1) - 1  # a column too few
+        room = 96 // (engine._executor.pipeline.autoencoder.vae.config.patch_size or 1) - 1  # a column too few
         shortage = torch.OutOfMemoryError("CUDA out of memory")
 
         def allocate(conv, inputs):
             if inputs[0].shape[-1] > room:
                 raise shortage
 
-        engine._runner.pipeline.autoencoder.vae.decoder.conv_out.register_forward_pre_hook(allocate)
+        engine._executor.pipeline.autoencoder.vae.decoder.conv_out.register_forward_pre_hook(allocate)
         got = engine.generate("a red car", params)
         shortage = RuntimeError("GET was unable to find an engine to execute this computation")
         assert engine.generate("a red car", params).receipt["kernels"]["vae"] == "tiled"

@@ -1,26 +1,25 @@
 import shutil
+from dataclasses import replace
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
 import visualgen as vg
-from tests.helpers import copy_model, edit_json
-from visualgen.checkpoint.reader import open_checkpoint
+from tests.helpers import copy_model, edit_json, plan_on_cpu
 from visualgen.models.cosmos3.pipeline import Cosmos3Pipeline
 from visualgen.models.cosmos3.transformer import Cosmos3Transformer
 from visualgen.models.cosmos3.weights import empty_stock
-from visualgen.models.pipeline import Setup
 from visualgen.models.shards import SINGLE_FILE
 
 
-def load(folder, dtype=torch.float32):
-    return Cosmos3Pipeline(Setup(open_checkpoint(folder), dtype=dtype)).transformer
+def load(folder, dtype="float32"):
+    return Cosmos3Pipeline(replace(plan_on_cpu(folder), dtype=dtype)).transformer
 
 
 def test_shards_load_without_the_unused_heads_and_the_small_layers_stay_float32(published):
     assert len(list((published["base"] / "transformer").glob("*.safetensors"))) > 3
-    dtypes = {name: weight.dtype for name, weight in load(published["base"], torch.bfloat16).named_parameters()}
+    dtypes = {name: weight.dtype for name, weight in load(published["base"], "bfloat16").named_parameters()}
     assert not [name for name in dtypes if name.startswith(("lm_head", "audio", "action"))]
     assert all(
         (dtype == torch.float32) == name.startswith(("time_embedder", "proj_")) for name, dtype in dtypes.items()

@@ -1,5 +1,3 @@
-from functools import partial
-
 import cache_dit
 import diffusers
 import numpy as np
@@ -8,6 +6,7 @@ import torch
 
 import visualgen as vg
 from tests.helpers import IMAGE, QUICK, levels_apart
+from visualgen.config import TeaCacheConfig
 from visualgen.optimize.caches import TeaCache
 
 TEA = {"cache_backend": "teacache", "coefficients": [0.07]}  # every step adds 0.07
@@ -21,11 +20,18 @@ def run(cache, model="pocket", params=STILL):
 
 
 def test_teacache_follows_its_definition():
-    cache, outs = TeaCache([1, 0, -0.02], 0.1, {0, 5}), []
+    cache = TeaCache(TeaCacheConfig(coefficients=[1, 0, -0.02], teacache_thresh=0.1), steps=6, blocks=7)
+    outs = []
     for step, size in enumerate([1, 1.1, 1.21, 1.21 * 1.4, 1.21 * 1.4, 1.21 * 1.4]):
-        outs.append(cache.call(step, partial(torch.tensor, [size]), partial(torch.tensor, 1.0 + step**2)).item())
+        cache.start_step(step)
+        outputs = cache.reuse_outputs(torch.tensor([size]))
+        if outputs is None:
+            outputs = [torch.tensor(1.0 + step**2)]
+            cache.keep_outputs(outputs)
+        outs.append(outputs[0].item())
     # |d² - 0.02| adds 0.01, 0.01 and 0.14; and then 0.02. So steps 0, 3 and 5 are computed.
     assert outs == pytest.approx([1, 1, 1, 10, 13, 26])
+    assert cache.skipped_blocks == {0: 0, 1: 7, 2: 7, 3: 0, 4: 7, 5: 0}
 
 
 @pytest.mark.parametrize("cache", [TEA | {"teacache_thresh": 1e-9}, DIT | {"residual_diff_threshold": 0}])

@@ -1,5 +1,7 @@
 """Offload, the kept prompts, compiling, graphs and markers: none may change a pixel."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 import yaml
@@ -7,10 +9,10 @@ import yaml
 import visualgen as vg
 from tests.helpers import FIRST_FRAME, IMAGE, INT8, QUICK, levels_apart
 from visualgen.checkpoint.reader import open_checkpoint
-from visualgen.execution.rules import idle_model_keys
+from visualgen.execution.devices import find_gpu
+from visualgen.execution.plan import plan_execution
 from visualgen.media.compare import psnr
-from visualgen.models.pipeline import Pipeline, Setup
-from visualgen.optimize.graphs import Graphs, tensors_in
+from visualgen.optimize.graphs import CudaGraphs, tensors_in
 
 CLIP = vg.VisualGenParams(seed=0, num_frames=5, image_reference=vg.MediaRef(FIRST_FRAME, "path"))
 STILL = vg.VisualGenParams(seed=0, extra_params=IMAGE)
@@ -25,7 +27,7 @@ def test_offload_keeps_one_stage_resident_and_changes_nothing(weights):
     config, seen = QUICK | {"quant_config": weights}, []
     offload = {"cpu_offload_config": {"enable": True, "stages": ["reasoner", "generator", "vae"]}}
     with vg.VisualGen("pocket-4step", config | offload) as engine, vg.VisualGen("pocket-4step", config) as plain:
-        pipeline = engine._runner.pipeline
+        pipeline = engine._executor.pipeline
         model, vae = pipeline.transformer, pipeline.autoencoder.vae
         stages = {"reasoner": model.reasoner, "generator": model.generator, "vae": vae}
 
@@ -46,7 +48,7 @@ def test_a_single_stage_leaves_when_it_is_done():
     with vg.VisualGen(
         "pocket-4step", QUICK | {"cpu_offload_config": {"enable": True, "stages": ["reasoner"]}}
     ) as engine:
-        weight, seen = engine._runner.pipeline.transformer.reasoner[0].mlp.up_proj.weight, []
+        weight, seen = engine._executor.pipeline.transformer.reasoner[0].mlp.up_proj.weight, []
         engine.generate("a car", STILL, on_step=lambda step: seen.append(in_a_file(weight)))
     assert seen == [True] * 4
 
@@ -59,7 +61,7 @@ def test_an_unknown_stage_is_refused():
 def test_recent_prompts_are_read_once():
     with vg.VisualGen("pocket-4step", QUICK) as engine:
         reads = []
-        engine._runner.pipeline.transformer.reasoner[0].register_forward_pre_hook(lambda *_: reads.append(1))
+        engine._executor.pipeline.transformer.reasoner[0].register_forward_pre_hook(lambda *_: reads.append(1))
         words = ["car", "robot", "car", "truck", "red", "blue", "car", "robot"]
         pictures = [engine.generate(word, STILL).image for word in words]
     assert len(reads) == 6 and torch.equal(pictures[0], pictures[6]) and torch.equal(pictures[1], pictures[7])
@@ -74,7 +76,7 @@ def test_layers_are_marked():
     assert [event.count for event in profile.key_averages() if event.key.startswith("transformer.")] == [4] * 5
 
 
-class Replayed(Graphs):
+class Replayed(CudaGraphs):
     """As a CUDA graph does, it reads and writes only the tensors that it was captured with."""
 
     def record(self, function, arguments):
@@ -96,30 +98,27 @@ def test_one_graph_serves_all_prompts_and_is_given_every_tensor_that_changes(fam
         return output.image if output.video is None else output.video
 
     with vg.VisualGen(family(model), QUICK) as engine:
-        pipeline = engine._runner.pipeline
+        pipeline = engine._executor.pipeline
         wanted = [pixels(engine.generate(prompt, params)) for prompt in prompts]
+        engine._executor = engine._executor.variant(replace(engine._executor.execution, cuda_graphs=True))
         graphs = pipeline.graphs = Replayed()
         for prompt, expected in zip(prompts, wanted, strict=True):
             assert torch.equal(pixels(engine.generate(prompt, params)), expected)
             assert len(graphs.captured) == len(pipeline.checkpoint.family.blocks)
-        pipeline.graphs = Graphs()  # there is no GPU to capture on
+        pipeline.graphs = CudaGraphs()  # there is no GPU to capture on
         failed = engine.generate(prompts[0], params)
     assert torch.equal(pixels(failed), wanted[0]) and "CUDA graphs are off" in str(failed.receipt["warnings"])
-
-
-class Unloaded(Pipeline):
-    """What a pipeline decides before it loads anything."""
-
-    generate = None
 
 
 @pytest.mark.parametrize(("model", "captures"), [("pocket", False), ("Qwen-Image", False), ("FLUX.1-dev", True)])
 def test_graphs_are_idle_where_each_prompt_length_would_need_its_own(family, model, captures):
     checkpoint = open_checkpoint(model if model == "pocket" else family(model))
     args = vg.VisualGenArgs.from_dict({"cuda_graph_config": {"enable": True}})
-    assert (Unloaded(Setup(checkpoint, args, "cuda")).graphs is not None) == captures
-    notes = list(idle_model_keys(args, checkpoint))
-    assert [note.split(",")[0] for note in notes] == ([] if captures else ["cuda_graph_config.enable is idle"])
+    execution = plan_execution(args, checkpoint, find_gpu("H100").as_device())
+    assert execution.cuda_graphs == captures
+    assert [note.split(",")[0] for note in execution.notes] == (
+        [] if captures else ["cuda_graph_config.enable is idle"]
+    )
 
 
 @pytest.mark.slow

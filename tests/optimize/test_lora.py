@@ -25,7 +25,7 @@ def load(path, model="pocket-4step", **keys):
 
 
 def weight_of(engine):
-    return engine._runner.pipeline.transformer.generator[1].self_attn.add_q_proj.weight
+    return engine._executor.pipeline.transformer.generator[1].self_attn.add_q_proj.weight
 
 
 @pytest.mark.slow
@@ -38,7 +38,7 @@ def test_a_fused_adapter_equals_pefts(tmp_path, rslora):
     config = peft.LoraConfig(r=4, lora_alpha=6, target_modules=targets, init_lora_weights=False, use_rslora=rslora)
     (adapted := peft.get_peft_model(stock, config)).save_pretrained(tmp_path)
     merged = adapted.merge_and_unload().state_dict()
-    for name, weight in load(tmp_path)._runner.pipeline.transformer.named_parameters():
+    for name, weight in load(tmp_path)._executor.pipeline.transformer.named_parameters():
         torch.testing.assert_close(weight, merged[name.replace("reasoner", "layers").replace("generator", "layers")])
 
 
@@ -110,7 +110,7 @@ def test_wans_own_names_and_its_two_transformers(family, tmp_path):
     save_file(tensors, tmp_path / "a.safetensors")
     with pytest.raises(vg.ConfigError, match="target_components: name transformer or transformer_2"):
         load(tmp_path, family("Wan2.2-T2V-A14B"))
-    blocks = load(tmp_path, family("Wan2.2-T2V-A14B"), target_components=["transformer_2"])._runner.pipeline.blocks
+    blocks = load(tmp_path, family("Wan2.2-T2V-A14B"), target_components=["transformer_2"])._executor.pipeline.blocks
     assert [sum(w.ndim == 2 and bool(w.mean() > 0.9) for w in blocks[n].parameters()) for n in (0, 3)] == [0, 4]
 
 
@@ -120,7 +120,7 @@ def test_each_expert_takes_its_own_keys_in_kohyas_spelling(family, tmp_path):
         stem = f"{component}.blocks_0_self_attn_q"
         tensors |= {f"{stem}.lora_up.weight": torch.full((64, 1), size), f"{stem}.lora_down.weight": torch.ones(1, 64)}
     save_file(tensors, tmp_path / "a.safetensors")
-    blocks = load(tmp_path, family("Wan2.2-T2V-A14B"), target_components=["transformer_2"])._runner.pipeline.blocks
+    blocks = load(tmp_path, family("Wan2.2-T2V-A14B"), target_components=["transformer_2"])._executor.pipeline.blocks
     assert [round(float(blocks[n].attn1.inner.to_q.weight.mean())) for n in (0, 3)] == [0, 5]
 
 

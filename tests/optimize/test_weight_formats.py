@@ -13,11 +13,12 @@ import visualgen as vg
 from tests.helpers import IMAGE, QUICK, copy_model, edit_json
 from tests.kernels.oracle import l1
 from visualgen.config.quantization import BYTES_PER_WEIGHT, StepPolicy, matches
+from visualgen.execution.devices import this_cpu
 from visualgen.kernels import library
 from visualgen.kernels.formats import to_mxfp8, to_nvfp4
 from visualgen.media.compare import psnr
 from visualgen.optimize import tensor_cores
-from visualgen.optimize.linear import QuantizedLinear, compiled_linear, find_fault, settle_kernels
+from visualgen.optimize.linear import QuantizedLinear, compiled_linear, find_fault, self_test_linears
 from visualgen.optimize.weight_formats import FORMATS, pack_weight, unpack
 
 STILL = vg.VisualGenParams(seed=0, extra_params=IMAGE)
@@ -30,7 +31,7 @@ def gaussian(*shape, seed=0):
 
 
 def layer_of(algo, weight):
-    return QuantizedLinear(algo, pack_weight(weight, FORMATS[algo]), weight.shape[1], "cpu")
+    return QuantizedLinear(algo, pack_weight(weight, FORMATS[algo]), weight.shape[1], this_cpu())
 
 
 def round_trip(algo, weight):
@@ -72,13 +73,13 @@ def test_the_cpu_kernel_cannot_overflow_and_shrugs_off_outliers(monkeypatch, pat
     signs = gaussian(48, 192).sign()
     for weight, x in ((signs, signs), (signs.abs(), -signs.abs()), (gaussian(48, 192), gaussian(131, 192) ** 3)):
         layer = layer_of("INT8", weight)
-        assert layer.kernel == "cpu" and l1(layer(x), x @ weight.T) < 0.04
+        assert layer.implementation == "cpu" and l1(layer(x), x @ weight.T) < 0.04
 
 
 @pytest.mark.parametrize("algo", ["INT8", "FP8"])
 def test_torchs_own_product_agrees_where_a_cpu_has_it(algo):
     layer = layer_of(algo, gaussian(64, 128))
-    layer.kernel = "torch"
+    layer.implementation = "torch"
     assert find_fault(layer, "cpu", torch.float32) == ""
 
 
@@ -128,7 +129,7 @@ def test_ignore_takes_ancestors_wildcards_and_regexes():
     assert matches("x.*", "x") and matches("*.to_q", "a.to_q") and not matches("X", "x")
     config = {"quant_algo": "FP8", "ignore": ["layers.0", r"re:.*\.mlp"], "exclude_modules": ["*.to_*"]}
     with vg.VisualGen("pocket-4step", QUICK | {"quant_config": config}) as engine:
-        assert len(engine._runner.pipeline.quantized) == 4 * 6
+        assert len(engine._executor.pipeline.quantized) == 4 * 6
     for keys, message in (({"ignore": ["*"]}, "no layer"), ({"dynamic": False}, "already quantized")):
         with pytest.raises(vg.ConfigError, match=message):
             vg.VisualGen("pocket-4step", {"quant_config": {"quant_algo": "FP8", **keys}})
@@ -187,7 +188,7 @@ def test_a_modelopt_checkpoint_loads_as_it_is(student, tmp_path, algo):
     folder = copy_model("pocket-4step", tmp_path)
     meant = as_modelopt(folder, algo)
     with vg.VisualGen(folder, QUICK) as engine:
-        layer = engine._runner.pipeline.transformer.generator[2].mlp_moe_gen.down_proj
+        layer = engine._executor.pipeline.transformer.generator[2].mlp_moe_gen.down_proj
         assert psnr(*(each.generate("a red car by day", STILL).image for each in (engine, student))) > 17
     x, layer.exact_inputs = gaussian(3, 384), True
     torch.testing.assert_close(layer(x), x @ meant["layers.2.mlp_moe_gen.down_proj"].T)
@@ -213,7 +214,7 @@ def test_the_step_policy_means_what_diffusers_says(tmp_path):
     folder, seen = copy_model("pocket", tmp_path), []
     as_modelopt(folder, "FP8", runtime={"diffusion_step_policy": FIRST_LAST_N_FP8_POLICY})
     with vg.VisualGen(folder, QUICK) as engine:
-        model = engine._runner.pipeline.transformer
+        model = engine._executor.pipeline.transformer
         for layer in (model.reasoner[0].mlp.up_proj, model.generator[0].mlp_moe_gen.up_proj):
             layer.register_forward_pre_hook(lambda layer, _: seen.append(layer.exact_inputs))
         engine.generate("a car", STILL.model_copy(update={"num_inference_steps": 8, "guidance_scale": 1.0}))
@@ -244,11 +245,13 @@ def test_a_kernel_that_fails_only_when_compiled_runs_uncompiled(monkeypatch):
 
     monkeypatch.setattr("visualgen.optimize.linear.compiled_linear", lambda algo: broken)
     layer = layer_of("FP8", gaussian(64, 128))
-    layer.kernel = "torch"
+    layer.implementation = "torch"
     wanted = layer(gaussian(20, 128))
     layer.compiling = "always"
-    (warning,) = settle_kernels([layer], "cpu", torch.float32)
-    assert "when compiled" in warning and "lowering does not support this" in warning and layer.kernel == "torch"
+    (warning,) = self_test_linears([layer], "cpu", torch.float32)
+    assert (
+        "when compiled" in warning and "lowering does not support this" in warning and layer.implementation == "torch"
+    )
 
     graphs = []
     in_a_block = torch.compile(layer, fullgraph=True, backend=lambda graph, _: graphs.append(graph.code) or graph)
@@ -263,7 +266,7 @@ def test_every_format_is_compiled_though_one_process_uses_them_all(monkeypatch):
     monkeypatch.setattr("visualgen.optimize.linear.compiled_linear", cache(compiled_linear.__wrapped__))
     for algo in FORMATS:
         layer = layer_of(algo, gaussian(64, 128))
-        layer.kernel = "emulated"
+        layer.implementation = "emulated"
         layer.compiling = "always"
         for dtype in (torch.float32, torch.bfloat16):
             layer(gaussian(20, 128).to(dtype))
@@ -274,7 +277,7 @@ def test_the_vae_takes_nvfp4(student):
     config = {"vae_config": {"quant_conv_config": {"quant_algo": "NVFP4", "dynamic": True, "ignore": ["*.conv_out"]}}}
     params = vg.VisualGenParams(seed=0, num_frames=5)
     with vg.VisualGen("pocket-4step", QUICK | config) as engine:
-        got, decoder = engine.generate("a red car", params), engine._runner.pipeline.autoencoder.vae.decoder
+        got, decoder = engine.generate("a red car", params), engine._executor.pipeline.autoencoder.vae.decoder
     assert decoder.conv_in.weight is None and decoder.conv_out.weight is not None
     assert 20 < psnr(got.video, student.generate("a red car", params).video) < 60
     assert got.receipt["kernels"]["vae"] == "emulated-nvfp4"

@@ -1,7 +1,6 @@
 """What a rank does that needs no second process to see: its start-up, its compiled graphs and its warnings."""
 
 from contextlib import contextmanager
-from dataclasses import replace
 from unittest.mock import MagicMock
 
 import pytest
@@ -9,12 +8,15 @@ import torch
 import torch.distributed as dist
 
 import visualgen as vg
-from tests.helpers import IMAGE, QUICK
+from tests.helpers import IMAGE
 from visualgen.config import ParallelConfig
-from visualgen.parallel.mesh import Mesh, join_ranks, lay_out
+from visualgen.engine.runner import ModelRunner
+from visualgen.guardrail.policy import make_policy
+from visualgen.parallel.mesh import Group, Mesh, join_ranks, lay_out
 from visualgen.pocket.random_model import save_random_model
+from visualgen.request.service import open_service
 
-STILL = vg.VisualGenParams(seed=0, width=32, height=32, extra_params=IMAGE)
+STILL = vg.VisualGenParams(seed=0, width=64, height=64, extra_params=IMAGE)
 
 
 @contextmanager
@@ -122,8 +124,28 @@ def test_a_bad_link_stops_start_up(second_of_four, fault, message):
         join_ranks(ParallelConfig(cfg_size=2, tp_size=2), "cpu")
 
 
-def count_graphs(parallel):
-    """The graphs that one generator block compiles to. The groups have one rank each, so nothing is sent."""
+class Twins(Group):
+    """Two ranks, of which the other holds just what this one does. So nothing need be sent."""
+
+    def gather(self, x, dim, sizes):
+        return torch.cat([x, x], dim)
+
+    def sum(self, x):
+        return 2 * x
+
+    def pass_on(self, x, coming):
+        return lambda: x
+
+
+def first_of_twins(model, parallel, *groups):
+    """Load a model as rank 0 of a layout, and return its runner and a request for a still."""
+    service = open_service(model, {"parallel_config": parallel}, "cpu", make_policy("on", None, False))
+    mesh = Mesh(service.args.parallel_config, **{name: Twins(name, size=2) for name in groups})
+    return ModelRunner(service, warm_up=False, mesh=mesh), service.admit("a car", STILL)
+
+
+def count_graphs(parallel, *groups):
+    """Count the graphs that one generator block compiles to."""
     graphs = []
 
     def keep(graph, inputs):
@@ -131,26 +153,23 @@ def count_graphs(parallel):
         return graph.forward
 
     torch.compiler.reset()
-    with vg.VisualGen("pocket-4step", QUICK) as engine:
-        pipeline = engine._runner.pipeline
-        wanted = engine.generate("a car", STILL).image
-        pipeline.setup = replace(pipeline.setup, mesh=Mesh(ParallelConfig(**parallel)), compiled=True)
-        pipeline.transformer.generator[0].compile(backend=keep)
-        assert torch.equal(engine.generate("a car", STILL).image, wanted)
+    runner, plan = first_of_twins("pocket-4step", parallel, *groups)
+    wanted = runner.run(plan).outputs.video
+    runner.pipeline.transformer.generator[0].compile(backend=keep)
+    assert torch.equal(runner.run(plan).outputs.video, wanted)
     return len(graphs)
 
 
 @pytest.mark.slow
 def test_tensor_parallelism_breaks_a_graph_only_at_its_all_reduce():
-    assert count_graphs({"tp_size": 2}) == count_graphs({}) + 1
+    assert count_graphs({"tp_size": 2}, "tp") == count_graphs({}) + 1
 
 
 @pytest.mark.parametrize(("head_size", "warns"), [(16, False), (12, True)])
 def test_the_receipt_says_when_a_ring_runs_the_reference(tmp_path, head_size, warns):
     sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1}
     heads = {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": head_size}
-    with vg.VisualGen(save_random_model(tmp_path, distilled=True, **sizes, **heads), QUICK) as engine:
-        pipeline = engine._runner.pipeline
-        pipeline.setup = replace(pipeline.setup, mesh=Mesh(ParallelConfig(ring_size=2)))
-        warnings = engine.generate("a car", STILL).receipt["warnings"]
+    model = save_random_model(tmp_path, distilled=True, **sizes, **heads)
+    runner, plan = first_of_twins(model, {"ring_size": 2}, "keys", "tokens")
+    warnings = runner.run(plan).receipt.warnings
     assert any("float32 reference" in warning for warning in warnings) == warns

@@ -8,6 +8,7 @@ from typer.testing import CliRunner
 
 import visualgen as vg
 from tests.helpers import QUICK, ROOT
+from visualgen.models.cosmos3.segments import video_segment
 from visualgen.models.cosmos3.transformer import Cosmos3Transformer
 from visualgen.pocket import loop, vae
 from visualgen.pocket.__main__ import STAGES, app
@@ -133,7 +134,7 @@ def test_the_padded_batched_pass_equals_the_stock_one_sample_at_a_time(stock):
         torch.tensor([900.0, 300.0]),
     )
     model = Cosmos3Transformer(stock.transformer)
-    batched = model(latents, timesteps, read(model, prompts, latents), clean_frames=1)
+    (batched,) = model([video_segment(latents, 24, clean_frames=1)], timesteps, read(model, prompts, latents))
     for ids, x, timestep, got in zip(prompts, latents[:, None], timesteps, batched, strict=True):
         text = stock._prepare_text_segment(ids, "cpu")
         media = stock._prepare_vision_segment(x, True, text.pop("vision_start_temporal_offset"), 24, len(ids), "cpu")
