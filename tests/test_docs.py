@@ -249,6 +249,23 @@ def test_the_pages_and_files_that_the_package_and_the_configs_cite_exist():
     assert cited and not list(link_problems(links))
 
 
+def defined_in(body, prefix=""):
+    """The names of a module's functions, classes and constants, and as `Class.name`, those of its classes."""
+    for node in body:
+        if isinstance(node, ast.Assign):
+            yield prefix + ast.unparse(node.targets[0])
+        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
+            yield prefix + node.name
+            yield from defined_in(node.body, f"{node.name}." if isinstance(node, ast.ClassDef) else "")
+
+
+def test_each_name_on_the_architecture_page_is_defined_in_the_file_that_it_links_to():
+    page = ROOT / "docs/internals/architecture.md"
+    links = re.findall(r"\[`([\w.]+)`\]\((\S+?\.py)\)", page.read_text())
+    missing = [name for name, file in links if name not in defined_in(ast.parse((page.parent / file).read_text()).body)]
+    assert links and not missing
+
+
 def test_the_config_reference_is_current_and_leaves_no_key_out():
     page = runpy.run_path(str(ROOT / "site/config_reference.py"))["write_page"]()
     assert page == (ROOT / "docs/reference/config-keys.md").read_text(), "run python site/config_reference.py"

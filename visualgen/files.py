@@ -65,7 +65,7 @@ def detect_and_decode(data: bytes, code_pages: Sequence[str] = ()) -> DecodedTex
     """Decode by the byte-order mark, or else as UTF-8, or else in one of `code_pages`.
 
     The library's scoring of how plausible a text looks is turned off, by giving it nothing to sample. With it on,
-    it reads some short UTF-8 and Windows-1252 texts as UTF-16, and turns down others that are valid.
+    it takes some short texts for UTF-16, such as "50°C ± 2" in UTF-8, and turns down others that are valid.
     """
     encodings = [*UNICODE_ENCODINGS, *code_pages]
     # Nearly any bytes are valid UTF-16, so without a mark it is offered only when they start with an ASCII character.
