@@ -192,6 +192,7 @@ class _Loader(yaml.SafeLoader):
         self.sizes: dict[yaml.Node, int] = {}  # how many nodes each finished one holds
 
     def compose_node(self, parent: yaml.Node | None, index: Any) -> yaml.Node:
+        """Build the next node, and keep count of the depth and of the size that aliases would expand to."""
         nodes_before = self.nodes
         is_alias = self.check_event(yaml.AliasEvent)
         self.depth += 1

@@ -90,6 +90,7 @@ def column_name(heading: str) -> str:
 
 
 def read_csv(text: str) -> Iterator[Record]:
+    """Yield a record for each row under the header, with the line on which it begins."""
     lines = list(io.StringIO(text))
     start, delimiter = find_header(lines)
     reader = csv.reader(lines[start:], delimiter=delimiter, skipinitialspace=True, strict=True)

@@ -266,6 +266,7 @@ def explain_failure(error: Exception, repo: str, revision: str | None) -> str:
 
 
 def explain_reply(error: "HfHubHTTPError", repo: str, revision: str | None) -> str:
+    """Say why the Hub refused a request, and what the user can do about it."""
     from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError, RevisionNotFoundError
 
     status = error.response.status_code

@@ -59,6 +59,7 @@ def serve(runner: ModelRunner, pipe: Connection) -> None:
 
 
 def main(folder: Path) -> None:
+    """Load the model and serve. On an error, leave it in `folder` for the owner, and exit at once."""
     watcher = threading.Thread(target=exit_with_owner, args=(folder,), daemon=True)
     watcher.start()
     try:

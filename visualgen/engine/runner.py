@@ -66,6 +66,7 @@ def self_test_attention(execution: ExecutionPlan) -> None:
 
 
 def load_pipeline(execution: ExecutionPlan, mesh: Mesh) -> Pipeline:
+    """Load the weights into their family's pipeline, once it is clear that they fit."""
     checkpoint = execution.checkpoint
     local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if mesh.control else 1
     check_room(execution, local_ranks)
@@ -149,6 +150,7 @@ class ModelRunner(Executor):
         return variant
 
     def generate(self, plan: Plan, on_step: OnStep | None = None) -> Generation:
+        """Run a request on all ranks, between the guardrail's networks if it has any, and write its receipt."""
         receipt = start_receipt(plan, self.execution.checkpoint, self.fingerprint)
         assert receipt.guardrail is not None
         networks = self.networks if plan.use_guardrails else None

@@ -144,6 +144,7 @@ def parse_arguments(arguments: list[str] | None) -> argparse.Namespace:
 
 
 def main(arguments: list[str] | None = None) -> int:
+    """Print each kernel's error and speed on this machine, and return the exit code."""
     args = parse_arguments(arguments)
     device = args.device
     dtype = torch.bfloat16 if device == "cuda" else torch.float32

@@ -260,6 +260,7 @@ class Playground:
                 self.notice.value = "" if healthy else notice
 
     def _start(self, button: object) -> None:
+        """Send the form's request from another thread, unless one is under way."""
         if self.generate.disabled:  # a double click arrives before the browser knows
             return
         request = self._request()

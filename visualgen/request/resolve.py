@@ -163,6 +163,7 @@ def refuse(problems: list[str]) -> None:
 
 
 def sampling_problems(params: VisualGenParams, checkpoint: Checkpoint) -> Iterator[str]:
+    """Yield what is wrong with the steps, the guidance, the frame rate and the prompt's length."""
     steps = params.num_inference_steps
     guidance = params.guidance_scale
     length = params.max_sequence_length

@@ -88,6 +88,7 @@ class AccessMiddleware:
         self._replies = replies
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """Refuse a request that may not come in, or pass it on. Either way, count its reply."""
         if scope["type"] != "http" or scope["path"] == "/health":
             await self._app(scope, receive, send)
             return

@@ -96,6 +96,7 @@ class Storage:
             self._connection.close()
 
     def _open(self) -> None:
+        """Lock the database, and create it or upgrade it to the current format."""
         self._connection.row_factory = sqlite3.Row
         # The lock keeps a second server out, and ends with this process however that ends.
         self._connection.executescript("PRAGMA locking_mode = EXCLUSIVE; BEGIN EXCLUSIVE; END")

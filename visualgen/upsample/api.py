@@ -105,6 +105,7 @@ def check_text(text: str) -> None:
 def check_options(
     revising: bool, layout: str | None, seconds: int | None, temperature: float, seed: int | None
 ) -> None:
+    """Raise RequestError for an option that is out of range, or that the others would leave without effect."""
     if revising and (layout is not None or seconds is not None):
         raise RequestError("a revision keeps the layout and the times of its source: drop layout and seconds")
     if layout is not None and layout not in CAPTION_KEYS:

@@ -250,6 +250,7 @@ def split_timeline(seconds: int, parts: int) -> list[str]:
 
 
 def lay_out_video(scene: SceneQuestions, sentence: str, subjects: list[SceneSubject], seconds: int) -> dict[str, Any]:
+    """Build a video prompt's JSON, with a question in the place of each text that the model is to write."""
     actions = []
     segments = []
     for index, time_range in enumerate(split_timeline(seconds, len(PHASES))):

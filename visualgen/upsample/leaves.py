@@ -240,6 +240,7 @@ class LeafWriter:
         return texts
 
     def _make_request(self, attempt: LeafAttempt, seed: Sequence[int]) -> DecodeRequest:
+        """Turn one attempt at a text into the tokens and limits that the decoder takes."""
         leaf = attempt.leaf
         model = self.model
         prompt = model.encode_chat(leaf.examples, leaf.question + attempt.reminder, leaf.opening)

@@ -79,6 +79,7 @@ def read_sigmas(scheduler: dict[str, Any]) -> tuple[float, ...]:
 
 
 def describe(files: Files) -> Traits:
+    """Read a Cosmos3 checkpoint's sizes, schedule and defaults from its JSON, and refuse a form that we cannot run."""
     config = DEFAULTS | files.transformer
     positions = config.get("position_embedding_type", "unified_3d_mrope")
     if positions != "unified_3d_mrope":

@@ -8,6 +8,7 @@ TEACACHE_SCHNELL = (1.0, 0.0)
 
 
 def describe(files: Files) -> Traits:
+    """Read a FLUX.1 checkpoint's sizes from its JSON, and tell dev from schnell."""
     config = files.transformer
     vae_levels = len(files.vae.get("block_out_channels", [64]))
     pixels = 2 ** (vae_levels - 1)  # each level but the last halves the picture

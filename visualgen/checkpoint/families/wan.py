@@ -25,6 +25,7 @@ def find_teacache(name: str) -> tuple[Polynomial, Polynomial] | None:
 
 
 def describe(files: Files) -> Traits:
+    """Read a Wan checkpoint's sizes from its JSON, and tell which of the published models it is like."""
     config = files.transformer
     pixels = files.vae.get("scale_factor_spatial") or 8  # diffusers' default
     heads = config.get("num_attention_heads", 40)
