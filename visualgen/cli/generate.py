@@ -190,7 +190,9 @@ def generate(
             policy = make_policy(guardrails, blocklist, networks)
             if original and not config:
                 runtime = original.runtime
-                service = open_service(model, runtime.config, device, policy, emulate or runtime.emulate)
+                emulate = emulate or runtime.emulate
+                # The config alone does not settle compiling: its default depends on the device, and on the release.
+                service = open_service(model, runtime.config, device, policy, emulate, compiled=runtime.compiled)
             else:
                 service = open_service(model, config, device, policy, emulate)
             data, receipt = generate_here(bar, request, service, embed_receipt=not no_receipt)
