@@ -4,12 +4,14 @@ import shutil
 
 import av
 import pytest
+import torch
 from PIL import Image
 from typer.testing import CliRunner
 
 import visualgen as vg
 from tests.helpers import FIRST_FRAME, IMAGE, ROOT, file_bytes, run_cli
 from visualgen.cli import app
+from visualgen.engine import runner
 from visualgen.models.cosmos3 import text as tokens
 from visualgen.request.prompts import chat_turns
 from visualgen.request.replay import read_original
@@ -143,6 +145,41 @@ def test_each_change_in_how_it_ran_is_named(tmp_path, part, change, warning):
     receipt = release_1_receipt(tmp_path)
     replayed = receipt | {part: receipt[part] | change}
     assert list(read_original(tmp_path / "old.json").differences(replayed)) == [f"{warning}, so pixels may differ"]
+
+
+def replay_with_runtime(folder, *flags, **runtime):
+    """Replay a still whose receipt has these changes, and return the command's result and the new receipt."""
+    receipt = read_original(ROOT / "tests/release_1/data/still.png").to_json()
+    receipt["runtime"] |= runtime
+    (folder / "old.json").write_text(json.dumps(receipt))
+    files = ["--replay", folder / "old.json", "-o", folder / "new.png", "--receipt", folder / "new.json"]
+    result = CliRunner().invoke(app, ["generate", *map(str, [*files, *flags])], catch_exceptions=False)
+    return result, json.loads((folder / "new.json").read_text())
+
+
+@pytest.mark.parametrize("was_compiled", [True, False])
+def test_a_replay_compiles_as_its_original_did_whatever_the_default(tmp_path, monkeypatch, was_compiled):
+    """A GPU's default is to compile, and release 1's `generate` did not follow it. The compiler is a stand-in."""
+    compiled = []
+    monkeypatch.setattr("visualgen.execution.rules.asks_to_compile", lambda args, device_type: not was_compiled)
+    monkeypatch.setattr(runner, "compiler_problem", lambda device: "")
+    monkeypatch.setattr(torch, "compile", lambda function, **options: compiled.append(function) or function)
+    result, receipt = replay_with_runtime(tmp_path, compiled=was_compiled)
+    assert bool(compiled) == receipt["runtime"]["compiled"] == was_compiled
+    assert "execution mode" not in result.stderr
+
+
+def test_a_replay_that_cannot_compile_says_so_and_runs(tmp_path, monkeypatch):
+    monkeypatch.setattr(runner, "compiler_problem", lambda device: "there is no C++ compiler")
+    result, receipt = replay_with_runtime(tmp_path, compiled=True, config={"torch_compile_config": {"enable": True}})
+    assert "uncompiled, which is slower, as there is no C++ compiler" in result.stderr
+    assert "was 'compiled' and is now 'uncompiled'" in result.stderr and not receipt["runtime"]["compiled"]
+
+
+def test_a_config_of_ones_own_decides_on_compiling_too(tmp_path):
+    (tmp_path / "mine.yaml").write_text("torch_compile_config: {enable: false}")
+    result, receipt = replay_with_runtime(tmp_path, "--visual_gen_args", tmp_path / "mine.yaml", compiled=True)
+    assert "was 'compiled' and is now 'uncompiled'" in result.stderr and not receipt["runtime"]["compiled"]
 
 
 def test_what_is_gone_is_told_from_what_a_server_does_not_report(tmp_path):

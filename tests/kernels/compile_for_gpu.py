@@ -19,7 +19,7 @@ from triton.backends.compiler import GPUTarget
 from visualgen.kernels.arithmetic import SAMPLES, WIDE, native
 from visualgen.kernels.gpu.launch import triton_attention
 from visualgen.kernels.inputs import Blocks, cut
-from visualgen.tune.candidates import every_recipe
+from visualgen.tune.recipes import every_recipe
 
 
 def compile_instead_of_running(sm):

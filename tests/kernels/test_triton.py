@@ -19,7 +19,7 @@ from visualgen.kernels.arithmetic import SAMPLES, WIDE, native
 from visualgen.kernels.inputs import Blocks, cut
 from visualgen.kernels.measure import most_error
 from visualgen.kernels.reference import emulated_attention
-from visualgen.tune.candidates import every_recipe
+from visualgen.tune.recipes import every_recipe
 
 pytestmark = [
     pytest.mark.skipif(sys.platform != "linux", reason="Triton has wheels for Linux only"),

@@ -3,7 +3,6 @@
 import json
 import math
 import textwrap
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
@@ -13,12 +12,54 @@ from visualgen.cli.common import check_writable, progress_bar, request_from, war
 from visualgen.cli.options import MODEL_HELP, Blocklist, Config, Device, Guardrails, NumFrames, Size, parse_size
 
 if TYPE_CHECKING:
+    from visualgen.execution.devices import Gpu
     from visualgen.request.plan import Plan
     from visualgen.request.service import Service
+    from visualgen.tune.report import FitReport, RecipeReport
+
+FitMethod = Literal["teacache", "skip_softmax"]
+
+# Variants need one rank. A cache would blur each one's own error, and a graph would be captured anew for each.
+UNMEASURED_SECTIONS = ("cache_config", "parallel_config", "cuda_graph_config")
+
+
+def check_files(written: list[Path | None], read: list[Path | None]) -> None:
+    """Refuse outputs that cannot be written, or that would overwrite each other or an input."""
+    outputs = [path.expanduser().resolve() for path in written if path]
+    inputs = {path.expanduser().resolve() for path in read if path}
+    if len(set(outputs)) < len(outputs) or inputs.intersection(outputs):
+        raise typer.BadParameter("--output and --report must differ from each other, and from the files that are read")
+    for path in outputs:
+        check_writable(path)
+
+
+def dense_section(users_keys: dict[str, Any], fit: FitMethod | None) -> dict[str, Any]:
+    """Return the section that is being tuned, with its speed-up off. It is the baseline, and stands if nothing wins."""
+    if fit == "teacache":
+        return {"cache_config": None}
+    attention = {"backend": "VANILLA"}
+    if fit == "skip_softmax":
+        attention |= users_keys.get("attention_config", {})
+        attention.pop("sparse_attention_config", None)
+    return {"attention_config": attention}
+
+
+def baseline_keys(users_keys: dict[str, Any], fit: FitMethod | None) -> dict[str, Any]:
+    """Make the config that variants are compared with, and print a note on each of the user's keys that it lacks."""
+    keys = dict(users_keys)
+    for name in UNMEASURED_SECTIONS:
+        if keys.pop(name, None):
+            typer.echo(f"note: {name} is left out while measuring", err=True)
+    attention = keys.get("attention_config", {})
+    if fit is None and attention:
+        typer.echo("note: attention_config is replaced as a whole", err=True)
+    if fit == "skip_softmax" and attention.get("sparse_attention_config"):
+        typer.echo("note: sparse_attention_config is replaced as a whole", err=True)
+    return keys | dense_section(users_keys, fit)
 
 
 def plans_for(prompt: str, flags: dict[str, Any], image: Path | None, seeds: int, service: "Service") -> list["Plan"]:
-    """One for each seed. The flags win over a request file's settings."""
+    """Plan the prompt's request with each seed. The flags win over a request file's settings."""
     from visualgen.request.params import MediaRef, VisualGenParams
     from visualgen.request.prompt_files import unused_warning
 
@@ -33,21 +74,51 @@ def plans_for(prompt: str, flags: dict[str, Any], image: Path | None, seeds: int
     else:
         output_type = "image" if service.checkpoint.tasks == ("text-to-image",) else "video"
     fields["extra_params"] = fields.get("extra_params", {}) | {"output_type": output_type}
-    if image := request.first_frame(image):
-        fields["image_reference"] = MediaRef(str(image), "path")
+    first_frame = request.first_frame(image)
+    if first_frame:
+        fields["image_reference"] = MediaRef(str(first_frame), "path")
     return [service.admit(request.prompt, VisualGenParams(**fields | {"seed": seed})) for seed in range(seeds)]
 
 
-def describe_shape(plans: list["Plan"]) -> str:
-    """Raises BadParameter unless all have one shape and step count, which the figures are reported for."""
-    shapes = [f"{plan.width}x{plan.height}, {plan.num_frames} frame(s)" for plan in plans]
-    kinds = {f"{shape} in {plan.num_inference_steps} steps" for shape, plan in zip(shapes, plans, strict=True)}
+def refuse_mixed_shapes(plans: list["Plan"]) -> None:
+    """Refuse requests that differ in shape or steps, as the figures hold for one of each."""
+    kinds = {
+        f"{plan.width}x{plan.height}, {plan.num_frames} frame(s) in {plan.num_inference_steps} steps" for plan in plans
+    }
     if len(kinds) > 1:
         raise typer.BadParameter(
             f"the prompt files ask for {' and '.join(sorted(kinds))}: "
             "choose one with --size, --num_frames and --num_inference_steps"
         )
-    return shapes[0]
+
+
+def measure(
+    service: "Service",
+    plans: list["Plan"],
+    min_psnr: float,
+    fit: FitMethod | None,
+    gpu: "Gpu | None",
+    all_recipes: bool,
+) -> "RecipeReport | FitReport":
+    """Load the model as a server would, and measure under a progress bar."""
+    with progress_bar() as bar:
+        task = bar.add_task("Measuring", total=None)
+        from visualgen.config.args import load_config
+        from visualgen.engine.runner import ModelRunner
+        from visualgen.tune.fitting import fit_skip_softmax, fit_teacache, with_skip_softmax
+        from visualgen.tune.recipes import tune_recipes
+
+        def on_progress(done: int, total: int) -> None:
+            bar.update(task, completed=done, total=total)
+
+        if fit == "skip_softmax":  # refuse a backend that cannot skip before the weights load
+            load_config({"attention_config": with_skip_softmax(service.args.attention_config, 0)})
+        runner = ModelRunner(service, warm_up=False)  # the comparison warms up, at the requests' own shape
+        if fit == "teacache":
+            return fit_teacache(runner, plans, min_psnr, on_progress)
+        if fit == "skip_softmax":
+            return fit_skip_softmax(runner, plans, min_psnr, on_progress)
+        return tune_recipes(runner, plans, min_psnr, on_progress, gpu=gpu, all_recipes=all_recipes)
 
 
 def as_yaml(keys: dict[str, Any], comment: str) -> bytes:
@@ -58,21 +129,6 @@ def as_yaml(keys: dict[str, Any], comment: str) -> bytes:
     return "\n".join([*lines, yaml.safe_dump(plain, sort_keys=False)]).encode()
 
 
-def measured_keys(kept: dict[str, Any], fit: str | None) -> dict[str, Any]:
-    """The config to measure with: one rank, every call computed, and without the part that is being chosen."""
-    keys = dict(kept)
-    for name in ("cache_config", "parallel_config", "cuda_graph_config", *["attention_config"] * (not fit)):
-        if keys.pop(name, None):
-            fate = "is replaced as a whole" if name == "attention_config" else "is left out while measuring"
-            typer.echo(f"note: {name} {fate}", err=True)
-    if fit == "skip_softmax":
-        attention = {"backend": "TRTLLM"} | keys.get("attention_config", {})
-        backend = "TRTLLM" if attention["backend"] == "VANILLA" else attention["backend"]
-        dense = {"algorithm": "skip_softmax", "threshold_scale_factor": 0}  # selects a kernel that can skip
-        keys["attention_config"] = attention | {"backend": backend, "sparse_attention_config": dense}
-    return keys
-
-
 def tune(
     model: Annotated[str, typer.Argument(help=MODEL_HELP)],
     prompts: Annotated[list[str], typer.Option("--prompt", help="Text, or a file that holds it. Repeat it for more.")],
@@ -80,9 +136,7 @@ def tune(
     min_psnr: Annotated[
         float, typer.Option("--min_psnr", min=0, max=100, help="The budget, in dB against dense, for every run.")
     ] = 30,
-    fit: Annotated[
-        Literal["teacache", "skip_softmax"] | None, typer.Option(help="Calibrate this method, instead of the recipes.")
-    ] = None,
+    fit: Annotated[FitMethod | None, typer.Option(help="Calibrate this method, instead of the recipes.")] = None,
     gpu: Annotated[str | None, typer.Option(help="Tune for this GPU. If it is not here: quality only.")] = None,
     all_recipes: Annotated[
         bool, typer.Option("--all_recipes", help="Also emulate the recipes that have no kernel there.")
@@ -107,7 +161,6 @@ def tune(
     from visualgen.guardrail.policy import make_policy
     from visualgen.request.prompts import names_a_file
     from visualgen.request.service import open_service
-    from visualgen.tune.report import FORMAT
 
     try:
         target = find_gpu(gpu) if gpu else None
@@ -117,42 +170,29 @@ def tune(
         raise typer.BadParameter("--gpu and --all_recipes are for choosing a recipe, which --fit does not")
     if math.isnan(min_psnr):
         raise typer.BadParameter("--min_psnr must be a number")
-    written = [path.expanduser().resolve() for path in (output, report_path) if path]
-    read = [path.expanduser().resolve() for path in (config, image, *map(Path, filter(names_a_file, prompts))) if path]
-    if len(set(written)) < len(written) or set(written) & set(read):
-        raise typer.BadParameter("--output and --report must differ from each other, and from the files that are read")
-    for path in written:
-        check_writable(path)
+    prompt_files = [Path(prompt) for prompt in prompts if names_a_file(prompt)]
+    check_files(written=[output, report_path], read=[config, image, *prompt_files])
 
-    kept = changed_keys(load_config(config))
-    service = open_service(model, measured_keys(kept, fit), device, make_policy(guardrails, blocklist, False))
+    users_keys = changed_keys(load_config(config))
+    policy = make_policy(guardrails, blocklist, networks=False)
+    service = open_service(model, baseline_keys(users_keys, fit), device, policy)
     flags = parse_size(size) | {"num_frames": num_frames, "num_inference_steps": steps}
     plans = [plan for prompt in prompts for plan in plans_for(prompt, flags, image, seeds, service)]
+    refuse_mixed_shapes(plans)
 
-    setting = f"{service.checkpoint.name} at {describe_shape(plans)}, {len(plans)} run(s) each"
-    with progress_bar() as bar:
-        task = bar.add_task("Measuring", total=None)
-        from visualgen.tune.outcome import choose_recipe, fit_method
+    report = measure(service, plans, min_psnr, fit, target, all_recipes)
+    typer.echo("\n".join([report.setting, "", *report.table(), "", report.verdict]))
+    warn(report.warnings)
 
-        if fit:
-            outcome = fit_method(service, plans, min_psnr, fit)
-        else:
-            show = partial(bar.update, task)
-            outcome = choose_recipe(
-                service, plans, min_psnr, target, all_recipes, lambda n, of: show(completed=n, total=of)
-            )
-    setting += f", on {outcome.report['device']}" + (f", for {target.name}" if target else "")
-    typer.echo("\n".join([setting, "", *outcome.table, "", outcome.verdict]))
-    for warning in outcome.report["warnings"]:
-        typer.echo(f"warning: {warning}", err=True)
-
+    tuned_keys = users_keys | dense_section(users_keys, fit) | report.winning_sections()
     try:
-        refuse_unsupported(load_config(kept | outcome.keys), service.device or "cuda")
+        refuse_unsupported(load_config(tuned_keys), service.device or "cuda")
     except ConfigError as error:
         typer.echo(f"warning: the winner conflicts with your other keys, so edit {output} first: {error}", err=True)
-    write_atomically(output, as_yaml(kept | outcome.keys, f"From visualgen tune: {setting}. {outcome.verdict}"))
+    write_atomically(output, as_yaml(tuned_keys, f"From visualgen tune: {report.setting}. {report.verdict}"))
     if report_path:
-        report = {"format": FORMAT, "setting": setting, "min_psnr": min_psnr, "verdict": outcome.verdict}
-        write_atomically(report_path, json.dumps(report | outcome.report, indent=2).encode())
-    hint = ". To learn if trtllm-serve honours it too, use visualgen check --gpu."
-    typer.echo(f"Wrote {output}" + hint * bool(outcome.report["winner"]))
+        write_atomically(report_path, json.dumps(report.model_dump(), indent=2).encode())
+    if report.winner is None:
+        typer.echo(f"Wrote {output}")
+    else:
+        typer.echo(f"Wrote {output}. To learn if trtllm-serve honours it too, use visualgen check --gpu.")

@@ -1,139 +1,204 @@
-"""Fits what TeaCache and skip_softmax need to know of a model, and then sweeps their thresholds."""
+"""Fits what TeaCache and skip_softmax need to know of a model, and then tries a range of their thresholds."""
 
 import json
 import math
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
 from statistics import mean
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from torch import Tensor
 
-from visualgen.checkpoint.calibration import calibrate
-from visualgen.config import SkipSoftmaxAttentionConfig, TeaCacheConfig
-from visualgen.engine.runner import Runner
+from visualgen.config import AttentionConfig
+from visualgen.engine.runner import ModelRunner
 from visualgen.errors import ConfigError
-from visualgen.kernels.measure import speed_up
-from visualgen.media.compare import psnr
-from visualgen.optimize.caches import Cache, TeaCache, relative_change
-from visualgen.request.cache_notes import forced_steps
+from visualgen.kernels.measure import device_name
+from visualgen.models.request import Observer
+from visualgen.optimize.caches import relative_change
 from visualgen.request.plan import Plan
-from visualgen.tune.report import IDENTICAL_DB, LEAST_GAIN
+from visualgen.request.receipt import Receipt
+from visualgen.tune.compare import LEAST_GAIN, OnProgress, compare_variants, describe_setting
+from visualgen.tune.report import FitReport, ThresholdRecord
 
-DEGREE = 4
-THRESHOLDS = (0.05, 0.1, 0.2, 0.4)
-LEAST_WEIGHTS = (0.003, 0.01, 0.03, 0.1, 0.3, 0.9)  # skip_softmax's factor, over the number of keys
+SectionName = Literal["cache_config", "attention_config"]
 
-
-@dataclass(frozen=True)
-class Setting:
-    threshold: float
-    keys: dict[str, Any]  # the section of the config that asks for it
-    skipped: float  # the share of blocks, or of attention
-    psnr: list[float]
-    speed_up: float
+DEGREE = 4  # of TeaCache's polynomial
+TEACACHE_THRESHOLDS = (0.05, 0.1, 0.2, 0.4)
+LEAST_WEIGHTS = (0.003, 0.01, 0.03, 0.1, 0.3, 0.9)  # skip_softmax's factor, divided by the number of keys
 
 
-@dataclass(frozen=True)
-class Fit:
-    section: str
-    settings: list[Setting] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
-
-    def choose(self, min_psnr: float) -> tuple[Setting | None, str]:
-        good = [each for each in self.settings if min(each.psnr) >= min_psnr and each.skipped]
-        if not good:
-            return None, f"Dense wins: no threshold both skips work and keeps {min_psnr:g} dB on every run."
-        best = max(good, key=lambda each: each.speed_up)
-        if best.speed_up < LEAST_GAIN:
-            return None, f"Dense wins: the fastest threshold within {min_psnr:g} dB runs at {best.speed_up:.2f}x."
-        return best, f"{best.threshold:g} wins: {best.speed_up:.2f}x as fast, at {min(best.psnr):.1f} dB or better."
-
-    def table(self) -> Iterator[str]:
-        yield "threshold  skipped  worst PSNR  speed"
-        for each in self.settings:
-            yield f"{each.threshold:9g}  {each.skipped:7.0%}  {min(each.psnr):7.1f} dB  {each.speed_up:.2f}x"
+# What both methods share.
 
 
-class Recorder(Cache):
-    """It computes every step, and notes how the output moves with the embedding."""
-
-    def __init__(self, points: list[tuple[float, float]]) -> None:
-        self.points, self.last = points, list[Tensor]()
-
-    def call(self, step: int, embed: Callable[[], Tensor], compute: Callable[[], Tensor]) -> Tensor:
-        out = compute()
-        now = [embed(), out]
-        if self.last:
-            self.points.append((relative_change(now[0], self.last[0]), relative_change(now[1], self.last[1])))
-        self.last = now
-        return out
+def skipped_share(receipt: Receipt, section: SectionName) -> float:
+    """Read how much the method of this section left out: of the blocks for a cache, and else of attention."""
+    assert receipt.skipped
+    if section == "cache_config":
+        return receipt.skipped.blocks / receipt.skipped.of_blocks
+    return receipt.skipped.attention
 
 
-class Sweep:
-    """Runs the plans as the runner stands, and later compares other runs with those."""
-
-    def __init__(self, runner: Runner, plans: Sequence[Plan]) -> None:
-        self.runner, self.plans = runner, plans
-        self.frames, self.receipts = zip(*map(runner.run, plans), strict=True)
-
-    def measure(self, threshold: float, keys: dict[str, Any]) -> Setting:
-        frames, receipts = zip(*map(self.runner.run, self.plans), strict=True)
-        levels = [min(psnr(*pair), IDENTICAL_DB) for pair in zip(frames, self.frames, strict=True)]
-        seconds = ([each["seconds"]["denoise"] for each in rows] for rows in (self.receipts, receipts))
-        skipped = [each["skipped"] for each in receipts]
-        share = mean(each["attention"] or each["blocks"] / each["of_blocks"] for each in skipped)
-        return Setting(threshold, keys, share, levels, speed_up(*seconds))
+def choose_threshold(settings: Sequence[ThresholdRecord], min_psnr: float) -> tuple[float | None, str]:
+    """Return the winning threshold, or None if skipping nothing wins, and why."""
+    good = [setting for setting in settings if min(setting.psnr) >= min_psnr and setting.skipped > 0]
+    if not good:
+        return None, f"Dense wins: no threshold both skips work and keeps {min_psnr:g} dB on every run."
+    best = max(good, key=lambda setting: setting.speed_up)
+    if best.speed_up < LEAST_GAIN:
+        return None, f"Dense wins: the fastest threshold within {min_psnr:g} dB runs at {best.speed_up:.2f}x."
+    verdict = f"{best.threshold:g} wins: {best.speed_up:.2f}x as fast, at {min(best.psnr):.1f} dB or better."
+    return best.threshold, verdict
 
 
-def fit_polynomial(points: list[tuple[float, float]], denoiser: str) -> list[float]:
-    if len(distinct := {round(x, 5) for x, _ in points}) < 2:
-        raise ConfigError(f"{denoiser} takes too few steps to fit TeaCache to: raise --num_inference_steps")
-    x, y = np.transpose(points)
-    return [float(f"{each:.6g}") for each in np.polyfit(x, y, min(DEGREE, len(distinct) - 1))]
+def try_thresholds(
+    dense: ModelRunner,
+    section: SectionName,
+    keys_by_threshold: Mapping[float, dict[str, Any]],
+    plans: Sequence[Plan],
+    min_psnr: float,
+    on_progress: OnProgress,
+) -> FitReport:
+    """Put each threshold's keys in that section of the config, and compare the result with `dense`."""
+    variants = {}
+    for threshold, keys in keys_by_threshold.items():
+        variants[str(threshold)] = dense.variant(dense.execution.with_config(**{section: keys}))
+    comparison = compare_variants(dense, variants, plans, on_progress)
 
-
-def fit_teacache(runner: Runner, plans: Sequence[Plan]) -> Fit:
-    pipeline = runner.pipeline
-    points = {name: list[tuple[float, float]]() for name in runner.checkpoint.files.denoisers}
-    pipeline.make_cache = lambda name: Recorder(points[name])
-    sweep, fit = Sweep(runner, plans), Fit("cache_config")
-    fitted = {name: fit_polynomial(found, name) for name, found in points.items()}
-    keys = dict(zip(("coefficients", "coefficients_2"), fitted.values(), strict=False))
-    fit.notes.extend(f"{key}: {value}" for key, value in keys.items())
-    forced = forced_steps(TeaCacheConfig(), plans[0].num_inference_steps)
-    for threshold in THRESHOLDS:
-        pipeline.make_cache = lambda name: TeaCache(fitted[name], threshold, forced)  # noqa: B023
-        fit.settings.append(
-            sweep.measure(threshold, {"cache_backend": "teacache", "teacache_thresh": threshold, **keys})
+    settings = []
+    notes = []
+    for threshold, keys in keys_by_threshold.items():
+        measurement = comparison.variants[str(threshold)]
+        if measurement.failure:
+            notes.append(f"{threshold:g} failed: {measurement.failure}")
+            continue
+        setting = ThresholdRecord(
+            threshold=threshold,
+            keys=keys,
+            skipped=mean(skipped_share(receipt, section) for receipt in measurement.receipts),
+            psnr=measurement.psnr,
+            speed_up=measurement.speed_up_over(comparison.baseline),
         )
-    return fit
+        settings.append(setting)
+
+    # The variants' own warnings, such as "teacache skipped nothing", would only repeat the table.
+    warnings = comparison.baseline.warnings
+    for variant in variants.values():
+        if variant.execution.attention.fallback:
+            warnings.append(variant.execution.attention.fallback)
+    winner, verdict = choose_threshold(settings, min_psnr)
+    return FitReport(
+        setting=describe_setting(dense.execution, plans),
+        min_psnr=min_psnr,
+        verdict=verdict,
+        device=device_name(dense.device),
+        warnings=list(dict.fromkeys(warnings)),
+        winner=winner,
+        section=section,
+        settings=settings,
+        notes=notes,
+    )
 
 
-def fit_formula(settings: Sequence[Setting]) -> dict[str, Any] | None:
-    """From the share that is skipped to the factor, as a checkpoint's config.json holds it."""
-    points = {each.skipped: math.log(each.threshold) for each in settings if each.skipped}
-    if len(points) < 2:
+# TeaCache.
+
+
+class ForwardPass(NamedTuple):
+    time_embedding: Tensor
+    output: Tensor
+
+
+class StepChange(NamedTuple):
+    """How much two things changed from one step to the next. TeaCache predicts the second from the first."""
+
+    time_embedding: float
+    output: float
+
+
+def record_changes(dense: ModelRunner, plans: Sequence[Plan]) -> dict[str, list[StepChange]]:
+    """Run the requests with every step computed, and collect each denoiser's changes between steps."""
+    changes: dict[str, list[StepChange]] = {denoiser: [] for denoiser in dense.execution.denoisers}
+    latest: dict[tuple[str, str], ForwardPass] = {}  # by denoiser and branch
+
+    def on_outputs(denoiser: str, branch: str, time_embedding: Tensor, outputs: list[Tensor]) -> None:
+        now = ForwardPass(time_embedding, outputs[0])
+        before = latest.get((denoiser, branch))
+        if before:
+            embedding_change = relative_change(now.time_embedding, before.time_embedding)
+            changes[denoiser].append(StepChange(embedding_change, relative_change(now.output, before.output)))
+        latest[denoiser, branch] = now
+
+    watched = dense.variant(observer=Observer(on_outputs=on_outputs))
+    for plan in plans:
+        latest.clear()
+        watched.run(plan)
+    return changes
+
+
+def fit_polynomial(changes: Sequence[StepChange], denoiser: str) -> list[float]:
+    """Fit the output's change to the time embedding's. The highest power's coefficient comes first."""
+    x = [change.time_embedding for change in changes]
+    y = [change.output for change in changes]
+    distinct = len({round(value, 5) for value in x})
+    if distinct < 2:
+        raise ConfigError(f"{denoiser} takes too few steps to fit TeaCache to: raise --num_inference_steps")
+    coefficients = np.polyfit(x, y, min(DEGREE, distinct - 1))
+    return [float(f"{coefficient:.6g}") for coefficient in coefficients]
+
+
+def fit_teacache(dense: ModelRunner, plans: Sequence[Plan], min_psnr: float, on_progress: OnProgress) -> FitReport:
+    """Find TeaCache's coefficients for each denoiser, and try them with each threshold."""
+    fitted = {}
+    for denoiser, changes in record_changes(dense, plans).items():
+        key = "coefficients" if denoiser == "transformer" else "coefficients_2"
+        fitted[key] = fit_polynomial(changes, denoiser)
+    keys_by_threshold = {
+        threshold: {"cache_backend": "teacache", "teacache_thresh": threshold, **fitted}
+        for threshold in TEACACHE_THRESHOLDS
+    }
+    report = try_thresholds(dense, "cache_config", keys_by_threshold, plans, min_psnr, on_progress)
+    report.notes += [f"{key}: {coefficients}" for key, coefficients in fitted.items()]
+    return report
+
+
+# skip_softmax.
+
+
+def with_skip_softmax(attention: AttentionConfig, factor: float) -> dict[str, Any]:
+    """Write an `attention_config` that keeps this one's recipe, and adds skip_softmax."""
+    keys = attention.model_dump(exclude_none=True)
+    if attention.backend == "VANILLA":  # which takes no sparse method
+        keys["backend"] = "TRTLLM"
+    keys["sparse_attention_config"] = {"algorithm": "skip_softmax", "threshold_scale_factor": factor}
+    return keys
+
+
+def fit_formula(settings: Sequence[ThresholdRecord]) -> dict[str, Any] | None:
+    """Fit the factor to the share that it skips, in the form that a checkpoint's config.json holds.
+
+    Returns None unless at least two different shares were skipped.
+    """
+    log_factors = {setting.skipped: math.log(setting.threshold) for setting in settings if setting.skipped > 0}
+    if len(log_factors) < 2:
         return None
-    b, log_a = np.polyfit(list(points), list(points.values()), 1)
+    b, log_a = np.polyfit(list(log_factors), list(log_factors.values()), 1)
     formula = {"formula": "a * exp(b * target_sparsity)", "coefficients": {"a": math.exp(log_a), "b": b}}
     return {"config_groups": {"group_0": {"algorithm": "skip_softmax", "threshold_scale_factor": formula}}}
 
 
-def fit_skip_softmax(runner: Runner, plans: Sequence[Plan]) -> Fit:
-    pipeline, plan, attention = runner.pipeline, plans[0], runner.pipeline.setup.args.attention_config
-    sweep, fit = Sweep(runner, plans), Fit("attention_config")
-    tokens = math.prod(runner.checkpoint.token_grid(plan.num_frames, plan.height, plan.width))
-    for factor in (float(f"{weight * tokens:.3g}") for weight in LEAST_WEIGHTS):
-        sparse = SkipSoftmaxAttentionConfig(threshold_scale_factor=factor)
-        for name in pipeline.sparsity:  # with the checkpoint's dense layers and cutoff, as it will be served
-            pipeline.sparsity[name] = pipeline.setup.kernel.sparsity(*calibrate(sparse, runner.checkpoint, name))
-        section = attention.model_copy(update={"sparse_attention_config": sparse}).model_dump(exclude_none=True)
-        fit.settings.append(sweep.measure(factor, section))
-    if formula := fit_formula(fit.settings):
-        keys = f'"sparse_attention_config": {json.dumps(formula)}'
-        fit.notes.append(f"To use target_sparsity, add to transformer/config.json:\n{keys}")
+def fit_skip_softmax(dense: ModelRunner, plans: Sequence[Plan], min_psnr: float, on_progress: OnProgress) -> FitReport:
+    """Try a range of skip_softmax's factors, and fit the formula that `target_sparsity` needs."""
+    first = plans[0]
+    tokens = math.prod(dense.execution.checkpoint.token_grid(first.num_frames, first.height, first.width))
+    factors = [float(f"{weight * tokens:.3g}") for weight in LEAST_WEIGHTS]
+    attention = dense.execution.args.attention_config
+    keys_by_factor = {factor: with_skip_softmax(attention, factor) for factor in factors}
+    report = try_thresholds(dense, "attention_config", keys_by_factor, plans, min_psnr, on_progress)
+
+    formula = fit_formula(report.settings)
+    if formula:
+        entry = f'"sparse_attention_config": {json.dumps(formula)}'
+        note = f"To use target_sparsity, add to transformer/config.json:\n{entry}"
     else:
-        fit.notes.append("Too little was skipped to fit a formula: this model's attention is not sparse at this size.")
-    return fit
+        note = "Too little was skipped to fit a formula: this model's attention is not sparse at this size."
+    report.notes.append(note)
+    return report
