@@ -9,14 +9,14 @@ from safetensors.torch import save_file
 from typer.testing import CliRunner
 
 import visualgen as vg
-from tests.helpers import FIRST_FRAME, ROOT
+from tests.helpers import FIRST_FRAME, IMAGE, ROOT
 from tests.simulated.checkpoints import write_checkpoint
 from tests.simulated.device import simulated_cuda
 from tests.simulated.recipes import CLIPS, MEANT_FOR, NANO, PROMPT_TOKENS, RECIPES, simulate
 from visualgen.check.fit import find_fitting_config
 from visualgen.checkpoint.reader import open_checkpoint
 from visualgen.cli import app
-from visualgen.engine.runner import Runner
+from visualgen.engine.runner import ModelRunner
 from visualgen.execution.devices import RESERVE, find_gpu
 from visualgen.execution.memory import estimate_memory
 from visualgen.guardrail.policy import make_policy
@@ -92,10 +92,10 @@ def test_a_servers_worker_warms_up_and_makes_it_in_78_gb(checkpoint_of):
     service = service_for(checkpoint_of(CLIPS, {"revision": "fp8"}), SUPER_FP8)
     plan = service.admit("red " * 4090, vg.VisualGenParams(image_reference=vg.MediaRef(FIRST_FRAME, "path")))
     with simulated_cuda(memory_gb=78) as gpu:
-        frames, receipt = load_runner(service).make_frames(plan)
+        outputs, receipt = load_runner(service).generate(plan)
     print(f"\nserve: {gpu.peak / 1e9:.1f} GB")
-    assert frames.shape == (189, 720, 1280, 3)
-    assert receipt["kernels"] == {"attention": "sdpa", "linear": "torch-fp8"}
+    assert outputs.video.shape == (189, 720, 1280, 3)
+    assert receipt.kernels == {"attention": "sdpa", "linear": "torch-fp8"}
 
 
 def sparse(algorithm):
@@ -157,32 +157,35 @@ def test_the_config_that_check_prints_does_fit(checkpoint_of):
 )
 def test_a_lack_of_memory_is_refused_before_any_weight_is_read(checkpoint_of, machine, config, message):
     with simulated_cuda(**machine) as gpu, pytest.raises(vg.CheckpointError, match=message):
-        Runner(service_for(checkpoint_of(NANO), config))
+        ModelRunner(service_for(checkpoint_of(NANO), config))
     assert gpu.peak < 1e6 and not gpu.pinned
 
 
 def test_a_shape_that_may_not_fit_is_named_before_the_load(shallow, caplog):
     with simulated_cuda(memory_gb=8), caplog.at_level(logging.WARNING):
-        Runner(service_for(shallow, {}), warm_up=False)
+        ModelRunner(service_for(shallow, {}), warm_up=False)
     assert "1280x720 with 189 frames may need" in caplog.text
 
 
 @pytest.mark.parametrize("config", [{}, {"torch_compile_config": {"enable": False}}], ids=str)
 def test_rounding_is_compiled_whatever_the_blocks_do(shallow, config):
     with simulated_cuda() as gpu:
-        runner = Runner(service_for(shallow, config | {"quant_config": {"quant_algo": "FP8"}}), warm_up=False)
+        runner = ModelRunner(service_for(shallow, config | {"quant_config": {"quant_algo": "FP8"}}), warm_up=False)
     assert "quantized_linear_FP8" in gpu.compiled
-    assert runner.pipeline.setup.compiled == (not config)
+    assert runner.execution.compiled == (not config)
+    assert ("before_attention" in gpu.compiled) == (not config)
 
 
 def test_without_a_compiler_it_runs_and_says_so_unless_told_to_compile(shallow):
     config = {"quant_config": {"quant_algo": "FP8"}}
     with simulated_cuda(compiler=False):
-        pipeline = Runner(service_for(shallow, config), warm_up=False).pipeline
+        service = service_for(shallow, config)
+        runner = ModelRunner(service, warm_up=False)
+        receipt = runner.generate(service.admit("red", vg.VisualGenParams(extra_params=IMAGE))).receipt
         with pytest.raises(vg.ConfigError, match=r"torch\.compile does not work here: no C compiler"):
-            Runner(service_for(shallow, config | {"torch_compile_config": {"enable": True}}))
-    assert not pipeline.setup.compiled and pipeline.kernels["linear"] == "torch-fp8"
-    assert [("uncompiled" in warning) for warning in pipeline.warnings] == [True, True]
+            ModelRunner(service_for(shallow, config | {"torch_compile_config": {"enable": True}}))
+    assert not receipt.runtime.compiled and receipt.kernels["linear"] == "torch-fp8"
+    assert [("uncompiled" in warning) for warning in receipt.warnings] == [True, True]
 
 
 def test_another_family_is_offloaded_into_slabs_or_refused_when_the_host_is_full(checkpoint_of):
@@ -191,4 +194,4 @@ def test_another_family_is_offloaded_into_slabs_or_refused_when_the_host_is_full
     run = simulate(folder, config)
     assert 3e9 < run.offloaded <= run.pinned <= 1.05 * run.offloaded
     with simulated_cuda(host_gb=0.01), pytest.raises(vg.CheckpointError, match="more of the host's memory"):
-        Runner(service_for(folder, config))
+        ModelRunner(service_for(folder, config))
