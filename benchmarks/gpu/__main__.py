@@ -20,6 +20,7 @@ MOST_SECONDS = 570  # the rest of 10 minutes is for starting and ending
 
 
 def read_arguments() -> argparse.Namespace:
+    """Parse the command line, and refuse what could only fail minutes later."""
     parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu", description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=SECONDS, default=list(SECONDS), help="default: all")
     parser.add_argument("--device", choices=["cpu", "cuda"], help="default: cuda if there is one")
@@ -37,7 +38,7 @@ def read_arguments() -> argparse.Namespace:
 
 
 def install_wheels(wheels: Path, target: Path) -> None:
-    """Into a folder of their own, so that the machine's Python stays as it is."""
+    """Install the wheels into a folder of their own, so that the machine's Python stays as it is."""
     options = ["--quiet", "--no-index", "--no-deps", "--no-compile", "--no-cache-dir", "--target", target]
     subprocess.run([sys.executable, "-m", "pip", "install", *options, *wheels.glob("*.whl")], check=True, timeout=120)
 
@@ -54,6 +55,7 @@ def print_summary(results: Results) -> None:
 
 
 def main(packages: Path) -> int:
+    """Run the parts in turn, and return the exit code. `packages` is an empty folder for `--wheels`."""
     args = read_arguments()
     deadline = time.monotonic() + args.seconds
     results = Results(args.out.absolute() / "gpu-tests.json")

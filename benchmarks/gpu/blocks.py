@@ -7,47 +7,51 @@ from pathlib import Path
 from typing import Any
 
 from torch import Tensor
-from visualgen.models.step import Step
 
 from benchmarks.gpu.part import Part
 from benchmarks.gpu.random_model import load_model, plan_clip, write_model
 from tests.gpu.stand_ins import compiler_on
 from visualgen.kernels.measure import find_error
+from visualgen.models.outputs import Step
+from visualgen.models.request import Observer
 
 LAYERS = 2
 STEPS = 4  # the first compiles, and the rest are timed
 MOST_ERROR = {"bf16": 0.03, "fp8": 0.15}  # the relative L1 of the first velocity, from eager bfloat16's
 
 
-class Enough(Exception):
+class StepsDone(Exception):
     """Ends the request before the decoder."""
 
 
 def run_steps(part: Part, folder: Path, compiled: bool, figures: dict[str, Any]) -> Tensor:
     """Time the steps, and return the first one's velocity."""
     service, runner = load_model(part, folder, compiled=compiled)
-    pipeline = runner.pipeline
-    velocities: list[Tensor] = []
-    pipeline.transformer.proj_out.register_forward_hook(lambda module, inputs, output: velocities.append(output))
     plan = plan_clip(part, service, num_inference_steps=STEPS, guidance_scale=1)
-    times = [pipeline.clock()]
+    velocities: list[Tensor] = []
+    times = [part.clock()]
+
+    def on_outputs(denoiser: str, branch: str, time_embedding: Tensor, outputs: list[Tensor]) -> None:
+        velocities.extend(outputs)
 
     def on_step(step: Step) -> None:
-        times.append(pipeline.clock())
+        times.append(part.clock())
         if step.number == STEPS:
-            raise Enough
+            raise StepsDone
 
-    with suppress(Enough):
-        runner.make_frames(plan, on_step)
+    with suppress(StepsDone):
+        runner.variant(observer=Observer(on_outputs=on_outputs)).generate(plan, on_step)
     first, *later = [end - start for start, end in pairwise(times)]
     figures["first_step_seconds"] = round(first, 2)
     figures["ms_per_block"] = round(1000 * statistics.median(later) / LAYERS, 2)
-    figures["kernels"] = pipeline.kernels
-    figures["warnings"] = pipeline.warnings
+    figures["kernels"] = runner.execution.name_kernels(STEPS, {layer.kernel for layer in runner.pipeline.quantized})
+    figures["warnings"] = [*runner.execution.warnings, *runner.pipeline.warnings]
+    assert runner.execution.compiled == compiled, figures["warnings"]
     return velocities[0]
 
 
 def run(part: Part) -> None:
+    """Run each format eager and compiled, and compare each with the first: eager bfloat16."""
     wanted = None
     for format in ("bf16", "fp8"):
         folder = write_model(part, "super", fp8=format == "fp8", num_hidden_layers=LAYERS)

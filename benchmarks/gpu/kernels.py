@@ -3,7 +3,6 @@
 The small checks of every variant are in tests/gpu, where they compile side by side.
 """
 
-import dataclasses
 import statistics
 from collections.abc import Callable
 from functools import partial
@@ -11,24 +10,25 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from visualgen.attention.select import Kernel, on_gpu
 
 from benchmarks.gpu.part import Part
 from tests.gpu.stand_ins import triton_on
-from visualgen.attention.sparse import Context, Tally
+from visualgen.attention.dispatch import Attention, run_kernel
+from visualgen.attention.sparse import Context
 from visualgen.config import SolAttentionConfig
+from visualgen.execution.kernels import SDPA, AttentionKernel, set_up_triton
+from visualgen.execution.plan import plan_sparsity
 from visualgen.kernels import measure
 from visualgen.kernels.__main__ import find_peers
 from visualgen.kernels.arithmetic import SAMPLES, WIDE, native
-from visualgen.kernels.dense import dense_attention
 from visualgen.kernels.gpu.launch import DENSE_TILINGS
 
 HEAD_SIZE = 128
 INT8 = SAMPLES[0]
 
 
-class Bench:
-    """One layer's Gaussian inputs. As in Cosmos3, the keys are a prompt's and then the queries' own."""
+class AttentionChecks:
+    """Checks kernels on one layer's Gaussian inputs. As in Cosmos3, the keys are a prompt's, then the queries' own."""
 
     def __init__(self, part: Part) -> None:
         size = part.size
@@ -42,6 +42,7 @@ class Bench:
         self.peers = find_peers(part.device, self.inputs)
 
     def time(self, run: Callable[..., Tensor]) -> dict[str, Any]:
+        """Time `run` in turns with SDPA's kernels, and return the figures."""
         calls = {name: partial(each, *self.inputs) for name, each in (self.peers | {"ours": run}).items()}
         taken = measure.time_in_turns(calls, self.part.size.rounds, self.part.device)
         fastest = min(self.peers, key=lambda name: statistics.median(taken[name]))
@@ -52,41 +53,42 @@ class Bench:
             "speed_up": round(measure.speed_up(taken[fastest], taken["ours"]), 3),
         }
 
-    def check_dense(self, name: str, kernel: Kernel, **options: Any) -> None:
+    def check_dense(self, name: str, kernel: AttentionKernel, **options: Any) -> None:
+        """Compare a kernel with float64, and time it."""
         with self.part.check(name) as figures:
-            run = partial(kernel.run, **options)
+            run = partial(run_kernel, kernel, **options)
             error = measure.find_error(measure.checked_rows(run(*self.inputs)), self.exact)
             figures.update(error._asdict())
             figures.update(self.time(run))
-            assert error.relative_l1 <= measure.most_error(kernel.how), f"against float64 it has {error}"
+            assert error.relative_l1 <= measure.most_error(kernel.recipe), f"against float64 it has {error}"
 
-    def check_sol(self, kernel: Kernel) -> None:
-        """SOL is far from dense attention on noise, so its first head is compared with SOL's float32 reference."""
+    def check_sol(self, kernel: AttentionKernel) -> None:
+        """Compare SOL's first head with its float32 reference, and time it. On noise, dense attention is far off."""
         with self.part.check(f"SOL on {kernel.name}") as figures:
-            sparsity = kernel.sparsity(SolAttentionConfig(algorithm="sol_attn", tau=1.0))
+            sparsity = plan_sparsity(SolAttentionConfig(algorithm="sol_attn", tau=1.0), kernel, frozenset())
             context = Context(text_length=self.part.size.prompt_tokens)
-            tally = Tally()
-            run = partial(sparsity.attend, dense=dense_attention, context=context, tally=tally)
+            attention = Attention(kernel, sparsity)
+            run = partial(attention.attend, context)
             got = run(*self.inputs)[:, :1]
-            reference = dataclasses.replace(sparsity, in_blocks=dense_attention)
             first_head = [each[:, :1].float() for each in self.inputs]
-            error = measure.find_error(got, reference.attend(*first_head, dense_attention, context, Tally()))
+            error = measure.find_error(got, Attention(SDPA, sparsity).attend(context, *first_head))
             figures.update(error._asdict())
-            figures["skipped"] = round(int(tally.skipped) / tally.pairs, 3)
+            figures["skipped"] = round(int(attention.skipped_pairs) / attention.pairs, 3)
             figures.update(self.time(run))
             assert figures["skipped"] > 0, "it skipped nothing"
-            assert error.relative_l1 <= measure.most_error(kernel.how), f"against its reference it has {error}"
+            assert error.relative_l1 <= measure.most_error(kernel.recipe), f"against its reference it has {error}"
 
 
 def run(part: Part) -> None:
-    bench = Bench(part)
-    with triton_on(part.device) as sm:
-        int8 = on_gpu(INT8, sm, HEAD_SIZE)
+    """Check INT8 in each tile shape, SOL with INT8 and without, and every other recipe that this GPU has."""
+    checks = AttentionChecks(part)
+    with triton_on(part.device) as gpu:
+        int8 = set_up_triton(INT8, gpu)
         for tiling in DENSE_TILINGS:
-            bench.check_dense(f"{int8.name}, in tiles of {tiling.queries}x{tiling.keys}", int8, tiling=tiling)
-        for how in (INT8, WIDE):
-            bench.check_sol(on_gpu(how, sm, HEAD_SIZE))
-        for how in SAMPLES[1:]:
-            if native(how, sm):
-                kernel = on_gpu(how, sm, HEAD_SIZE)
-                bench.check_dense(kernel.name, kernel)
+            checks.check_dense(f"{int8.name}, in tiles of {tiling.queries}x{tiling.keys}", int8, tiling=tiling)
+        for recipe in (INT8, WIDE):
+            checks.check_sol(set_up_triton(recipe, gpu))
+        for recipe in SAMPLES[1:]:
+            if native(recipe, gpu.sm):
+                kernel = set_up_triton(recipe, gpu)
+                checks.check_dense(kernel.name, kernel)

@@ -3,6 +3,7 @@
 import importlib
 import json
 import sys
+import time
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -23,6 +24,12 @@ class Part:
         self.scratch = scratch
         self.device: str = document["machine"]["device"]
         self.size = SIZES[document["size"]]
+
+    def clock(self) -> float:
+        """Read the time once the device has finished its work."""
+        if self.device == "cuda":
+            torch.cuda.synchronize()
+        return time.perf_counter()
 
     def save(self, check: str, outcome: str, figures: dict[str, Any]) -> None:
         self.results.save_check(self.name, check, outcome, figures)

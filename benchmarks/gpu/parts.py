@@ -17,7 +17,7 @@ SECONDS = {"kernels": 90, "pocket": 130, "blocks": 110, "nano": 100, "super_fp8"
 
 
 def time_limit(names: list[str], seconds_left: float) -> float:
-    """How long the first of these parts may take: all that the others do not need, and at least its share."""
+    """Return the seconds that the first of these parts may take: all that the others can spare, or its share."""
     planned = sum(SECONDS[name] for name in names)
     own = SECONDS[names[0]]
     return max(seconds_left - (planned - own), seconds_left * own / planned, 0)
@@ -40,6 +40,7 @@ class Launcher:
         return subprocess.check_output([sys.executable, "-m", module], cwd=ROOT, env=self.environment, timeout=120)
 
     def run_part(self, name: str, limit: float, results: Results) -> None:
+        """Run a part in a process of its own, and end that after `limit` seconds."""
         on_gpu = results.read()["machine"]["device"] == "cuda"
         environment = self.environment | {"TRITON_INTERPRET": "0" if on_gpu else "1"}
         started = time.monotonic()

@@ -34,6 +34,7 @@ class Recorder:
 
 
 def run(part: Part) -> None:
+    """Run tests/gpu, and exit with pytest's code."""
     # Most of the time goes on compiling, which takes cores and leaves the GPU idle.
     processes = min(max((os.cpu_count() or 1) // CORES_EACH, 1), MOST_PROCESSES) if part.device == "cuda" else 0
     os.environ.setdefault("OMP_NUM_THREADS", str(CORES_EACH))

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from benchmarks.gpu.part import Part
 from tests.simulated.checkpoints import write_checkpoint
-from visualgen.engine.runner import Runner
+from visualgen.engine.runner import ModelRunner
 from visualgen.guardrail.policy import make_policy
 from visualgen.optimize.linear import QuantizedLinear
 from visualgen.request.params import VisualGenParams
@@ -31,7 +31,7 @@ def read_through(path: Path) -> None:
 
 
 def write_model(part: Part, name: str, *, fp8: bool = False, **config: Any) -> Path:
-    """`name` is nano or super. It replaces the part's last checkpoint."""
+    """Write a checkpoint of zeros, "nano" or "super", in place of the part's last one."""
     folder = part.scratch / "model"
     shutil.rmtree(folder, ignore_errors=True)
     write_checkpoint(folder, name, fp8=fp8, vae=part.size.vae, **part.size.transformer | config)
@@ -41,7 +41,7 @@ def write_model(part: Part, name: str, *, fp8: bool = False, **config: Any) -> P
 
 
 def draw_matrix(name: str, like: Tensor, deviation: float) -> Tensor:
-    """Its name alone decides a matrix, so a model has the same weights in each format."""
+    """Draw a matrix that its name alone decides, so that a model has the same weights in each format."""
     generator = torch.Generator(like.device).manual_seed(zlib.crc32(name.encode()))
     return torch.empty(like.shape, dtype=torch.bfloat16, device=like.device).normal_(0, deviation, generator=generator)
 
@@ -62,10 +62,11 @@ def fill_weights(model: nn.Module) -> None:
                 weight.fill_(1)
 
 
-def load_model(part: Part, folder: Path, *, compiled: bool) -> tuple[Service, Runner]:
+def load_model(part: Part, folder: Path, *, compiled: bool) -> tuple[Service, ModelRunner]:
+    """Load a checkpoint of zeros through the real loader, and then draw its weights."""
     config = {"torch_compile_config": {"enable": compiled}}
     service = open_service(folder, config, part.device, make_policy("off", None, False))
-    runner = Runner(service, warm_up=False)
+    runner = ModelRunner(service, warm_up=False)
     fill_weights(runner.pipeline.transformer)
     fill_weights(runner.pipeline.autoencoder.vae)
     return service, runner

@@ -28,6 +28,7 @@ class Results:
         self.write(document)
 
     def start(self, machine: dict[str, Any], parts: list[str]) -> None:
+        """Write a file in which no part has run yet. The device decides how large the work is."""
         size = "full"
         about = f"On a GPU ({machine['name']}), at published sizes, with random weights."
         if machine["device"] == "cpu":
@@ -50,7 +51,7 @@ class Results:
             document["parts"][part]["checks"][name] = {"outcome": outcome, **figures}
 
     def end_part(self, name: str, exit_code: int | None, seconds: float) -> None:
-        """`exit_code` is None if the part ran out of time. One that checked nothing has failed."""
+        """Record a part's outcome. `exit_code` is None if it ran out of time. One that checked nothing has failed."""
         with self.editing() as document:
             part = document["parts"][name]
             outcomes = {check["outcome"] for check in part["checks"].values()} - {"skipped"}
@@ -60,7 +61,7 @@ class Results:
             part["seconds"] = round(seconds, 1)
 
     def finish(self) -> bool:
-        """Whether every part passed."""
+        """Record whether every part passed, and return that."""
         with self.editing() as document:
             document["passed"] = all(part["outcome"] == "passed" for part in document["parts"].values())
         return document["passed"]

@@ -4,16 +4,16 @@ import time
 from typing import Any
 
 import torch
-from visualgen.models.step import Step
 
 from benchmarks.gpu.part import Part
 from benchmarks.gpu.random_model import load_model, plan_clip, write_model
 from tests.gpu.stand_ins import compiler_on
-from visualgen.checkpoint.profile import Shape
 from visualgen.execution.memory import estimate_memory
+from visualgen.models.outputs import Step
 
 
 def make_clip(part: Part, model: str, *, fp8: bool, **params: Any) -> None:
+    """Make three checks, each only if the one before got its result: the load, the clip and the peak of memory."""
     runner = None
     with part.check("load") as figures:
         started = time.perf_counter()
@@ -24,21 +24,22 @@ def make_clip(part: Part, model: str, *, fp8: bool, **params: Any) -> None:
         return
 
     plan = plan_clip(part, service, **params)
-    shape = Shape(width=plan.width, height=plan.height, num_frames=plan.num_frames)
     frames = None
     if part.device == "cuda":
         torch.cuda.reset_peak_memory_stats()
     with part.check("clip") as figures, compiler_on(part.device):
-        figures["shape"] = str(shape)
+        figures["shape"] = str(plan.shape)
         figures["step_seconds"] = []  # the first includes the prompt and compiling
-        times = [runner.pipeline.clock()]
+        times = [part.clock()]
 
         def on_step(step: Step) -> None:
-            times.append(runner.pipeline.clock())
+            times.append(part.clock())
             figures["step_seconds"].append(round(times[-1] - times[-2], 3))
             part.save("clip", "unfinished", figures)
 
-        frames, receipt = runner.run(plan, on_step)
+        generation = runner.run(plan, on_step)
+        frames = generation.outputs.video
+        receipt = generation.receipt.to_json()
         figures.update({key: receipt[key] for key in ("seconds", "kernels", "warnings")})
         figures["prompt_tokens"] = receipt["prompt"]["tokens"]
         assert frames.shape == (plan.num_frames, plan.height, plan.width, 3), f"the frames are {frames.shape}"
@@ -46,7 +47,7 @@ def make_clip(part: Part, model: str, *, fp8: bool, **params: Any) -> None:
     if frames is None:
         return
 
-    estimate = round(estimate_memory(service.checkpoint, service.args, shape, runner.dtype.itemsize).total)
+    estimate = round(estimate_memory(service.checkpoint, service.args, plan.shape, runner.execution.itemsize).total)
     if part.device != "cuda":
         part.save("memory", "skipped", {"estimate_bytes": estimate, "reason": "only a GPU counts its peak"})
         return

@@ -5,22 +5,21 @@ from contextlib import contextmanager
 import pytest
 import torch
 
-from visualgen.kernels.measure import sm_of
-
-H100 = 90
+from visualgen.device import probe_device
+from visualgen.execution.devices import find_gpu
 
 
 @contextmanager
 def triton_on(device):
-    """Yield the compute capability whose kernels are to run. A CPU runs an H100's, in Triton's interpreter."""
+    """Yield the facts of the GPU whose kernels are to run. A CPU runs an H100's, in Triton's interpreter."""
     if device == "cuda":
-        yield sm_of(device)
+        yield probe_device(device)
         return
     from tests.kernels.interpreter import mend
 
     with pytest.MonkeyPatch.context() as patch:
         mend(patch)
-        yield H100
+        yield find_gpu("H100").as_device()
 
 
 @contextmanager

@@ -2,12 +2,14 @@
 
 import pytest
 import torch
-from visualgen.attention.select import on_gpu, select_kernel
 
 from tests.gpu.stand_ins import triton_on
+from visualgen.attention.dispatch import run_kernel
 from visualgen.attention.self_test import self_test
 from visualgen.checkpoint.family import Heads
 from visualgen.config import AttentionConfig
+from visualgen.device import probe_device
+from visualgen.execution.kernels import choose_attention, set_up_triton
 from visualgen.kernels.arithmetic import SAMPLES, WIDE, native
 from visualgen.kernels.measure import AttentionShape, draw, find_error, most_error
 from visualgen.kernels.reference import emulated_attention
@@ -18,9 +20,9 @@ HEAD_SIZE = 128
 
 
 @pytest.fixture
-def sm(device):
-    with triton_on(device) as sm:
-        yield sm
+def gpu(device):
+    with triton_on(device) as gpu:
+        yield gpu
 
 
 @pytest.fixture
@@ -29,30 +31,30 @@ def heads(device):
 
 
 @pytest.mark.parametrize("how", SAMPLES, ids=str)
-def test_a_masked_call_agrees_with_the_reference(device, sm, heads, how, record_property):
-    if not native(how, sm):
-        pytest.skip(f"sm_{sm} has no such kernel")
-    kernel = on_gpu(how, sm, HEAD_SIZE)
+def test_a_masked_call_agrees_with_the_reference(device, gpu, heads, how, record_property):
+    if not native(how, gpu.sm):
+        pytest.skip(f"sm_{gpu.sm} has no such kernel")
+    kernel = set_up_triton(how, gpu)
     q, k, v = draw(
         "gaussian", AttentionShape(200, 277, HEAD_SIZE, heads.queries, heads.key_values), device, torch.bfloat16
     )
     options = {"is_causal": True, "attn_mask": torch.arange(277, device=device) % 3 < 2}
-    error = find_error(kernel.run(q, k, v, **options), emulated_attention(q, k, v, kernel.how, **options))
+    error = find_error(run_kernel(kernel, q, k, v, **options), emulated_attention(q, k, v, kernel.recipe, **options))
     record_property("relative_l1", error.relative_l1)
     assert error.relative_l1 <= most_error(how) / 2  # a GPU divides approximately, so some values round the other way
 
 
 @pytest.mark.parametrize("how", [SAMPLES[0], WIDE], ids=str)
 @pytest.mark.parametrize("algorithm", ["sol_attn", "vsa", "skip_softmax"])
-def test_a_sparse_kernel_passes_its_self_test(device, sm, heads, how, algorithm, record_property):
-    error = self_test(on_gpu(how, sm, HEAD_SIZE), heads, device, torch.bfloat16, algorithm)
+def test_a_sparse_kernel_passes_its_self_test(device, gpu, heads, how, algorithm, record_property):
+    error = self_test(set_up_triton(how, gpu), heads, device, torch.bfloat16, algorithm)
     record_property("relative_l1", error.relative_l1)
     assert error.relative_l1 <= most_error(how)
 
 
 @pytest.mark.parametrize("backend", ["VANILLA", "CUDNN"])
 def test_dense_attention_and_its_log_sum_exp_pass_their_self_test(device, heads, backend):
-    kernel = select_kernel(AttentionConfig(backend=backend), device, HEAD_SIZE)
+    kernel = choose_attention(AttentionConfig(backend=backend), probe_device(device), HEAD_SIZE)
     assert self_test(kernel, heads, device, torch.bfloat16).relative_l1 <= most_error(None)
 
 
@@ -62,8 +64,8 @@ def test_a_quantized_layer_is_close_to_float64(device, algo, record_property):
     generator = torch.Generator().manual_seed(0)
     weight = torch.randn(256, 512, generator=generator).to(device)
     x = torch.randn(77, 512, generator=generator).to(device, torch.bfloat16 if device == "cuda" else torch.float32)
-    layer = QuantizedLinear(algo, pack_weight(weight, FORMATS[algo]), 512, device)
-    record_property("kernel", layer.kernel)
+    layer = QuantizedLinear(algo, pack_weight(weight, FORMATS[algo]), 512, probe_device(device))
+    record_property("kernel", layer.kernel.name)
     with torch.no_grad():
         error = find_error(layer(x), x.double() @ weight.double().T)
     assert error.relative_l1 < (0.15 if algo == "NVFP4" else 0.05)

@@ -100,11 +100,11 @@ def test_cuda_graphs_change_no_pixel(device, family):
             assert "CUDA graphs are off" not in str(got.receipt["warnings"])
             assert torch.equal(got.image, eager.generate(prompt, params).image)
         if device == "cuda":
-            assert engine._runner.pipeline.graphs.captured
+            assert engine._executor.pipeline.graphs.captured
 
 
 def test_tf32_leaves_the_rotary_table_and_the_clip(device, plain, score):
-    rope = plain._runner.pipeline.transformer.rope
+    rope = plain._executor.pipeline.transformer.rope
     positions = torch.arange(15_000.0, 17_048.0, device=device).expand(3, 1, -1)
     before = torch.get_float32_matmul_precision()
     try:
@@ -150,7 +150,7 @@ import torch
 import visualgen as vg
 from tests.helpers import QUICK
 
-runner = vg.VisualGen("pocket-4step", QUICK | {"torch_compile_config": {"enable": False}}, device="cuda")._runner
+runner = vg.VisualGen("pocket-4step", QUICK | {"torch_compile_config": {"enable": False}}, device="cuda")._executor
 runner.check_device(RuntimeError("CUDA error: a harmless one"))
 print("kept", flush=True)
 try:

@@ -2,7 +2,7 @@
 
     python -m tests.simulated.inductor CASE...
 
-A case is PART:FORMAT:SM, such as block:NVFP4:100. `block` is the generator's block as a request compiles it, and
+A case is PART:FORMAT:SM, such as block:NVFP4:100. `block` is the three compiled parts of the generator's block, and
 `layer` one quantized layer as it compiles itself. FORMAT is bf16 or a quant_algo, with +static for calibrated inputs,
 or +exact for unrounded ones. It prints a line of JSON for each case. It needs a process of its own, as it tells torch
 for good that there is a GPU.
@@ -28,16 +28,17 @@ from torch._inductor.runtime import triton_helpers
 from torch._inductor.runtime.hints import DeviceProperties
 from torch._subclasses.fake_tensor import FakeTensorMode
 from triton.backends.compiler import GPUTarget
-from visualgen.attention.route import routed_in_graph
-from visualgen.models.cosmos3.blocks import GeneratorBlock
 
 from tests.simulated.checkpoints import SIZES
+from visualgen.execution.devices import find_gpu
+from visualgen.models.cosmos3.transformer import GeneratorBlock, Rope
 from visualgen.optimize.linear import QuantizedLinear
 from visualgen.optimize.weight_formats import FORMATS, Packed
+from visualgen.parallel.sharding import Sharding
 
 TOKENS = 44_160  # of a 720p clip
-PROMPT_TOKENS = 2004
-CUDA_SLOT, META_SLOT = 1, 14  # in c10's DeviceType
+CUDA_SLOT = 1  # in c10's DeviceType
+META_SLOT = 14
 FAKE = FakeTensorMode(allow_non_fake_inputs=True)
 
 
@@ -94,20 +95,20 @@ def empty(*shape, dtype=torch.bfloat16):
         return torch.empty(shape, device="cuda", dtype=dtype)
 
 
-def quantized(linear, algo, inputs):
+def quantized(linear, algo, inputs, device):
     stored = FORMATS[algo].weights(linear.weight.detach().float(), torch.empty((), device="meta"))
     packed = Packed(*(None if part is None else empty(*part.shape, dtype=part.dtype) for part in stored))
-    layer = QuantizedLinear(algo, packed, linear.in_features, "cuda", empty(dtype=torch.float32) if inputs else None)
-    layer.exact_inputs |= inputs == "exact"
+    layer = QuantizedLinear(algo, packed, linear.in_features, device, empty(dtype=torch.float32) if inputs else None)
+    layer.exact_inputs = inputs == "exact"
     return layer
 
 
-def super_block(algo, inputs):
+def super_block(algo, inputs, device):
     with torch.device("meta"):
         block = GeneratorBlock(Cosmos3OmniTransformer(**SIZES["super"] | {"num_hidden_layers": 1}).layers[0])
     for name, module in list(block.named_modules()):
         if isinstance(module, torch.nn.Linear) and algo != "bf16":
-            block.set_submodule(name, quantized(module, algo, inputs))
+            block.set_submodule(name, quantized(module, algo, inputs, device))
         elif getattr(module, "weight", None) is not None:
             module.weight = torch.nn.Parameter(empty(*module.weight.shape), requires_grad=False)
     return block
@@ -129,7 +130,7 @@ def largest_float32(graph):
     return max((graph.sizevars.optimization_hint(math.prod(size)) for size in sizes), default=0)
 
 
-def lower(part, algo, inputs):
+def lower(part, algo, inputs, device):
     """Run the part, with each graph stopped once its code exists."""
     graphs = []
 
@@ -144,15 +145,16 @@ def lower(part, algo, inputs):
         )
         raise Lowered
 
-    block = super_block(algo, inputs)
+    block = super_block(algo, inputs, device)
     width = SIZES["super"]["hidden_size"]
     calls = [lambda: block.mlp_moe_gen.down_proj(empty(1, TOKENS // 6, SIZES["super"]["intermediate_size"]))]
     if part == "block":
         block.compile(fullgraph=True, dynamic=True)
-        rope = empty(1, TOKENS, 1, 128, dtype=torch.float32), empty(1, TOKENS, 1, 128, dtype=torch.float32)
-        text = empty(1, 8, PROMPT_TOKENS, 128), empty(1, 8, PROMPT_TOKENS, 128)
+        rope = Rope(empty(1, TOKENS, 1, 128, dtype=torch.float32), empty(1, TOKENS, 1, 128, dtype=torch.float32))
+        attended = empty(1, TOKENS, 128 * SIZES["super"]["num_attention_heads"])
         calls = [
-            lambda: block(empty(1, TOKENS, width), rope, text, None, routed_in_graph),
+            lambda: block.before_attention(empty(1, TOKENS, width), rope, Sharding()),
+            lambda: block.after_attention(empty(1, TOKENS, width), attended, Sharding()),
             lambda: block.mlp_moe_gen(empty(1, TOKENS // 6, width)),
         ]
     with ExitStack() as stack:
@@ -179,7 +181,7 @@ def main(cases):
         torch.compiler.reset()
         try:
             with torch._inductor.config.patch(settings):
-                outcome = {"graphs": lower(part, algo, inputs)}
+                outcome = {"graphs": lower(part, algo, inputs, find_gpu(f"sm_{sm}").as_device())}
         except Exception as error:
             outcome = {"error": f"{type(error).__name__}: {error}"[:2000]}
         print(json.dumps({"case": case} | outcome), flush=True)

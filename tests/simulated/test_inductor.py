@@ -8,7 +8,9 @@ import sys
 import pytest
 
 from tests.helpers import ROOT
-from visualgen.config.quantization import BYTES_PER_WEIGHT, has_fast_product
+from visualgen.config.quantization import BYTES_PER_WEIGHT
+from visualgen.execution.devices import find_gpu
+from visualgen.execution.kernels import has_fast_linear
 
 pytestmark = pytest.mark.slow
 
@@ -28,7 +30,8 @@ EMULATED = {80: ["block:FP8+static"], 89: ["layer:NVFP4"], 90: ["layer:MXFP8"], 
 
 @pytest.mark.parametrize("sm", CARDS)
 def test_every_format_lowers_for_this_card(sm):
-    claimed = [f"layer:{algo}" for algo in BYTES_PER_WEIGHT if has_fast_product(algo, sm)]
+    device = find_gpu(f"sm_{sm}").as_device()
+    claimed = [f"layer:{algo}" for algo in BYTES_PER_WEIGHT if has_fast_linear(algo, device)]
     fused = [f"{case}:{sm}" for case in claimed + MORE[sm]]
     cases = fused + [f"{case}:{sm}" for case in EMULATED.get(sm, [])]
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
@@ -39,7 +42,7 @@ def test_every_format_lowers_for_this_card(sm):
     assert [outcome["case"] for outcome in outcomes] == cases
     for outcome in outcomes:
         assert "error" not in outcome, outcome
-        assert len(outcome["graphs"]) == (2 if outcome["case"].startswith("block") else 1), outcome
+        assert len(outcome["graphs"]) == (3 if outcome["case"].startswith("block") else 1), outcome
         for graph in outcome["graphs"]:
             assert graph["kernels"] and not graph["cpu_kernels"], outcome
             if outcome["case"] in fused:
