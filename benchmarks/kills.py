@@ -16,6 +16,7 @@ from tests.helpers import wait_until
 from tests.server.stub import Process
 
 KILLS = 20
+ROWS = 100  # of the batch, which must outlast its kills
 PROMPT = "a red car drives right"
 rng = random.Random(0)
 
@@ -54,13 +55,14 @@ def kill_batches(server: Process, folder: Path, rows: int) -> tuple[list[bytes],
     return [(folder / entry["file"]).read_bytes() for entry in entries], len(writes) - rows
 
 
-if __name__ == "__main__":
+def main() -> None:
+    """Kill servers and then batches, and print what was lost, repeated or left behind."""
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         with Process(folder / "storage", model="pocket-4step", module="visualgen") as server:
             seeds = kill_servers(server)
-            jobs = {seed: server.client.job(id).result().data for id, seed in seeds.items()}
-            clips, redone = kill_batches(server, folder, rows=100)
+            jobs = {seed: server.client.job(job_id).result().data for job_id, seed in seeds.items()}
+            clips, redone = kill_batches(server, folder, ROWS)
             report = {
                 "jobs completed": len(jobs),
                 "equal to the batch's clips": sum(data == clips[seed] for seed, data in jobs.items()),
@@ -70,3 +72,7 @@ if __name__ == "__main__":
                 "stray files in the data set": len(list((folder / "files").iterdir())) - len(clips),
             }
     print(json.dumps(report, indent=2))
+
+
+if __name__ == "__main__":
+    main()

@@ -31,7 +31,7 @@ IMAGES = "/v1/images/generations"
 SYNC = "/v1/videos/sync"
 JOBS = "/v1/videos"
 FRAME = base64.b64encode(FIRST_FRAME.read_bytes()).decode()
-BAD = (
+BAD_FIELDS = (
     {"guidance_scale": 6},
     {"size": "4096x4096"},
     {"sede": 1},
@@ -41,41 +41,41 @@ BAD = (
 )
 
 
-def image(seed: int) -> dict[str, Any]:
+def image_request(seed: int) -> dict[str, Any]:
     return {"prompt": "a red car", "seed": seed}
 
 
-def clip(seed: int) -> dict[str, Any]:
+def clip_request(seed: int) -> dict[str, Any]:
     return {"prompt": "the car jumps", "seed": seed, "num_frames": 5, "input_reference": FRAME}
 
 
 def submit(url: str, seed: int) -> str:
-    return requests.post(url + JOBS, json=clip(seed)).json()["id"]
+    return requests.post(url + JOBS, json=clip_request(seed)).json()["id"]
 
 
-def make(url: str, kind: str, seed: int) -> bytes:
+def fetch_file(url: str, kind: str, seed: int) -> bytes:
     """Ask for an image, a clip or a job, and return its file."""
     if kind == "image":
-        reply = requests.post(url + IMAGES, json=image(seed))
+        reply = requests.post(url + IMAGES, json=image_request(seed))
         return requests.get(first_image(reply)["url"]).content
     if kind == "clip":
-        return requests.post(url + SYNC, json=clip(seed)).content
+        return requests.post(url + SYNC, json=clip_request(seed)).content
     return vg.Client(url).job(submit(url, seed)).result().data
 
 
-def act(server: Process, serial: dict[tuple[str, int], bytes], number: int) -> str:
-    """Do the action of the mix that `number` draws, and return its name. `serial` has the files to expect."""
+def act(server: Process, expected: dict[tuple[str, int], bytes], number: int) -> str:
+    """Do the action of the mix that `number` draws, and return its name. `expected` has each seed's files."""
     rng = random.Random(number)
     url = server.url
     (kind,) = rng.choices(list(MIX), list(MIX.values()))
     seed = rng.randrange(SEEDS)
     right = True
     if kind == "bad":
-        reply = requests.post(url + rng.choice([SYNC, JOBS]), json=clip(seed) | rng.choice(BAD))
+        reply = requests.post(url + rng.choice([SYNC, JOBS]), json=clip_request(seed) | rng.choice(BAD_FIELDS))
         right = reply.status_code in (400, 422)
     elif kind == "hang up":
         connection = http.client.HTTPConnection("127.0.0.1", server.port)
-        connection.request("POST", SYNC, json.dumps(clip(seed)), {"content-type": "application/json"})
+        connection.request("POST", SYNC, json.dumps(clip_request(seed)), {"content-type": "application/json"})
         time.sleep(rng.uniform(0, 4))
         connection.close()
     elif kind == "delete":
@@ -83,13 +83,13 @@ def act(server: Process, serial: dict[tuple[str, int], bytes], number: int) -> s
         time.sleep(rng.uniform(0, 4))
         right = requests.delete(job).ok and requests.get(job).status_code == 404
     else:
-        right = make(url, kind, seed) == serial["image" if kind == "image" else "clip", seed]
+        right = fetch_file(url, kind, seed) == expected["image" if kind == "image" else "clip", seed]
     return kind if right else f"{kind}: WRONG"
 
 
 def under_load(server: Process) -> dict[str, Any]:
     """Send the whole mix, and meanwhile watch /health and the memory of both processes."""
-    serial = {(kind, seed): make(server.url, kind, seed) for kind in ("image", "clip") for seed in range(SEEDS)}
+    expected = {(kind, seed): fetch_file(server.url, kind, seed) for kind in ("image", "clip") for seed in range(SEEDS)}
     processes = {"http": psutil.Process(server.process.pid), "worker": server.worker}
     done = threading.Event()
     waits: list[float] = []
@@ -106,7 +106,7 @@ def under_load(server: Process) -> dict[str, Any]:
     with ThreadPoolExecutor(1) as pool, ThreadPoolExecutor(CLIENTS) as clients:
         watching = pool.submit(watch)
         try:
-            outcomes = Counter(clients.map(lambda number: act(server, serial, number), range(REQUESTS)))
+            outcomes = Counter(clients.map(lambda number: act(server, expected, number), range(REQUESTS)))
         finally:
             done.set()
         watching.result()
@@ -142,10 +142,14 @@ def added_ms(server: Process, route: str, body: dict[str, Any]) -> float:
     return statistics.median(added)
 
 
-if __name__ == "__main__":
+def main() -> None:
     with (
         tempfile.TemporaryDirectory() as folder,
         Process(Path(folder), model="pocket-4step", module="visualgen") as server,
     ):
-        added = {"image": added_ms(server, IMAGES, image(0)), "clip": added_ms(server, SYNC, clip(0))}
+        added = {"image": added_ms(server, IMAGES, image_request(0)), "clip": added_ms(server, SYNC, clip_request(0))}
         print(json.dumps({"added ms": added, **under_load(server)}, indent=2))
+
+
+if __name__ == "__main__":
+    main()

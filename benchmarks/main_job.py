@@ -47,7 +47,7 @@ ATTENTION_GAIN = 8  # see save_model
 PICTURE_GAIN = 3  # restores the contrast that `soften` blurs away
 
 
-class Stock(NamedTuple):
+class StockResult(NamedTuple):
     frames: np.ndarray
     tokens: int
 
@@ -65,7 +65,7 @@ def in_new_process(function: Callable[..., Any], *arguments: Any) -> Any:
 
 
 def train_tokenizer(text: str) -> Any:
-    """A byte-level BPE, like Cosmos3's own, which loses no byte and makes about one token of each word."""
+    """Train a byte-level BPE like Cosmos3's own, which loses no byte and makes about one token of each word."""
     learner = ByteLevelBPETokenizer()
     special = ["<|im_start|>", "<|im_end|>", "<|vision_start|>"]
     learner.train_from_iterator([text], min_frequency=1, special_tokens=special, show_progress=False)
@@ -102,7 +102,7 @@ def standardize_latents(vae: Any, image: Image.Image) -> None:
 
 @torch.no_grad()
 def save_model(folder: Path, text: str, image: Path) -> None:
-    """Two layers at diffusers' default sizes, which are Nano's."""
+    """Save a random model of two layers, at diffusers' default sizes, which are Nano's."""
     torch.manual_seed(0)
     tokenizer = train_tokenizer(text)
     transformer = random_transformer(num_hidden_layers=2, vocab_size=len(tokenizer))
@@ -126,7 +126,8 @@ def cover(path: Path) -> Image.Image:
     return image.crop((left, top, left + WIDTH, top + HEIGHT))
 
 
-def run_stock(folder: Path, text: str, image: Path) -> Stock:
+def run_stock(folder: Path, text: str, image: Path) -> StockResult:
+    """Make the clip with stock diffusers, in float32."""
     pipeline = Cosmos3DistilledModularPipeline.from_pretrained(str(folder))
     pipeline.load_components(dtype=torch.float32)
     made = pipeline(
@@ -142,7 +143,7 @@ def run_stock(folder: Path, text: str, image: Path) -> Stock:
         output_type="np",
         output=["videos", "cond_input_ids"],
     )
-    return Stock(np.round(255 * made["videos"]).astype(np.uint8), len(made["cond_input_ids"]))
+    return StockResult(np.round(255 * made["videos"]).astype(np.uint8), len(made["cond_input_ids"]))
 
 
 def request(url: str, prompt: dict[str, Any], image: Path, format: str) -> Clip:
@@ -152,12 +153,14 @@ def request(url: str, prompt: dict[str, Any], image: Path, format: str) -> Clip:
     return clip
 
 
-def judge(stock: Stock, mp4: Clip, int8: Clip, dense: Clip, control: Clip) -> list[Check]:
+def check_bounds(stock: StockResult, mp4: Clip, int8: Clip, dense: Clip, control: Clip) -> list[Check]:
+    """Compare our clips with stock's. `control` had only half of the prompt, and must be told apart."""
     spread = stock.frames[1:].std(axis=(1, 2)).mean()  # within each channel of each generated frame
     clipped = np.isin(stock.frames, (0, 255)).mean()
     tokens = mp4.receipt["prompt"]["tokens"]
     steps = mp4.receipt["request"]["num_inference_steps"]
-    kernels = [clip.receipt["kernels"]["attention"] for clip in (mp4, int8, dense)]
+    mp4_kernel, int8_kernel, dense_kernel = (clip.receipt["kernels"]["attention"] for clip in (mp4, int8, dense))
+    ran_as_asked = mp4_kernel.startswith("int8") and int8_kernel == mp4_kernel and dense_kernel == "sdpa"
     levels = np.abs(dense.frames.astype(int) - stock.frames)
     mp4_db = psnr(mp4.frames, stock.frames)
     int8_db = psnr(int8.frames, stock.frames)
@@ -166,11 +169,7 @@ def judge(stock: Stock, mp4: Clip, int8: Clip, dense: Clip, control: Clip) -> li
         Check("stock's frames vary", f"deviation {spread:.1f} levels", spread > 20),
         Check("and are not saturated", f"{clipped:.2%} at 0 or 255", clipped < 0.05),
         Check("both read the whole prompt", f"{tokens} and {stock.tokens} tokens", tokens == stock.tokens),
-        Check(
-            "the tuned path ran",
-            f"{steps} steps, {kernels[0]}",
-            steps == 4 and kernels[0].startswith("int8") and kernels[1:] == [kernels[0], "sdpa"],
-        ),
+        Check("the tuned path ran", f"{steps} steps, {mp4_kernel}", steps == 4 and ran_as_asked),
         Check("INT8, the decoded MP4", f"{mp4_db:.1f} dB", mp4_db >= LEAST_PSNR),
         Check("INT8, lossless", f"{int8_db:.1f} dB", int8_db >= LEAST_PSNR),
         Check("dense float32", f"{levels.max()} level(s), in {(levels > 0).mean():.3%} of values", levels.max() <= 1),
@@ -179,6 +178,7 @@ def judge(stock: Stock, mp4: Clip, int8: Clip, dense: Clip, control: Clip) -> li
 
 
 def parse_arguments() -> argparse.Namespace:
+    """Parse the command line, and refuse a folder that lacks NVIDIA's two files."""
     data = os.environ.get("VISUALGEN_UPSTREAM_DATA")
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
@@ -197,6 +197,7 @@ def parse_arguments() -> argparse.Namespace:
 
 
 def main() -> None:
+    """Make the clip in each way, save it with a contact sheet, and print the checks."""
     arguments = parse_arguments()
     image = arguments.assets / "humanoid_robot.jpg"
     prompt = json.loads((arguments.assets / "humanoid_robot.json").read_bytes())
@@ -218,7 +219,7 @@ def main() -> None:
     sheet({name: frames[::4] for name, frames in rows.items()}).save(arguments.out / "sheet.png")
     for warning in mp4.receipt["warnings"]:
         print(f"warning: {warning}")
-    checks = judge(stock, mp4, int8, dense, control)
+    checks = check_bounds(stock, mp4, int8, dense, control)
     for check in checks:
         print(f"{'ok' if check.passed else 'MISSED':8}{check.name:38}{check.figure}")
     sys.exit(0 if all(check.passed for check in checks) else 1)

@@ -17,33 +17,27 @@ import visualgen as vg
 from visualgen.config.quantization import BYTES_PER_WEIGHT
 from visualgen.models.cosmos3.pipeline import Cosmos3Pipeline
 from visualgen.models.vae import Autoencoder
-from visualgen.notebook.attention import pipeline_of
+from visualgen.notebook.attention import runner_of
 from visualgen.pocket.random_model import save_random_model
 
 MODEL = {"hidden_size": 4096, "intermediate_size": 12288, "num_hidden_layers": 6}  # a sixth of Nano
 
 
-def resident(field: str) -> int:
-    return 1024 * int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0])
+def read_memory(field: str) -> int:
+    """Read this process's resident bytes: "VmRSS" for those of now, or "VmHWM" for their peak."""
+    found = re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())
+    assert found
+    return 1024 * int(found[1])
 
 
-def start_watching() -> int:
-    Path("/proc/self/clear_refs").write_text("5")  # the peak starts again from here
-    return resident("VmRSS")
+def reset_peak() -> int:
+    """Let the peak start again from here, and return the bytes that are resident now."""
+    Path("/proc/self/clear_refs").write_text("5")
+    return read_memory("VmRSS")
 
 
-def save(folder: Path) -> None:
+def save_model(folder: Path) -> None:
     save_random_model(folder, distilled=True, max_shard_size="2GB", **MODEL)
-
-
-def load(folder: Path, algo: str) -> None:
-    idle = start_watching()
-    config = {"quant_config": {"quant_algo": algo}, "compilation_config": {"skip_warmup": True}}
-    pipeline = pipeline_of(vg.VisualGen(folder, config, device="cpu"))
-    assert isinstance(pipeline, Cosmos3Pipeline)
-    peak, held = resident("VmHWM") - idle, sum(each.nbytes for each in pipeline.transformer.state_dict().values())
-    nominal = BYTES_PER_WEIGHT[algo] * count_weights()
-    print(f"{algo:26} holds {held / 1e9:.2f} GB, {held / nominal:.3f} of nominal; peak {(peak - held) / 1e9:+.2f} GB")
 
 
 def count_weights() -> int:
@@ -51,26 +45,45 @@ def count_weights() -> int:
         return sum(each.numel() for each in Cosmos3OmniTransformer(**MODEL).layers.parameters())
 
 
-def decode(frames: int) -> None:
+def measure_loading(folder: Path, algo: str) -> None:
+    """Print what the weights take in this format, and how much more the process held while it loaded them."""
+    at_rest = reset_peak()
+    config = {"quant_config": {"quant_algo": algo}, "compilation_config": {"skip_warmup": True}}
+    pipeline = runner_of(vg.VisualGen(folder, config, device="cpu")).pipeline
+    assert isinstance(pipeline, Cosmos3Pipeline)
+    peak = read_memory("VmHWM") - at_rest
+    held = sum(each.nbytes for each in pipeline.transformer.state_dict().values())
+    nominal = BYTES_PER_WEIGHT[algo] * count_weights()
+    print(f"{algo:26} holds {held / 1e9:.2f} GB, {held / nominal:.3f} of nominal; peak {(peak - held) / 1e9:+.2f} GB")
+
+
+def measure_decoding(frames: int) -> None:
+    """Print the decoder's peak for a clip of so many frames, beyond the finished pixels."""
     vae = Autoencoder(vg.checkpoint_path("pocket") / "vae", "cpu", torch.float32)
-    latents, idle = torch.randn(1, 16, 1 + frames // 4, 32, 48), start_watching()
+    latents = torch.randn(1, 16, 1 + frames // 4, 32, 48)
+    at_rest = reset_peak()
     pixels = vae.decode(latents).nbytes
-    beyond = resident("VmHWM") - idle - pixels
+    beyond = read_memory("VmHWM") - at_rest - pixels
     print(f"{frames:3} frames of 384x256: {pixels / 1e6:3.0f} MB of pixels; peak {beyond / 1e6:+.0f} MB")
 
 
-def apart(job: Callable[..., None], *arguments: Any) -> None:
-    process = multiprocessing.get_context("spawn").Process(target=job, args=arguments)
+def in_new_process(function: Callable[..., None], *arguments: Any) -> None:
+    process = multiprocessing.get_context("spawn").Process(target=function, args=arguments)
     process.start()
     process.join()
     assert process.exitcode == 0
 
 
-if __name__ == "__main__":
-    for count in (17, 65, 177):
-        apart(decode, count)
+def main() -> None:
+    for frames in (17, 65, 177):
+        in_new_process(measure_decoding, frames)
     with tempfile.TemporaryDirectory(prefix="visualgen-") as name:
-        apart(save, folder := Path(name))
+        folder = Path(name)
+        in_new_process(save_model, folder)
         print(f"{sum(file.stat().st_size for file in folder.glob('transformer/*')) / 1e9:.2f} GB on disk")
         for algo in BYTES_PER_WEIGHT:
-            apart(load, folder, algo)
+            in_new_process(measure_loading, folder, algo)
+
+
+if __name__ == "__main__":
+    main()

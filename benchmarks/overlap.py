@@ -15,15 +15,16 @@ from pathlib import Path
 import numpy as np
 import torch
 from PIL import Image
-from torch import Tensor
-from visualgen.engine.maker import Maker
-from visualgen.models.step import OnStep
 
 from tests.helpers import FIRST_FRAME
 from tests.server.stub import Process
+from visualgen import cli
+from visualgen.engine.executor import Executor, Generation
+from visualgen.models.outputs import OnStep, Outputs
 from visualgen.request.plan import Plan
-from visualgen.request.receipt import ReceiptJson, start_receipt
+from visualgen.request.receipt import start_receipt
 from visualgen.request.service import Service
+from visualgen.server.run import run_server
 
 WIDTH = 1280
 HEIGHT = 720
@@ -32,8 +33,8 @@ DEVICE_SECONDS = 6
 CLIPS = 8
 
 
-class WaitingModel(Maker):
-    """Every clip is the same pan across a grainy picture."""
+class WaitingExecutor(Executor):
+    """Waits as long as a device would work, and returns the same pan across a grainy picture for every request."""
 
     device = "cpu"
 
@@ -44,9 +45,9 @@ class WaitingModel(Maker):
         grainy = (picture + np.random.default_rng(0).normal(0, 4, picture.shape)).clip(0, 255).astype(np.uint8)
         self.frames = torch.from_numpy(np.stack([np.roll(grainy, 3 * index, axis=1) for index in range(FRAMES)]))
 
-    def make_frames(self, plan: Plan, on_step: OnStep | None = None) -> tuple[Tensor, ReceiptJson]:
+    def generate(self, plan: Plan, on_step: OnStep | None = None) -> Generation:
         time.sleep(DEVICE_SECONDS)
-        return self.frames, start_receipt(plan, self.checkpoint, self.fingerprint).to_json()
+        return Generation(Outputs(self.frames), start_receipt(plan, self.checkpoint, self.fingerprint))
 
     def close(self) -> None:
         """There are no other ranks."""
@@ -71,13 +72,20 @@ def time_clips(server: Process, *, queued: bool) -> dict[str, float]:
     }
 
 
-if __name__ == "__main__" and sys.argv[1:2] == ["serve"]:  # as `Process` starts it
-    from visualgen.cli import main
-    from visualgen.server.run import run_server
+def serve() -> None:
+    """Run `visualgen serve` around the waiting executor."""
+    run_server.__kwdefaults__["load"] = WaitingExecutor
+    cli.main()
 
-    run_server.__kwdefaults__["load"] = WaitingModel
-    main()
-elif __name__ == "__main__":
+
+def main() -> None:
     with tempfile.TemporaryDirectory() as folder, Process(Path(folder), module="benchmarks.overlap") as server:
         figures = {"one at a time": time_clips(server, queued=False), "queued": time_clips(server, queued=True)}
     print(json.dumps(figures, indent=2))
+
+
+if __name__ == "__main__":
+    if sys.argv[1:2] == ["serve"]:  # as `Process` starts it
+        serve()
+    else:
+        main()

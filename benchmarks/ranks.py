@@ -1,4 +1,4 @@
-"""The ladder's model on two single-thread ranks, beside one. They take turns.
+"""The default model of `visualgen bench` on two single-thread ranks, beside one. They take turns.
 
 python -m benchmarks.ranks [KEY ...], such as ring_size or tp_size. The default is ulysses_size.
 """
@@ -15,24 +15,35 @@ import visualgen as vg
 from visualgen.bench.ladder import PROMPT, SHAPE, save_default_model
 from visualgen.kernels.measure import device_name, speed_up
 
-LAYOUTS = [{}, *({key: 2} for key in sys.argv[1:] or ["ulysses_size"])]
 ROUNDS = 1  # one takes minutes
 
 
-def main(folder: Path, stack: ExitStack) -> None:
+def main(keys: list[str]) -> None:
+    """Print the denoising time with each of these `parallel_config` keys set to 2, against one rank's."""
     torch.set_num_threads(1)  # the ranks that it starts get as many
     logging.getLogger("visualgen").setLevel(logging.ERROR)
-    model, params = save_default_model(folder), vg.VisualGenParams(**SHAPE, seed=0)
-    configs = [{"parallel_config": layout, "compilation_config": {"skip_warmup": True}} for layout in LAYOUTS]
-    engines = [stack.enter_context(vg.VisualGen(model, config, device="cpu")) for config in configs]
-    runs = list(zip(*([engine.generate(PROMPT, params) for engine in engines] for _ in range(ROUNDS)), strict=True))
-    taken = [[each.receipt["seconds"]["denoise"] for each in outputs] for outputs in runs]
+    layouts = {"one rank": {}} | {key: {key: 2} for key in keys}
+    params = vg.VisualGenParams(**SHAPE, seed=0)
+    seconds: dict[str, list[float]] = {name: [] for name in layouts}
+    videos = {}
+    with tempfile.TemporaryDirectory(prefix="visualgen-") as folder, ExitStack() as stack:
+        model = save_default_model(Path(folder))
+        engines = {}
+        for name, layout in layouts.items():
+            config = {"parallel_config": layout, "compilation_config": {"skip_warmup": True}}
+            engines[name] = stack.enter_context(vg.VisualGen(model, config, device="cpu"))
+        for _ in range(ROUNDS):
+            for name, engine in engines.items():
+                output = engine.generate(PROMPT, params)
+                seconds[name].append(output.receipt["seconds"]["denoise"])
+                videos[name] = output.video
+
     print(device_name("cpu"))
-    for layout, outputs, seconds in zip(LAYOUTS, runs, taken, strict=True):
-        apart = (outputs[0].video.short() - runs[0][0].video).abs().max()
-        print(f"{layout!s:20} {min(seconds):5.1f} s  {speed_up(taken[0], seconds):.2f}x  {apart} levels apart")
+    for name in layouts:
+        gain = speed_up(seconds["one rank"], seconds[name])
+        levels = (videos[name].short() - videos["one rank"]).abs().max()
+        print(f"{name:20} {min(seconds[name]):5.1f} s  {gain:.2f}x  {levels} levels apart")
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory(prefix="visualgen-") as folder, ExitStack() as stack:
-        main(Path(folder), stack)
+    main(sys.argv[1:] or ["ulysses_size"])

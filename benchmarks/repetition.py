@@ -76,6 +76,7 @@ def describe(counts: Counter[str]) -> str:
 
 
 def main() -> None:
+    """Expand each sentence with both writers, and print the counts of each prompt and of all together."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=SMALL_MODEL)
     parser.add_argument("--sentences", type=int, default=len(SENTENCES), help="take only the first few")

@@ -99,7 +99,7 @@ def compare(
         print(f"  {name:18} {median:6.2f} s {speed:6.2f}x, drafts {gain:.2f}x, {notes[name]}", flush=True)
 
 
-def main() -> None:
+def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("jobs", nargs="*", default=["fresh", "sampled", "revision"])
     parser.add_argument("--model", default=SMALL_MODEL)
@@ -108,7 +108,12 @@ def main() -> None:
     parser.add_argument("--first_answers", action="store_true", help="do not write leaves again that repeat others")
     parser.add_argument("--turns", type=int, default=3, help="of the batched runs, whose median counts")
     parser.add_argument("--cpu_time", action="store_true", help="for one thread on a machine that has other work")
-    options = parser.parse_args()
+    return parser.parse_args()
+
+
+def main() -> None:
+    """Record each job's requests once, and then time each way of decoding them."""
+    options = parse_arguments()
     model = LanguageModel(options.model, "cpu")
     print(f"{options.model} on {device_name('cpu')}, {torch.get_num_threads()} threads")
     for job in options.jobs:
