@@ -14,8 +14,8 @@ import torch.distributed as dist
 from torch import nn
 
 from visualgen.config import ParallelConfig
+from visualgen.models.tiles import Strips
 from visualgen.parallel.mesh import lay_out
-from visualgen.parallel.strips import Strips
 
 RANKS = 4
 TIMEOUT = 123

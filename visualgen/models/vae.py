@@ -15,9 +15,8 @@ from torch import Tensor, nn
 from visualgen.device import is_out_of_memory
 from visualgen.errors import GenerationError
 from visualgen.execution.memory import MOST_TILES
-from visualgen.models.pretrained import load_whole
-from visualgen.models.tiles import Tile, cut_into_tiles
-from visualgen.parallel.strips import Strips
+from visualgen.models.tiles import Strips, Tile, cut_into_tiles
+from visualgen.models.weights import load_whole
 
 NO_CONVOLUTION_PLAN = "unable to find an engine"  # what torch says when none of cuDNN's plans gets its workspace
 

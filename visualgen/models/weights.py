@@ -1,13 +1,19 @@
-"""Streams a denoiser's weights into a model on the meta device. Each is cut, adapted and quantized on its way."""
+"""Puts a checkpoint's weights into its models.
+
+A VAE or a text encoder is loaded whole, by its own library. A denoiser is built on the meta device and filled one layer
+at a time, so that each weight can be cut, adapted and quantized on its way.
+"""
 
 import logging
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from visualgen.checkpoint.weight_files import choose_set
 from visualgen.config.quantization import Scheme
 from visualgen.errors import CheckpointError
 from visualgen.execution.devices import Device
@@ -17,6 +23,32 @@ from visualgen.optimize.lora import Delta
 from visualgen.optimize.weight_formats import FORMATS, Packed, pack_weight, unpack
 
 log = logging.getLogger(__name__)
+
+
+def load_whole(kind: Any, folder: Path, dtype: torch.dtype) -> Any:
+    """Load the set of weights that `choose_set` picks into the class `kind`.
+
+    A missing tensor is refused, where both libraries would fill it with noise.
+    """
+    library, _, _ = kind.__module__.partition(".")
+    chosen = choose_set(folder, library)
+    if chosen:
+        log.info("Reading %s", chosen.path)
+    try:
+        model, report = kind.from_pretrained(
+            folder,
+            dtype=dtype,
+            variant=chosen.variant if chosen else None,
+            use_safetensors=not (chosen and chosen.pickled),  # both read pickles with weights_only
+            local_files_only=True,
+            output_loading_info=True,
+        )
+    except Exception as error:  # safetensors and each library have errors of their own
+        raise CheckpointError(f"cannot load {folder}: {error}") from None
+    missing = report["missing_keys"]
+    if missing:
+        raise CheckpointError(f"{folder} lacks {len(missing)} tensors, {min(missing)} among them")
+    return model.requires_grad_(False)
 
 
 class Cut(NamedTuple):

@@ -1,6 +1,6 @@
-"""What a forward pass does where ranks share its tokens or its weights. On one rank, every method returns its input."""
+"""What a forward pass does where ranks share out its tokens or its weights. On one rank, nothing here sends a byte."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -8,8 +8,13 @@ import torch
 from torch import Tensor
 
 from visualgen.config.sections import share_out
-from visualgen.parallel.mesh import Mesh
-from visualgen.parallel.sequence import SequenceParallel
+from visualgen.parallel.mesh import Mesh, Pending, resized
+
+Attend = Callable[..., Any]  # takes q, k, v and return_lse
+# The axes of attention's tensors, which are (batch, heads, tokens, head size).
+HEADS = 1
+TOKENS = 2
+STACKED_TOKENS = 3  # of k and v stacked along a new first axis, so that they travel together
 
 
 class Sharding:
@@ -77,3 +82,85 @@ class Sharding:
     def _start_swap(self, x: Tensor) -> Any:
         assert self.sequence
         return self.sequence.start_swap(x)
+
+
+class SequenceParallel:
+    """Attention when ranks share out the tokens. Ulysses swaps tokens for heads; a ring and attn2d merge their parts.
+
+    Every rank holds all of the text's keys and values, for the heads that tensor parallelism leaves it.
+    """
+
+    def __init__(self, mesh: Mesh, tokens: int) -> None:
+        self.mesh = mesh
+        sizes = torch.tensor(share_out(tokens, mesh.tokens.size))
+        sizes = sizes.view(mesh.keys.size, mesh.queries.size, mesh.ulysses.size)
+        # The tokens of each rank in this one's three groups. After Ulysses' swap, a rank has those of its whole group.
+        self.ulysses_sizes = sizes[mesh.keys.index, mesh.queries.index].tolist()
+        self.query_sizes = sizes[mesh.keys.index].sum(1).tolist()
+        self.key_sizes = sizes[:, mesh.queries.index].sum(1).tolist()
+
+    def start_swap(self, x: Tensor | Pending) -> Pending:
+        """Start to swap this rank's tokens in all heads for its group's tokens in some, unless that is under way."""
+        if not isinstance(x, Tensor):
+            return x
+        ulysses = self.mesh.ulysses
+        if ulysses.size == 1:
+            return lambda: x
+        return ulysses.swap(x, HEADS, share_out(x.shape[HEADS], ulysses.size), TOKENS, self.ulysses_sizes)
+
+    def ring_attention(self, attend: Attend, q: Tensor, kv: Tensor, text_kv: Tensor) -> Tensor:
+        """Attend to each rank's keys in turn. The next ones travel while these are used."""
+        ring = self.mesh.keys
+
+        def pass_on(kv: Tensor, turn: int) -> Pending:
+            return ring.pass_on(kv, resized(kv, STACKED_TOKENS, self.key_sizes[ring.index - turn]))
+
+        arriving = pass_on(kv, 1)
+        out, lse = attend(q, *torch.cat([text_kv, kv], STACKED_TOKENS), return_lse=True)
+        out = out.float()
+        for turn in range(1, ring.size):
+            kv = arriving()
+            if turn + 1 < ring.size:
+                arriving = pass_on(kv, turn + 1)
+            part, part_lse = attend(q, *kv, return_lse=True)
+            out = out.lerp(part.float(), (part_lse - lse).sigmoid()[..., None])
+            lse = lse.logaddexp(part_lse)
+        return out.to(q.dtype)
+
+    def grid_attention(self, attend: Attend, q: Tensor, kv: Tensor, text_kv: Tensor) -> Tensor:
+        """Take the queries of this rank's row against the keys of its column, and its column's share of the text."""
+        row = self.mesh.queries
+        column = self.mesh.keys
+        text_kv = row.own(text_kv, STACKED_TOKENS, share_out(text_kv.shape[STACKED_TOKENS], row.size))
+        q = row.gather(q, TOKENS, self.query_sizes)
+        kv = torch.cat([text_kv, column.gather(kv, STACKED_TOKENS, self.key_sizes)], STACKED_TOKENS)
+        if row.size == 1:
+            return attend(q, *kv)
+        out, lse = attend(q, *kv, return_lse=True)
+        outs = row.stack_own(out, TOKENS, self.query_sizes)
+        lses = row.stack_own(lse, TOKENS, self.query_sizes)
+        del out, lse
+        return (outs * lses.softmax(0)[..., None]).sum(0).to(outs.dtype)
+
+    def attend(self, attend: Attend, qkv: tuple[Tensor | Pending, ...], text_k: Tensor, text_v: Tensor) -> Tensor:
+        """Attend from this rank's tokens to the text and to the tokens of all ranks."""
+        config = self.mesh.config
+        ulysses = self.mesh.ulysses
+        swaps = [self.start_swap(x) for x in qkv]
+        q, k, v = (wait() for wait in swaps)
+        del swaps
+        text_heads = share_out(text_k.shape[HEADS], ulysses.size)
+        text_k = ulysses.own(text_k, HEADS, text_heads)
+        text_v = ulysses.own(text_v, HEADS, text_heads)
+
+        if config.key_ranks == 1:
+            out = attend(q, torch.cat([text_k, k], TOKENS), torch.cat([text_v, v], TOKENS))
+        elif config.ring_size > 1:
+            out = self.ring_attention(attend, q, torch.stack([k, v]), torch.stack([text_k, text_v]))
+        else:
+            out = self.grid_attention(attend, q, torch.stack([k, v]), torch.stack([text_k, text_v]))
+
+        if ulysses.size == 1:
+            return out
+        swap_back = ulysses.swap(out, TOKENS, self.ulysses_sizes, HEADS, [out.shape[HEADS]] * ulysses.size)
+        return swap_back()

@@ -16,9 +16,9 @@ from visualgen.models.cosmos3.weights import load_transformer
 from visualgen.models.outputs import Outputs
 from visualgen.models.pipeline import Pipeline
 from visualgen.models.request import RequestState
+from visualgen.models.tiles import Strips
 from visualgen.models.vae import Autoencoder
 from visualgen.parallel.mesh import Mesh
-from visualgen.parallel.strips import Strips
 from visualgen.request.prompts import cut_warning, vocabulary_warnings
 from visualgen.request.receipt import PromptRecord
 

@@ -18,13 +18,12 @@ from visualgen.errors import CheckpointError
 from visualgen.execution.plan import NO_GATES, ExecutionPlan
 from visualgen.models.outputs import Outputs
 from visualgen.models.pipeline import Pipeline, accepted_by
-from visualgen.models.pretrained import load_whole
 from visualgen.models.request import RequestState
 from visualgen.models.shards import Entry, read_headers
 from visualgen.models.stock.run import StockRun
 from visualgen.models.stock.wrappers import BlockList, OffloadHook, SelfAttention, split_tokens
 from visualgen.models.vae import Autoencoder, to_bytes
-from visualgen.models.weights import Loader
+from visualgen.models.weights import Loader, load_whole
 from visualgen.optimize.graphs import CudaGraphs
 from visualgen.parallel.mesh import Mesh
 from visualgen.request.prompts import cut_warning
