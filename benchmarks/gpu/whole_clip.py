@@ -8,7 +8,7 @@ import torch
 from benchmarks.gpu.part import Part
 from benchmarks.gpu.random_model import load_model, plan_clip, write_model
 from tests.gpu.stand_ins import compiler_on
-from visualgen.execution.memory import estimate_memory
+from visualgen.execution.memory import memory_needed
 from visualgen.models.outputs import Step
 
 
@@ -47,7 +47,7 @@ def make_clip(part: Part, model: str, *, fp8: bool, **params: Any) -> None:
     if frames is None:
         return
 
-    estimate = round(estimate_memory(service.checkpoint, service.args, plan.shape, runner.execution.itemsize).total)
+    estimate = round(memory_needed(runner.execution, plan.shape).total)
     if part.device != "cuda":
         part.save("memory", "skipped", {"estimate_bytes": estimate, "reason": "only a GPU counts its peak"})
         return

@@ -58,8 +58,8 @@ def sparse(backend, settings):
 def test_verdicts_and_a_command_only_where_effective(tmp_path, text, gpu, outcome):
     (path := tmp_path / "my config.yaml").write_text(text)
     section = check_config(path, None, find_gpu(gpu), None)
-    assert section.facts["trtllm-serve"].startswith(f"{outcome} on ")
-    assert section.facts.get("command") == (
+    assert section.facts.trtllm_serve.startswith(f"{outcome} on ")
+    assert section.facts.to_json().get("command") == (
         f"trtllm-serve MODEL --visual_gen_args '{path}'" if outcome == EFFECTIVE else None
     )
     assert section.verdict == {EFFECTIVE: "clean", UNKNOWN: UNKNOWN}.get(outcome, "findings")
@@ -67,7 +67,7 @@ def test_verdicts_and_a_command_only_where_effective(tmp_path, text, gpu, outcom
 
 def test_the_models_own_head_size_counts(tmp_path):
     (path := tmp_path / "a.yaml").write_text(recipe("CUTEDSL", "nvfp4"))
-    assert "not 64" in check_config(path, open_checkpoint("pocket"), find_gpu("B200"), None).findings[0]["message"]
+    assert "not 64" in check_config(path, open_checkpoint("pocket"), find_gpu("B200"), None).findings[0].message
 
 
 def test_upstreams_own_cosmos3_configs_are_effective(upstream):

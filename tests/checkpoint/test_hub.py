@@ -232,4 +232,4 @@ def test_a_config_whose_revision_cannot_be_opened_is_not_called_clean(hub, model
     (config := tmp_path / "typo.yaml").write_text("revision: fp9")
     checkpoint = open_checkpoint(REPO)
     section = check_config(config, checkpoint, find_gpu("H100"), checkpoint.profile.video.shape)
-    assert "it has no revision" in str(section.findings) and "command" not in section.facts
+    assert "it has no revision" in str(section.findings) and "command" not in section.facts.to_json()

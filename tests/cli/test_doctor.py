@@ -15,7 +15,7 @@ from typer.testing import CliRunner
 from tests.helpers import ROOT, run_cli
 from visualgen.cli import app
 from visualgen.doctor import format_line, installation, list_checks, trials
-from visualgen.doctor.findings import Check, Diagnosis, run_checks
+from visualgen.doctor.checks import Check, Diagnosis, run_checks
 
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 

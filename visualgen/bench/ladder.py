@@ -27,7 +27,7 @@ from visualgen.engine.runner import ModelRunner
 from visualgen.errors import CheckpointError
 from visualgen.execution.devices import Device
 from visualgen.execution.kernels import has_fast_linear
-from visualgen.execution.memory import estimate_memory
+from visualgen.execution.memory import memory_needed
 from visualgen.execution.plan import ExecutionPlan
 from visualgen.guardrail.policy import Policy
 from visualgen.media.compare import psnr
@@ -199,7 +199,7 @@ def rung_configs(device: Device, compile: bool) -> dict[str, dict[str, Any]]:
 
 def fit_together(executions: Sequence[ExecutionPlan], plan: Plan) -> bool:
     """Say whether the device can hold all of these models while one of them runs."""
-    estimates = [estimate_memory(each.checkpoint, each.args, plan.shape, each.itemsize) for each in executions]
+    estimates = [memory_needed(each, plan.shape) for each in executions]
     resident = sum(estimate.most_weights + estimate.prompts for estimate in estimates)
     activations = max(estimate.activations for estimate in estimates)
     free, _ = free_device_memory(executions[0].device, local_ranks=1)

@@ -1,83 +1,155 @@
-"""Checks a config: for our server, or with a GPU named, for trtllm-serve."""
+"""Checks a model and its configs, and reports their execution plan: on this CPU, or on the GPU that is named."""
 
-import shlex
 from pathlib import Path
 
-from visualgen.check import upstream
-from visualgen.check.fit import check_memory
-from visualgen.check.report import Section
-from visualgen.checkpoint.families.cosmos3 import DEFAULTS
+from visualgen.check.fit import check_memory, plan_for_gpu, state_memory
+from visualgen.check.report import CheckResult, ExecutionRecord, format_bytes
+from visualgen.check.upstream import check_upstream
 from visualgen.checkpoint.profile import Shape
 from visualgen.checkpoint.reader import Checkpoint, open_checkpoint
 from visualgen.config import VisualGenArgs
 from visualgen.errors import CheckpointError, ConfigError
-from visualgen.execution.devices import Gpu
-from visualgen.execution.plan import refuse_incompatible
-from visualgen.execution.rules import idle_keys, idle_model_keys, refuse_unsupported
-from visualgen.files import MAX_TEXT_BYTES, find_encoding, parse_yaml, read_bytes, read_text
+from visualgen.execution.devices import Gpu, this_cpu
+from visualgen.execution.memory import estimate_memory
+from visualgen.execution.plan import ExecutionPlan, plan_execution
+from visualgen.execution.rules import idle_keys, refuse_unsupported
+from visualgen.request.resolve import defaults_for
 from visualgen.request.warm_up import plan_warm_up
 
 
-def check_upstream(section: Section, path: Path, args: VisualGenArgs, checkpoint: Checkpoint | None, gpu: Gpu) -> None:
-    if not checkpoint:
-        section.notes.append("without --model, a base Cosmos3 with 8 KV heads of size 128 is assumed")
-    transformer = DEFAULTS | (checkpoint.files.transformer if checkpoint else {})
-    verdicts = list(upstream.judge_config(args, gpu, transformer, bool(checkpoint and checkpoint.distilled)))
-    for key, value in (parse_yaml(read_text(path)) or {}).items():
-        if value is None and key not in ("revision", "quant_config", "cache_config", "runtime_lora_config"):
-            verdicts.append(upstream.Verdict(key, upstream.REFUSED, "the section is empty; remove the line"))
-    if find_encoding(read_bytes(path, MAX_TEXT_BYTES))[1] != "utf-8":
-        verdicts.append(upstream.Verdict("the file", upstream.UNKNOWN, "trtllm-serve may read only UTF-8"))
-    for verdict in verdicts:
-        if verdict.outcome == upstream.EFFECTIVE:
-            section.notes.append(str(verdict))
-        elif verdict.outcome == upstream.UNKNOWN:
-            section.unknown.append(f"{verdict.key}: {verdict.reason}")
+def record_execution(execution: ExecutionPlan) -> ExecutionRecord:
+    steps = defaults_for(execution.checkpoint, "video").num_inference_steps
+    return ExecutionRecord(
+        device=execution.device.name,
+        dtype=execution.dtype,
+        kernels=execution.name_kernels(steps),
+        compiled=execution.compiled,
+        cuda_graphs=execution.cuda_graphs,
+        offload=[list(stage) for stage in execution.offload],
+        ranks=execution.args.parallel_config.ranks,
+        config_notes=list(execution.notes),
+        warnings=execution.predict_warnings(steps),
+    )
+
+
+def report_plan(result: CheckResult, args: VisualGenArgs, checkpoint: Checkpoint, gpu: Gpu | None) -> ExecutionPlan:
+    """Plan as the engine would, and put that plan in the result. Raises what the engine would."""
+    execution = plan_for_gpu(args, checkpoint, gpu) if gpu else plan_execution(args, checkpoint, this_cpu())
+    result.notes += [f"visualgen on {execution.device.type}: {note}" for note in execution.notes]
+    if gpu is None or gpu.sm:  # a card's memory alone does not tell its kernels
+        result.execution = record_execution(execution)
+    return execution
+
+
+def report_refusal(result: CheckResult, error: Exception, gpu: Gpu | None) -> None:
+    """Say why visualgen would not start. With a GPU named, the question is about trtllm-serve, so it is a note."""
+    for line in str(error).splitlines():
+        result.refusals.append(line)
+        if gpu and gpu.sm:
+            result.notes.append(f"visualgen refuses {line}")
         else:
-            section.fail(verdict, key=verdict.key, outcome=verdict.outcome)
-    outcomes = {verdict.outcome for verdict in verdicts} | {upstream.EFFECTIVE}
-    ranked = (upstream.REFUSED, upstream.NEVER, upstream.IDLE, upstream.UNKNOWN, upstream.EFFECTIVE)
-    section.facts["trtllm-serve"] = f"{next(outcome for outcome in ranked if outcome in outcomes)} on {gpu.name}"
-    if outcomes == {upstream.EFFECTIVE}:
-        location = checkpoint and checkpoint.location
-        model = (location.name if location.commit else str(location.folder)) if location else "MODEL"
-        section.facts["command"] = shlex.join(["trtllm-serve", model, "--visual_gen_args", str(path.absolute())])
+            result.fail(f"visualgen refuses {line}")
+
+
+def describe_model(checkpoint: Checkpoint) -> CheckResult:
+    """State a model's tasks, its contract, its defaults and its size rules."""
+    result = CheckResult(name=checkpoint.name, kind="model")
+    facts = result.facts
+    facts.family = f"{checkpoint.family.name}: {', '.join(checkpoint.tasks)}"
+    if checkpoint.distilled:
+        steps = f"{len(checkpoint.sigmas)} steps at noise levels {[round(sigma, 4) for sigma in checkpoint.sigmas]}"
+        facts.contract = f"distilled: {steps}, guidance 1.0; other values are refused"
+    else:
+        facts.contract = "base: any steps and guidance"
+    if any(task.endswith("image") for task in checkpoint.tasks):
+        facts.default_image = describe_defaults(checkpoint, "image")
+    if any(task.endswith("video") for task in checkpoint.tasks):
+        facts.default_video = describe_defaults(checkpoint, "video")
+    sizes = f"multiples of {checkpoint.size_step} with {checkpoint.frames_per_latent}k+1 frames"
+    facts.sizes = f"{sizes}, up to {checkpoint.profile.largest}"
+    return result
+
+
+def describe_defaults(checkpoint: Checkpoint, output_type: str) -> str:
+    defaults = defaults_for(checkpoint, output_type)
+    return f"{defaults.shape}, {defaults.num_inference_steps} steps, guidance {defaults.guidance_scale}"
+
+
+def describe_weights(checkpoint: Checkpoint, shape: Shape) -> str:
+    on_gpu = estimate_memory(checkpoint, VisualGenArgs(), shape, itemsize=2).stages
+    on_cpu = estimate_memory(checkpoint, VisualGenArgs(), shape, itemsize=4).stages
+    return (
+        f"{format_bytes(on_gpu['reasoner'] + on_gpu['generator'])} on a GPU "
+        f"({format_bytes(on_gpu['reasoner'])} of it the reasoner), "
+        f"{format_bytes(on_cpu['reasoner'] + on_cpu['generator'])} on a CPU"
+    )
+
+
+def check_model(checkpoint: Checkpoint, gpu: Gpu | None, shape: Shape, *, has_config: bool = False) -> CheckResult:
+    """Describe a model. Unless a config is checked with it, say how it runs without one, and whether it fits."""
+    result = describe_model(checkpoint)
+    try:
+        if checkpoint.is_cosmos3:
+            result.facts.transformer_weights = describe_weights(checkpoint, shape)
+        if not has_config:
+            execution = report_plan(result, VisualGenArgs(), checkpoint, gpu)
+            if gpu:
+                check_memory(result, execution, shape, gpu)
+        elif gpu and checkpoint.is_cosmos3:
+            state_memory(result, plan_for_gpu(VisualGenArgs(), checkpoint, gpu), shape)
+            result.notes.append("that estimate is without any config: each config below has its own")
+    except (ConfigError, CheckpointError) as error:
+        report_refusal(result, error, gpu=None)  # no prediction of trtllm-serve follows, so it is a finding
+    return result
 
 
 def at_revision(checkpoint: Checkpoint, args: VisualGenArgs) -> Checkpoint:
-    """The model as this config would load it."""
+    """Open the model as this config would load it."""
     if args.revision and checkpoint.location.commit:
         return open_checkpoint(checkpoint.name, args.revision)
     return checkpoint
 
 
-def check_config(path: Path, checkpoint: Checkpoint | None, gpu: Gpu | None, shape: Shape | None) -> Section:
-    section = Section(str(path), "config")
+def check_alone(result: CheckResult, args: VisualGenArgs, gpu: Gpu | None) -> None:
+    """Apply the rules that hold for every model."""
+    device_type = "cuda" if gpu else "cpu"
+    refuse_unsupported(args, device_type)
+    result.notes += [f"visualgen on {device_type}: {note}" for note in idle_keys(args, device_type)]
+    result.notes.append("pass --model to see the kernels that visualgen would run")
+
+
+def check_with_model(
+    result: CheckResult, args: VisualGenArgs, checkpoint: Checkpoint, gpu: Gpu | None, shape: Shape | None
+) -> None:
+    """Report the config's plan, the shapes that cannot be warmed up, and whether it fits the GPU."""
+    execution = report_plan(result, args, checkpoint, gpu)
+    _plans, problems = plan_warm_up(args, checkpoint)
+    for problem in problems:
+        result.fail(f"compilation_config: cannot warm up {problem}")
+    if gpu and shape:
+        check_memory(result, execution, shape, gpu)
+
+
+def check_config(path: Path, checkpoint: Checkpoint | None, gpu: Gpu | None, shape: Shape | None) -> CheckResult:
+    """Check a config file for visualgen and, with a GPU named, for trtllm-serve."""
+    result = CheckResult(name=str(path), kind="config")
     try:
         args = VisualGenArgs.from_yaml(path)
         if checkpoint:
             checkpoint = at_revision(checkpoint, args)
     except (ConfigError, CheckpointError) as error:
-        section.fail(str(error).removeprefix(f"{path}: "))
-        return section
-    device = "cuda" if gpu else "cpu"
+        message = str(error).removeprefix(f"{path}: ")
+        result.fail(message)
+        result.refusals += message.splitlines()
+        return result
+
     try:
-        refuse_unsupported(args, device)
-        section.notes += (f"visualgen on {device}: {note}" for note in idle_keys(args, device))
-        if checkpoint and shape:
-            section.notes += idle_model_keys(args, checkpoint)
-            refuse_incompatible(args, checkpoint)
-            for problem in plan_warm_up(args, checkpoint)[1]:
-                section.fail(f"compilation_config: cannot warm up {problem}")
-            if gpu:
-                check_memory(section, checkpoint, args, shape, gpu)
+        if checkpoint:
+            check_with_model(result, args, checkpoint, gpu, shape)
+        else:
+            check_alone(result, args, gpu)
     except (ConfigError, CheckpointError) as error:
-        for line in str(error).splitlines():  # with a GPU named, the question is about trtllm-serve
-            (section.notes.append if gpu and gpu.sm else section.fail)(f"visualgen refuses {line}")
-    if gpu and not gpu.sm:
-        section.notes.append("what trtllm-serve does with it depends on the GPU: name one with --gpu")
-    elif gpu and checkpoint and not checkpoint.is_cosmos3:
-        section.unknown.append(f"what trtllm-serve does with it on {checkpoint.family.name}: only Cosmos3 is predicted")
-    elif gpu:
-        check_upstream(section, path, args, checkpoint, gpu)
-    return section
+        report_refusal(result, error, gpu)
+    if gpu:
+        check_upstream(result, path, args, checkpoint, gpu)
+    return result

@@ -1,7 +1,6 @@
 """`visualgen check`."""
 
 import json
-from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
 
@@ -18,7 +17,7 @@ def check(
     blocklist: Blocklist = None,
     nvidia: Annotated[bool, typer.Option("--nvidia", help="Predict NVIDIA's word lists, not our guardrail.")] = False,
     gpu: Annotated[
-        str | None, typer.Option(help="Estimate if it fits this GPU, and predict trtllm-serve on it.")
+        str | None, typer.Option(help="Plan for this GPU, not the CPU: the kernels, the fit, and trtllm-serve.")
     ] = None,
     gpu_memory: Annotated[
         float | None, typer.Option("--gpu_memory", metavar="GB", help="Its memory, if the name does not tell.")
@@ -34,9 +33,9 @@ def check(
     as_json: Json = False,
 ) -> None:
     """Find what would go wrong, without loading weights. Exit 0 clean, 1 findings, 2 wrong use, 3 could not tell."""
-    from visualgen.check.prompts import PromptOptions
-    from visualgen.check.report import WRONG_USE, exit_code
-    from visualgen.check.run import check_files, choose_matcher, kind_of
+    from visualgen.check.inputs import PromptOptions, choose_matcher
+    from visualgen.check.report import WRONG_USE, exit_code, report_as_json
+    from visualgen.check.run import check_files, kind_of
     from visualgen.checkpoint.reader import open_checkpoint
     from visualgen.errors import printable
     from visualgen.execution.devices import Gpu, find_gpu
@@ -59,18 +58,18 @@ def check(
         card = Gpu("GPU", 0, gpu_memory) if gpu_memory else None
         if gpu:
             card = find_gpu(gpu, gpu_memory)
-        options = PromptOptions(*choose_matcher(blocklist, nvidia=nvidia), negative, fix or fix_positive, fix_positive)
+        find, blind_spot = choose_matcher(blocklist, nvidia=nvidia)
+        options = PromptOptions(
+            find=find, blind_spot=blind_spot, negative=negative, fix=fix or fix_positive, fix_positive=fix_positive
+        )
         params = VisualGenParams(**parse_size(size), num_frames=num_frames)
-        sections = check_files(kinds, open_checkpoint(model) if model else None, card, params, options, ranks)
+        checkpoint = open_checkpoint(model) if model else None
+        results = check_files(kinds, checkpoint, card, params, options, ranks)
     except (ValueError, OSError) as error:
         typer.echo(f"error: {error}", err=True)
         raise typer.Exit(WRONG_USE) from None
     if as_json:
-        typer.echo(
-            json.dumps(
-                {"format": 1, "checked": [asdict(part) | {"verdict": part.verdict} for part in sections]}, indent=2
-            )
-        )
+        typer.echo(json.dumps(report_as_json(results), indent=2))
     else:
-        typer.echo("\n".join(printable(line) for part in sections for line in part.lines()))
-    raise typer.Exit(exit_code(sections))
+        typer.echo("\n".join(printable(line) for result in results for line in result.to_lines()))
+    raise typer.Exit(exit_code(results))

@@ -111,6 +111,7 @@ class AttentionConfig(Section):
 
     @model_validator(mode="after")
     def _check_recipe(self) -> Self:
+        """Refuse a recipe that the backend does not have, and name the nearest that it has."""
         quant = self.quant_attention_config
         if quant is None:
             return self

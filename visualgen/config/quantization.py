@@ -21,15 +21,6 @@ BYTES_PER_WEIGHT = {
     "W8A16": 1.0,
     "INT8": 1.0,
 }
-# The compute capabilities, times ten, on which torch has a product for each format.
-FAST_ON = {
-    "INT8": range(80, 1000),
-    "FP8": range(89, 1000),
-    "FP8_PER_CHANNEL_PER_TOKEN": range(89, 1000),
-    "FP8_BLOCK_SCALES": range(90, 91),
-    "MXFP8": range(100, 1000),
-    "NVFP4": range(100, 1000),
-}
 GROUP_SIZES = {"FP8_BLOCK_SCALES": 128, "MXFP8": 32, "NVFP4": 16}
 DEFAULT_GROUP_SIZE = 128  # QuantConfig's, so it asks for nothing
 MIXED = "MIXED_PRECISION"  # a checkpoint whose layers are each NVFP4, FP8 or plain
@@ -44,10 +35,6 @@ POLICY_HEADER = {
     "scope": ["transformer"],
     "default_mode": "native",
 }
-
-
-def has_fast_product(algo: str, sm: int) -> bool:
-    return sm in FAST_ON.get(algo, ())
 
 
 @dataclass(frozen=True)

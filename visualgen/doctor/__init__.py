@@ -8,8 +8,8 @@ import re
 from functools import partial
 from pathlib import Path
 
-from visualgen.doctor import hardware, installation, trials
-from visualgen.doctor.findings import Check, Diagnosis, run_checks
+from visualgen.doctor import installation, trials
+from visualgen.doctor.checks import Check, Diagnosis, run_checks
 
 PICTURE = Path("visualgen-doctor.png")
 SECRET_NAME = re.compile("TOKEN|KEY|SECRET|PASSW|CREDENTIAL", re.IGNORECASE)
@@ -24,10 +24,10 @@ def list_checks(device: str | None, picture: Path) -> list[Check]:
         *(Check(package, partial(installation.check_package, package)) for package in installation.PACKAGES),
         Check("compiler", installation.check_compiler),
         Check("NVIDIA driver", installation.check_driver),
-        Check("host memory", hardware.describe_host),
-        Check("device", partial(hardware.describe_devices, device)),
-        Check("CPU kernel", partial(hardware.check_cpu_kernel, device)),
-        Check("Triton", partial(hardware.check_triton, device)),
+        Check("host memory", installation.describe_host),
+        Check("device", partial(installation.describe_devices, device)),
+        Check("CPU kernel", partial(installation.check_cpu_kernel, device)),
+        Check("Triton", partial(installation.check_triton, device)),
         Check("attention", partial(trials.check_attention, device)),
         Check("weights", partial(trials.check_weight_formats, device)),
         Check("picture", partial(trials.check_picture, device, picture)),

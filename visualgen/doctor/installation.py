@@ -1,6 +1,7 @@
-"""Checks of the software: versions, settings and compilers."""
+"""Checks of what is installed: versions, settings, compilers and devices."""
 
 import importlib
+import importlib.util
 import os
 import platform
 import shlex
@@ -10,7 +11,7 @@ from collections.abc import Iterator
 from importlib import metadata
 
 import visualgen
-from visualgen.doctor.findings import Diagnosis
+from visualgen.doctor.checks import Diagnosis
 
 # pyproject.toml's dependencies, each with the module to import.
 PACKAGES = {
@@ -129,3 +130,73 @@ def check_driver() -> Iterator[Diagnosis]:
         yield Diagnosis("ok", "NVIDIA driver", first_line_of("nvidia-smi", GPU_QUERY, "--format=csv,noheader"))
     except RuntimeError as error:  # containers ship the program to machines that have no GPU
         yield Diagnosis("skip", "NVIDIA driver", str(error))
+
+
+def find_device(asked: str | None) -> str:
+    """Choose the device as the engine does. Here and below, `asked` is the one that the user named, if any."""
+    from visualgen.device import choose_device
+    from visualgen.request.service import asked_device
+
+    return choose_device(asked_device(asked))
+
+
+def describe_memory(free: int, total: int) -> str:
+    return f"{free / 1e9:.1f} GB free of {total / 1e9:.1f}"
+
+
+def describe_host() -> Iterator[Diagnosis]:
+    import psutil
+
+    memory = psutil.virtual_memory()
+    yield Diagnosis("ok", "host memory", describe_memory(memory.available, memory.total))
+
+
+def describe_devices(asked: str | None) -> Iterator[Diagnosis]:
+    """Describe the CPU and each GPU as torch sees them, and say which runs the tests."""
+    import psutil
+    import torch
+
+    from visualgen.kernels.measure import device_name
+    from visualgen.optimize.offload import room_in_container
+
+    room = room_in_container()
+    if room is not None and room < psutil.virtual_memory().available:
+        yield Diagnosis("ok", "container memory", f"its limit leaves {room / 1e9:.1f} GB")
+    yield Diagnosis("ok", "CPU", f"{device_name('cpu')}, {torch.get_num_threads()} thread(s)")
+    if torch.cuda.is_available():
+        yield Diagnosis("ok", "CUDA", f"{torch.version.cuda}, cuDNN {torch.backends.cudnn.version()}")
+        for index in range(torch.cuda.device_count()):
+            major, minor = torch.cuda.get_device_capability(index)
+            memory = describe_memory(*torch.cuda.mem_get_info(index))
+            yield Diagnosis("ok", f"GPU {index}", f"{torch.cuda.get_device_name(index)}, sm_{major}{minor}, {memory}")
+    elif torch.version.cuda:
+        yield Diagnosis("skip", "CUDA", f"torch was built for {torch.version.cuda}, but finds no GPU")
+    else:
+        yield Diagnosis("skip", "CUDA", "this torch was built without it")
+    matmul = "on" if torch.backends.cuda.matmul.fp32_precision == "tf32" else "off"
+    convolution = "on" if torch.backends.cudnn.conv.fp32_precision == "tf32" else "off"  # type: ignore[attr-defined]
+    yield Diagnosis("ok", "TF32", f"{matmul} for CUDA's matrix products, {convolution} for cuDNN's convolutions")
+    yield Diagnosis("ok", "device", f"{find_device(asked)} runs the tests below")
+
+
+def check_cpu_kernel(asked: str | None) -> Iterator[Diagnosis]:
+    from visualgen.kernels import library
+
+    path = library.instruction_set()
+    if path:
+        yield Diagnosis("ok", "CPU kernel", f"{path} (this CPU can run {', '.join(library.usable_paths())})")
+    elif find_device(asked) == "cpu":
+        yield Diagnosis("FAIL", "CPU kernel", library.NOT_BUILT)
+    else:
+        yield Diagnosis("skip", "CPU kernel", library.NOT_BUILT)
+
+
+def check_triton(asked: str | None) -> Iterator[Diagnosis]:
+    if importlib.util.find_spec("triton"):
+        import triton
+
+        yield Diagnosis("ok", "Triton", triton.__version__)
+    elif find_device(asked) == "cuda":
+        yield Diagnosis("FAIL", "Triton", "it is not installed, and the GPU kernels need it: install the gpu extra")
+    else:
+        yield Diagnosis("skip", "Triton", "it is not installed, and only a GPU needs it")

@@ -7,7 +7,7 @@ import torch
 
 from visualgen.errors import CheckpointError
 from visualgen.execution.devices import LEAST_SM, OLD_GPU, Device
-from visualgen.execution.memory import estimate_memory
+from visualgen.execution.memory import memory_needed
 from visualgen.execution.plan import ExecutionPlan
 from visualgen.optimize.offload import free_host_memory, require_host_memory
 from visualgen.request.warm_up import warm_up_shapes
@@ -37,7 +37,7 @@ def check_room(execution: ExecutionPlan, local_ranks: int = 1) -> None:
     free, remark = free_device_memory(device, local_ranks)
     has = f"the device ({device.type}) has {free / 1e9:.0f} GB free{remark}"
 
-    need = estimate_memory(checkpoint, args, checkpoint.profile.video.shape, execution.itemsize)
+    need = memory_needed(execution, checkpoint.profile.video.shape)
     if need.most_weights > free:
         raise CheckpointError(
             f"the weights of {checkpoint.name} take {need.most_weights / 1e9:.0f} GB, but {has}: try quant_config, "
@@ -49,6 +49,6 @@ def check_room(execution: ExecutionPlan, local_ranks: int = 1) -> None:
         log.warning("A large request is likely to run out of memory on this GPU: %s", OLD_GPU)
     require_host_memory(local_ranks * need.offloaded, pinned=args.cpu_offload_config.pin_memory)
     for shape in warm_up_shapes(args, checkpoint):
-        least = estimate_memory(checkpoint, args, shape, execution.itemsize).least
+        least = memory_needed(execution, shape).least
         if least > free:
             log.warning("A request of %s may need %.0f GB, but %s", shape, least / 1e9, has)

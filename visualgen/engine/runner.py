@@ -224,11 +224,7 @@ class ModelRunner(Executor):
         receipt.kernels = kernels
 
         receipt.warnings += [*execution.warnings, *self.pipeline.warnings]
-        if execution.unrounded_steps(steps) == steps:
-            receipt.warnings.append(
-                f"the checkpoint's step policy keeps the inputs unrounded in all {steps} steps, "
-                "so its narrow weights save memory but no time"
-            )
+        receipt.warnings += execution.policy_warnings(steps)
         receipt.warnings += request.warnings
         receipt.prompt = request.prompt
         receipt.skipped = request.skipped

@@ -25,7 +25,11 @@ class Device:
     shares_host_memory: bool = False
 
 
+UNNAMED_GPU = Device("cuda", "GPU")
+
+
 def this_cpu() -> Device:
+    """Describe this machine's CPU, without trying torch.compile on it."""
     try:
         instruction_set = library.instruction_set()
     except ValueError as error:  # the environment asks for one that this CPU lacks
@@ -58,6 +62,7 @@ class Gpu(NamedTuple):
         return Device("cuda", self.name, self.sm, shares_host_memory=self.shares_host_memory)
 
     def holds(self, size: float) -> bool:
+        """Say whether tensors of so many bytes fit beside what CUDA itself takes."""
         assert self.memory_gb
         return size + RESERVE <= self.memory_gb * 1e9
 

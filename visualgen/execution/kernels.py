@@ -3,7 +3,7 @@
 `attention/dispatch.py` and `optimize/linear.py` run what is chosen here.
 """
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -217,3 +217,14 @@ def can_compile_linear(algo: str, device: Device) -> bool:
 def name_linears(kernels: Collection[LinearKernel]) -> str:
     """Name the kernels of a model's layers as a receipt does, such as "cpu-int8+emulated-int8"."""
     return "+".join(sorted({kernel.name for kernel in kernels}))
+
+
+def emulation_warnings(kernels: Collection[LinearKernel]) -> Iterator[str]:
+    """Warn if any of a model's quantized layers is emulated, given the kernel of each."""
+    emulated = sum(kernel.implementation == "emulated" for kernel in kernels)
+    if emulated:
+        algos = " and ".join(sorted({kernel.algo for kernel in kernels}))
+        yield (
+            f"{algos} arithmetic is emulated in {emulated} of {len(kernels)} linear layers: "
+            "they are stored small, but are slower"
+        )

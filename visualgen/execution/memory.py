@@ -5,16 +5,18 @@ its config.json with the defaults filled in, and `itemsize` is the bytes of one 
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Sequence
+from dataclasses import replace
 from statistics import mean
 from typing import Any, NamedTuple
 
 from visualgen.checkpoint.families.cosmos3 import DEFAULTS
 from visualgen.checkpoint.profile import Shape
 from visualgen.checkpoint.reader import Checkpoint
-from visualgen.config import CacheDiTConfig, VisualGenArgs
-from visualgen.config.quantization import BYTES_PER_WEIGHT, Scheme, choose_scheme
-from visualgen.execution.rules import find_stages
+from visualgen.config import CacheDiTConfig, ParallelConfig, VisualGenArgs
+from visualgen.config.quantization import BYTES_PER_WEIGHT, Scheme
+from visualgen.execution.layers import TIMESTEP_FEATURES, cosmos3_tower
+from visualgen.execution.plan import ExecutionPlan, plan_for_memory
 
 # Limits that the engine keeps to, and that the estimate counts on.
 KEPT_PROMPTS = 4  # whose keys and values stay on the device
@@ -23,7 +25,6 @@ MLP_TOKENS = 8192  # that go through the generator's MLP at once
 MOST_TILES = 16  # that the decoder cuts a picture into when memory is short
 
 FLOAT32 = 4  # bytes
-TIMESTEP_FEATURES = 256  # that go into the timestep's MLP
 PUBLISHED_DECODER_WIDTH = 256
 VAE_WEIGHTS = 705_000_000  # of the published VAE; they grow with the square of the decoder's width
 # The decoder's peak, in frames of its last and largest level. These were counted on the simulated device.
@@ -56,16 +57,25 @@ class Estimate(NamedTuple):
 
 
 def estimate_memory(checkpoint: Checkpoint, args: VisualGenArgs, shape: Shape, itemsize: int = 2) -> Estimate:
-    """Estimate what one rank needs to make that shape."""
+    """Estimate as `memory_needed` does, on a GPU that is not named and in a dtype of that size."""
+    execution = replace(plan_for_memory(args, checkpoint), dtype={2: "bfloat16", 4: "float32"}[itemsize])
+    return memory_needed(execution, shape)
+
+
+def memory_needed(execution: ExecutionPlan, shape: Shape) -> Estimate:
+    """Estimate what one rank needs to make that shape, in the planned dtype, weight format and offload."""
+    checkpoint = execution.checkpoint
+    args = execution.args
+    itemsize = execution.itemsize
+    scheme = execution.denoisers["transformer"].weights
+    moving = execution.offload
     transformer = DEFAULTS | checkpoint.files.transformer
     parallel = args.parallel_config
-    scheme = choose_scheme(args.quant_config, checkpoint.files.transformer)
     sizes = {
         "reasoner": tower_bytes(transformer, "reasoner", itemsize, scheme, parallel.tp_size),
         "generator": tower_bytes(transformer, "generator", itemsize, scheme, parallel.tp_size),
         "vae": itemsize * VAE_WEIGHTS * (decoder_width(checkpoint.files.vae) / PUBLISHED_DECODER_WIDTH) ** 2,
     }
-    moving = find_stages(args.cpu_offload_config, list(sizes), ["reasoner", "generator"], strict=False)
     weights = {name: resident_weights(sizes, moving, name) for name in sizes}
     key_values = key_value_width(transformer, parallel.tp_size)
     prompts = itemsize * KEPT_TOKENS * transformer["num_hidden_layers"] * key_values
@@ -97,12 +107,15 @@ def estimate_memory(checkpoint: Checkpoint, args: VisualGenArgs, shape: Shape, i
 
 
 def tower_bytes(transformer: dict[str, Any], tower: str, itemsize: int, scheme: Scheme | None, tp_size: int) -> float:
-    """Add up one rank's weights of a tower: its share of the blocks, and all of the layers outside them."""
+    """Add up one rank's weights of a tower: its share of the blocks, and all of the layers outside them.
+
+    Norms and biases are left out: they add under a thousandth to a published model.
+    """
     quantized_size = bytes_per_weight(transformer, tower, itemsize, scheme) if scheme else itemsize
     in_blocks = []
-    for name, count in linear_layers(transformer, tower):
-        quantized = scheme is not None and scheme.covers(name)
-        in_blocks.append(count * (quantized_size if quantized else itemsize))
+    for layer in cosmos3_tower(transformer, tower, ParallelConfig()):
+        quantized = scheme is not None and scheme.covers(layer.name)
+        in_blocks.append(layer.outputs * layer.inputs * (quantized_size if quantized else itemsize))
 
     width = transformer["hidden_size"]
     if tower == "reasoner":  # the token embeddings, in 16 bits
@@ -112,44 +125,22 @@ def tower_bytes(transformer: dict[str, Any], tower: str, itemsize: int, scheme: 
     return sum(in_blocks) / tp_size + outside_blocks
 
 
-def linear_layers(transformer: dict[str, Any], tower: str) -> Iterator[tuple[str, int]]:
-    """Yield the name and the number of weights of each linear layer in a tower's blocks.
-
-    Norms and biases are left out: they add under a thousandth to a published model.
-    """
-    query_heads = transformer["num_attention_heads"]
-    key_heads = transformer["num_key_value_heads"]
-    if tower == "reasoner":
-        mlp = "mlp"
-        heads = {"to_q": query_heads, "to_k": key_heads, "to_v": key_heads, "to_out": query_heads}
-    else:
-        mlp = "mlp_moe_gen"
-        heads = {"add_q_proj": query_heads, "add_k_proj": key_heads, "add_v_proj": key_heads, "to_add_out": query_heads}
-    mlp_layers = ("up", "down") if transformer["hidden_act"] == "relu2" else ("gate", "up", "down")
-    width = transformer["hidden_size"]
-    for block in range(transformer["num_hidden_layers"]):
-        for name, count in heads.items():
-            yield f"layers.{block}.self_attn.{name}", width * count * transformer["head_dim"]
-        for name in mlp_layers:
-            yield f"layers.{block}.{mlp}.{name}_proj", width * transformer["intermediate_size"]
-
-
 def bytes_per_weight(transformer: dict[str, Any], tower: str, itemsize: int, scheme: Scheme) -> float:
     """Find the size of a quantized weight: for a checkpoint that mixes formats, their mean."""
     if not scheme.mixture:
         return BYTES_PER_WEIGHT[scheme.algo]
     # Such a checkpoint lists its layers by other names than its tensors'. The generator's are always among them.
-    generator_layers = len(list(linear_layers(transformer, "generator")))
+    generator_layers = len(list(cosmos3_tower(transformer, "generator", ParallelConfig())))
     if tower == "reasoner" and len(scheme.mixture) <= generator_layers:
         return itemsize
     return mean(BYTES_PER_WEIGHT[algo] for algo in scheme.mixture)
 
 
-def is_offloaded(component: str, moving: list[tuple[str, ...]]) -> bool:
+def is_offloaded(component: str, moving: Sequence[tuple[str, ...]]) -> bool:
     return any(component in stage for stage in moving)
 
 
-def resident_weights(sizes: dict[str, float], moving: list[tuple[str, ...]], component: str) -> float:
+def resident_weights(sizes: dict[str, float], moving: Sequence[tuple[str, ...]], component: str) -> float:
     """Add up the weights on the device while `component` runs, by the rules of optimize/offload.py.
 
     `moving` holds the offload stages: groups of components that come onto the device together.

@@ -8,29 +8,30 @@ from dataclasses import dataclass
 from typing import Any
 
 from visualgen.checkpoint.calibration import calibrate
-from visualgen.checkpoint.families.cosmos3 import DEFAULTS
 from visualgen.checkpoint.reader import Checkpoint
 from visualgen.config import CacheDiTConfig, SkipSoftmaxAttentionConfig, TeaCacheConfig, VisualGenArgs
 from visualgen.config.args import changed_keys
 from visualgen.config.attention import SparseConfig
-from visualgen.config.quantization import Scheme, choose_scheme, vae_scheme
-from visualgen.config.sections import mlp_shares, share_out
-from visualgen.errors import CheckpointError, ConfigError
+from visualgen.config.quantization import Scheme, asked_scheme, choose_scheme, vae_scheme
+from visualgen.errors import CheckpointError, ConfigError, quote
 from visualgen.execution import rules
-from visualgen.execution.devices import Device
+from visualgen.execution.devices import UNNAMED_GPU, Device
 from visualgen.execution.kernels import (
     SDPA,
     AttentionKernel,
     LinearKernel,
     choose_attention,
     choose_linear,
+    emulation_warnings,
     name_linears,
 )
+from visualgen.execution.layers import list_linear_layers
 from visualgen.kernels.arithmetic import WIDE
 
 GUARDRAIL_STAGES = ("text_guardrail", "video_guardrail")
 LOW_NOISE_CACHE_DIT = {"max_warmup_steps": 2, "max_cached_steps": 20}  # for Wan 2.2's second transformer, as upstream
 NO_GATES = "the checkpoint has no VSA gates, so only the fine stage runs, on weights that were not trained for it"
+EMULATED_VAE = "NVFP4 arithmetic is emulated in the convolutions of the VAE: it is slower"
 
 
 @dataclass(frozen=True)
@@ -66,7 +67,7 @@ class ExecutionPlan:
     dtype: str
     attention: AttentionKernel
     denoisers: Mapping[str, DenoiserPlan]  # by folder
-    linears: frozenset[LinearKernel]
+    linears: tuple[LinearKernel, ...]  # one for each quantized layer
     vae: Scheme | None
     compiled: bool
     cuda_graphs: bool
@@ -144,6 +145,17 @@ class ExecutionPlan:
             names["linear_policy"] = f"{on_weights_alone} in {unrounded} of {steps} steps"
         return names
 
+    def policy_warnings(self, steps: int) -> Iterator[str]:
+        if self.unrounded_steps(steps) == steps:
+            yield (
+                f"the checkpoint's step policy keeps the inputs unrounded in all {steps} steps, "
+                "so its narrow weights save memory but no time"
+            )
+
+    def predict_warnings(self, steps: int) -> list[str]:
+        """List the warnings in the receipt of a request of so many steps, if every layer passes its self-test."""
+        return [*self.warnings, *emulation_warnings(self.linears), *self.policy_warnings(steps)]
+
 
 def default_dtype(device: Device) -> str:
     return "bfloat16" if device.type == "cuda" else "float32"  # bfloat16 is far slower on most CPUs
@@ -200,46 +212,24 @@ def plan_offload(args: VisualGenArgs, checkpoint: Checkpoint) -> tuple[tuple[str
     return tuple(rules.find_stages(args.cpu_offload_config, [*large, "vae", *GUARDRAIL_STAGES], default=large))
 
 
-def cosmos3_linear_sizes(args: VisualGenArgs, checkpoint: Checkpoint) -> Iterator[tuple[str, int, int]]:
-    """Yield the name, outputs and inputs of each linear layer in Cosmos3's blocks, as rank 0 holds it."""
-    config = DEFAULTS | checkpoint.files.transformer
-    parallel = args.parallel_config
-    heads = checkpoint.heads
-    width = config["hidden_size"]
-    key_values = heads.size * share_out(heads.key_values, parallel.tp_size, parallel.ulysses_size)[0]
-    queries = key_values * heads.queries // heads.key_values
-    inner = mlp_shares(config["intermediate_size"], parallel.tp_size)[0]
-    widening = ["up_proj"] if config["hidden_act"] == "relu2" else ["gate_proj", "up_proj"]
-
-    sizes = {}
-    for name in ("to_q", "add_q_proj"):
-        sizes[f"self_attn.{name}"] = (queries, width)
-    for name in ("to_k", "to_v", "add_k_proj", "add_v_proj"):
-        sizes[f"self_attn.{name}"] = (key_values, width)
-    for name in ("to_out", "to_add_out"):
-        sizes[f"self_attn.{name}"] = (width, queries)
-    for mlp in ("mlp", "mlp_moe_gen"):
-        sizes[f"{mlp}.down_proj"] = (width, inner)
-        for name in widening:
-            sizes[f"{mlp}.{name}"] = (inner, width)
-    for layer in range(config["num_hidden_layers"]):
-        for name, (outputs, inputs) in sizes.items():
-            yield f"layers.{layer}.{name}", outputs, inputs
+def plan_linears(args: VisualGenArgs, checkpoint: Checkpoint, denoiser: str, device: Device) -> list[LinearKernel]:
+    """Choose a kernel for each quantized layer of a denoiser."""
+    weights = choose_scheme(args.quant_config, checkpoint.files.denoisers[denoiser])
+    if weights is None:
+        return []
+    if weights.mixture:  # such a checkpoint lists its layers by other names than its tensors', so no size is known
+        return [choose_linear(algo, device) for algo in weights.mixture]
+    layers = list_linear_layers(checkpoint, denoiser, args.parallel_config)
+    quantized = [layer for layer in layers if weights.covers(layer.name) and not layer.stays_float32]
+    if not quantized:
+        raise ConfigError(f"quant_config: {weights.algo} is left with no layer of {denoiser} to quantize")
+    return [choose_linear(weights.algo, device, layer.outputs, layer.inputs) for layer in quantized]
 
 
-def plan_linears(args: VisualGenArgs, checkpoint: Checkpoint, weights: Scheme, device: Device) -> set[LinearKernel]:
-    """Find the kernels of a denoiser's quantized layers.
-
-    Outside Cosmos3 the layers' sizes are known only once it loads, and any that suit no kernel are then emulated.
-    """
-    algos = set(weights.mixture or [weights.algo])
-    if not checkpoint.is_cosmos3:
-        return {choose_linear(algo, device) for algo in algos}
-    layers = cosmos3_linear_sizes(args, checkpoint)
-    sizes = {(outputs, inputs) for name, outputs, inputs in layers if weights.covers(name)}
-    if not sizes:
-        raise ConfigError(f"quant_config: {weights.algo} is left with no layer of transformer to quantize")
-    return {choose_linear(algo, device, *size) for algo in algos for size in sizes}
+def unmatched_warnings(section: str, scheme: Scheme, component: str, layers: Collection[str]) -> Iterator[str]:
+    """Warn of each pattern in a scheme's list of layers to spare that matches none of `layers`."""
+    for pattern in scheme.unmatched(layers):
+        yield f"{section}: {quote(pattern)} matches no layer of {component}, so it spares nothing"
 
 
 def plan_compiling(args: VisualGenArgs, device: Device, pinned: bool | None) -> tuple[bool, str]:
@@ -265,6 +255,16 @@ def sparsity_warnings(denoisers: Mapping[str, DenoiserPlan], checkpoint: Checkpo
                 yield f"skip_softmax leaves {name} dense: it has no positive threshold, or a cutoff of 0"
 
 
+def weight_warnings(args: VisualGenArgs, checkpoint: Checkpoint) -> Iterator[str]:
+    asked = asked_scheme(args.quant_config)
+    if asked:
+        for denoiser in checkpoint.files.denoisers:
+            layers = list_linear_layers(checkpoint, denoiser, args.parallel_config)
+            yield from unmatched_warnings("quant_config", asked, denoiser, [layer.name for layer in layers])
+    if vae_scheme(args.vae_config.quant_conv_config):
+        yield EMULATED_VAE
+
+
 def refuse_incompatible(args: VisualGenArgs, checkpoint: Checkpoint) -> None:
     """Refuse a config that this model can run on no device. A server does so before it has imported torch."""
     if checkpoint.files.vae.get("quantization_config"):
@@ -276,6 +276,7 @@ def refuse_incompatible(args: VisualGenArgs, checkpoint: Checkpoint) -> None:
     plan_offload(args, checkpoint)
     for name in checkpoint.files.denoisers:
         plan_denoiser(args, checkpoint, name, SDPA)
+        plan_linears(args, checkpoint, name, UNNAMED_GPU)
 
 
 def plan_execution(
@@ -296,10 +297,7 @@ def plan_execution(
 
     attention = choose_attention(args.attention_config, device, checkpoint.heads.size, emulate)
     denoisers = {name: plan_denoiser(args, checkpoint, name, attention) for name in checkpoint.files.denoisers}
-    linears: set[LinearKernel] = set()
-    for denoiser in denoisers.values():
-        if denoiser.weights:
-            linears |= plan_linears(args, checkpoint, denoiser.weights, device)
+    linears = [kernel for name in denoisers for kernel in plan_linears(args, checkpoint, name, device)]
     is_compiled, uncompiled_warning = plan_compiling(args, device, compiled)
     offload = plan_offload(args, checkpoint)
 
@@ -308,6 +306,7 @@ def plan_execution(
         if not guardrail_networks and any(name in stage for stage in offload):
             notes.append(f"cpu_offload_config.stages: {name} is idle without the guardrail's networks")
     warnings = [attention.fallback, *sparsity_warnings(denoisers, checkpoint), uncompiled_warning]
+    warnings += weight_warnings(args, checkpoint)
     if linears and device.type == "cuda" and device.compiler_problem:
         warnings.append(f"quantized layers run uncompiled, and so slower than bfloat16, as {device.compiler_problem}")
 
@@ -320,7 +319,7 @@ def plan_execution(
         dtype=default_dtype(device),
         attention=attention,
         denoisers=denoisers,
-        linears=frozenset(linears),
+        linears=tuple(linears),
         vae=vae_scheme(args.vae_config.quant_conv_config),
         compiled=is_compiled,
         cuda_graphs=args.cuda_graph_config.enable and device.type == "cuda" and rules.pads_prompts(checkpoint),
@@ -328,3 +327,10 @@ def plan_execution(
         notes=tuple(notes),
         warnings=tuple(warning for warning in warnings if warning),
     )
+
+
+def plan_for_memory(args: VisualGenArgs, checkpoint: Checkpoint) -> ExecutionPlan:
+    """Plan for a GPU that is not named. It may have no kernel for a recipe, so that is planned as emulated."""
+    attention = args.attention_config
+    emulate = bool(attention.quant_attention_config or attention.sparse_attention_config)
+    return plan_execution(args, checkpoint, UNNAMED_GPU, emulate=emulate)

@@ -2,10 +2,12 @@
 
 import importlib.util
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 from visualgen.checkpoint.families.cosmos3 import DEFAULTS
 from visualgen.checkpoint.families.flux import FLUX
 from visualgen.checkpoint.families.wan import WAN
+from visualgen.checkpoint.locate import adapter_files
 from visualgen.checkpoint.reader import Checkpoint
 from visualgen.config import (
     CacheDiTConfig,
@@ -40,10 +42,8 @@ def pads_prompts(checkpoint: Checkpoint) -> bool:
     return checkpoint.family.name in (FLUX.name, WAN.name)
 
 
-def find_stages(
-    config: CpuOffloadConfig, components: Sequence[str], default: Sequence[str], *, strict: bool = True
-) -> list[tuple[str, ...]]:
-    """List the groups of components that take turns on the device. With `strict`, refuse an unknown component."""
+def find_stages(config: CpuOffloadConfig, components: Sequence[str], default: Sequence[str]) -> list[tuple[str, ...]]:
+    """List the groups of components that take turns on the device, and refuse an unknown component."""
     if not config.enable:
         return []
     stages = []
@@ -51,7 +51,7 @@ def find_stages(
         names = [stage] if isinstance(stage, str) else stage
         stages.append(tuple(STAGE_ALIASES.get(name, name) for name in names))
     unknown = [name for stage in stages for name in stage if name not in components]
-    if strict and unknown:
+    if unknown:
         raise ConfigError(
             f"cpu_offload_config.stages: this model has no {quote(unknown[0])}; "
             f"it has {', '.join(components)}{suggest(unknown[0], components)}"
@@ -109,6 +109,7 @@ def refuse_unsupported(args: VisualGenArgs, device_type: str | None = None) -> N
 
 
 def layout_problems(parallel: ParallelConfig, checkpoint: Checkpoint) -> Iterator[str]:
+    """Say why this model cannot be split over ranks in that way."""
     heads = checkpoint.heads.key_values
     ulysses = parallel.ulysses_size
     tp = parallel.tp_size
@@ -128,9 +129,13 @@ def layout_problems(parallel: ParallelConfig, checkpoint: Checkpoint) -> Iterato
 
 
 def lora_problems(args: VisualGenArgs, checkpoint: Checkpoint) -> Iterator[str]:
+    """Say why the adapter cannot be fused, as far as is known without reading it."""
     lora = args.runtime_lora_config
     if lora is None:
         return
+    path = Path(lora.path).expanduser()
+    if not adapter_files(path):
+        yield f"runtime_lora_config: there is no .safetensors file at {path.absolute()}"
     denoisers = checkpoint.files.denoisers
     if len(denoisers) > 1 and not lora.target_components:
         yield f"runtime_lora_config.target_components: name {' or '.join(denoisers)}, or both"
@@ -142,6 +147,7 @@ def lora_problems(args: VisualGenArgs, checkpoint: Checkpoint) -> Iterator[str]:
 
 
 def model_problems(args: VisualGenArgs, checkpoint: Checkpoint) -> Iterator[str]:
+    """Say why this model cannot run the config, on any device."""
     family = checkpoint.family
     layers = sum(checkpoint.layers)
     sparse = args.attention_config.sparse_attention_config

@@ -3,21 +3,21 @@
 import inspect
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import nn
 
-from visualgen.config.quantization import Scheme, asked_scheme
-from visualgen.errors import ConfigError, quote
-from visualgen.execution.plan import ExecutionPlan
+from visualgen.errors import CheckpointError, ConfigError
+from visualgen.execution.kernels import emulation_warnings
+from visualgen.execution.plan import ExecutionPlan, unmatched_warnings
 from visualgen.models.outputs import Outputs
 from visualgen.models.request import RequestState
 from visualgen.models.weights import Loader
 from visualgen.optimize.convolution import quantize_convolutions
-from visualgen.optimize.linear import QuantizedLinear, emulation_warnings, self_test_linears
+from visualgen.optimize.linear import QuantizedLinear, self_test_linears
 from visualgen.optimize.lora import read_adapter
 from visualgen.optimize.offload import Offload
 from visualgen.parallel.mesh import Mesh
@@ -66,35 +66,28 @@ class Pipeline(ABC):
             loader = replace(loader, deltas=adapter.deltas)
             self.adapter_digest = adapter.digest
             self.warnings += adapter.warnings
-        self.warn_of_unmatched("quant_config", asked_scheme(args.quant_config), name, shapes)
 
         scheme = self.loaded_by.denoisers[name].weights
         replace(loader, scheme=scheme).load(model, unused)
         layers = [module for module in model.modules() if isinstance(module, QuantizedLinear)]
         if scheme and not layers:
-            raise ConfigError(f"quant_config: {scheme.algo} is left with no layer of {name} to quantize")
+            raise CheckpointError(f"the config of {name} says {scheme.algo}, but its files hold no such layer")
         self.quantized += layers
-
-    def warn_of_unmatched(self, section: str, scheme: Scheme | None, component: str, layers: Collection[str]) -> None:
-        """Warn of each pattern in the scheme's list of layers to spare that matches none of `layers`."""
-        if scheme is None:
-            return
-        for pattern in scheme.unmatched(layers):
-            self.warnings.append(f"{section}: {quote(pattern)} matches no layer of {component}, so it spares nothing")
 
     def finish_loading(self, vae: nn.Module, blocks: Iterable[nn.Module]) -> None:
         """Quantize and place the VAE, test the quantized layers, and compile the denoisers' blocks."""
         execution = self.loaded_by
         if execution.vae:
-            self.warn_of_unmatched("vae_config.quant_conv_config", execution.vae, "vae", dict(vae.named_modules()))
+            modules = dict(vae.named_modules())
+            self.warnings += unmatched_warnings("vae_config.quant_conv_config", execution.vae, "vae", modules)
             count = quantize_convolutions(vae, execution.vae)
             if not count:
                 raise ConfigError("vae_config.quant_conv_config: no convolution is left to quantize")
-            self.warnings.append(f"NVFP4 arithmetic is emulated in {count} convolutions of the VAE: it is slower")
+            log.info("Stored %d convolutions of the VAE in NVFP4", count)
         self.offload.manage("vae", [vae])
 
         self.warnings += self_test_linears(self.quantized, self.device, self.dtype)
-        self.warnings += emulation_warnings(self.quantized)
+        self.warnings += emulation_warnings([layer.kernel for layer in self.quantized])
 
         if execution.compiled:
             # One graph for all lengths. With one for each, a request's rounding would depend on those before it.

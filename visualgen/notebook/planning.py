@@ -9,7 +9,7 @@ from visualgen.files import PathLike
 
 
 def estimate(model: PathLike, config: ConfigLike) -> Estimate:
-    """The memory that a Cosmos3 model needs on one GPU with this config. No weights are read."""
+    """Estimate the memory that a Cosmos3 model needs on one GPU with this config. No weights are read."""
     checkpoint = open_checkpoint(model)
     if not checkpoint.is_cosmos3:
         raise CheckpointError(f"the memory estimate is built for Cosmos3, and {model} is {checkpoint.family.name}")
@@ -17,5 +17,6 @@ def estimate(model: PathLike, config: ConfigLike) -> Estimate:
 
 
 def plan(model: PathLike, ranks: int, itemsize: int = 2) -> list[Layout]:
+    """List a Cosmos3 model's layouts for so many ranks, the least traffic first. `itemsize` is 4 on a CPU."""
     checkpoint = open_checkpoint(model)
     return plan_layouts(checkpoint, ranks, checkpoint.profile.video.shape, itemsize)

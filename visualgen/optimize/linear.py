@@ -174,13 +174,3 @@ def self_test_linears(layers: list[QuantizedLinear], device: str, dtype: torch.d
             yield f"{failed}: {fault}"
             for layer in alike:
                 layer.implementation = "emulated"
-
-
-def emulation_warnings(layers: list[QuantizedLinear]) -> Iterator[str]:
-    emulated = sum(layer.implementation == "emulated" for layer in layers)
-    if emulated:
-        algos = " and ".join(sorted({layer.algo for layer in layers}))
-        yield (
-            f"{algos} arithmetic is emulated in {emulated} of {len(layers)} linear layers: "
-            "they are stored small, but are slower"
-        )

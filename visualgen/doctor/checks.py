@@ -23,9 +23,6 @@ class Diagnosis(NamedTuple):
     text: str
 
 
-Finding = Diagnosis  # its name in hardware.py and trials.py
-
-
 class Check(NamedTuple):
     name: str  # of the line that reports its crash
     run: Callable[[], Iterable[Diagnosis]]  # it is sent to another process, so it must pickle
