@@ -10,6 +10,7 @@ from typer.testing import CliRunner
 
 import visualgen as vg
 from tests.helpers import FIRST_FRAME, INT8, ROOT, copy_model, run_cli, write_lists
+from visualgen.check.report import CheckResult, ExecutionRecord, Facts
 from visualgen.checkpoint.families.cosmos3 import DEFAULTS
 from visualgen.cli import app
 from visualgen.execution.memory import tower_bytes
@@ -184,3 +185,38 @@ def test_a_fix_never_spoils_a_file(tmp_path, text, mode, fixed):
 def test_a_revision_that_cannot_apply_is_noted(tmp_path):
     (tmp_path / "a.yaml").write_text("revision: fp8")
     assert "'fp8' is idle" in check("a.yaml", "--model", "pocket")[1][1]["notes"][0]
+
+
+def test_the_text_says_what_will_run_on_the_named_gpu():
+    arguments = ["check", str(ROOT / "configs/cosmos3-super-1gpu.yaml"), "--model", str(SUPER), "--gpu", "A100"]
+    lines = CliRunner().invoke(app, arguments).stdout.splitlines()
+    start = lines.index("  visualgen on A100: bfloat16, compiled")
+    assert lines[start + 1 : start + 3] == [
+        "  kernels: attention sdpa, linear emulated-fp8",
+        "  offload: reasoner, generator",
+    ]
+    assert lines[start + 3].startswith("  warning: FP8 arithmetic is emulated in 896 of 896 linear layers")
+
+
+def test_a_model_alone_is_planned_for_the_cpu_and_a_cards_memory_alone_names_no_kernel():
+    _, (model,) = check("--model", "pocket")
+    assert model["refusals"] == [] and model["execution"] == {
+        "device": "cpu",
+        "dtype": "float32",
+        "kernels": {"attention": "sdpa"},
+        "compiled": False,
+        "cuda_graphs": False,
+        "offload": [],
+        "ranks": 1,
+        "config_notes": [],
+        "warnings": [],
+    }
+    _, (model,) = check("--model", "pocket", "--gpu_memory", 24)
+    assert model["execution"] is None and "estimated_memory" in model["facts"]
+
+
+def test_the_guide_names_every_key_of_the_json():
+    guide = (ROOT / "docs/guides/check.md").read_text().partition("## The JSON")[2]
+    for schema in (CheckResult, ExecutionRecord, Facts):
+        keys = [field.serialization_alias or name for name, field in schema.model_fields.items()]
+        assert [key for key in keys if f"`{key}`" not in guide] == []

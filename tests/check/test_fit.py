@@ -116,3 +116,19 @@ def test_a_card_before_ampere_is_promised_nothing():
 def test_offload_is_not_offered_where_the_memory_is_the_hosts():
     _, (model,) = check("--gpu", "NVIDIA GB10")
     assert model["facts"]["config_that_fits"] == "{quant_config: {quant_algo: FP8}}"
+
+
+def test_a_recipe_that_only_trtllm_serve_has_a_kernel_for_still_gets_an_estimate(tmp_path):
+    recipe = "attention_config: {backend: CUDNN, quant_attention_config: {qk_dtype: mxfp8, v_dtype: mxfp8}}"
+    (config := tmp_path / "mxfp8.yaml").write_text(recipe)
+    code, (_, result) = check(config, "--gpu", "B200", "--gpu_memory", 80)
+    assert result["execution"] is None and "has no kernel for sm_100" in result["refusals"][0]
+    assert code == 1 and "more than one B200" in str(result["findings"])
+    assert "mxfp8" in result["facts"]["config_that_fits"]
+
+
+def test_the_planner_leaves_out_the_layouts_that_the_config_cannot_run_in(tmp_path):
+    sparse = "attention_config: {backend: TRTLLM, sparse_attention_config: {algorithm: sol_attn}}"
+    (config := tmp_path / "sparse.yaml").write_text(sparse)
+    _, (_, layouts, _) = check(config, "--ranks", 2)
+    assert set(layouts["facts"]) == {"{ulysses_size: 2}", "{tp_size: 2}", "{tp_size: 2, tp_layout: token_sharded}"}

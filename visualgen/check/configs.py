@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from visualgen.check.fit import check_memory, plan_for_gpu, state_memory
+from visualgen.check.fit import check_memory, state_memory
 from visualgen.check.report import CheckResult, ExecutionRecord, format_bytes
 from visualgen.check.upstream import check_upstream
 from visualgen.checkpoint.profile import Shape
@@ -11,7 +11,7 @@ from visualgen.config import VisualGenArgs
 from visualgen.errors import CheckpointError, ConfigError
 from visualgen.execution.devices import Gpu, this_cpu
 from visualgen.execution.memory import estimate_memory
-from visualgen.execution.plan import ExecutionPlan, plan_execution
+from visualgen.execution.plan import ExecutionPlan, plan_execution, plan_for_memory, refuse_incompatible
 from visualgen.execution.rules import idle_keys, refuse_unsupported
 from visualgen.request.resolve import defaults_for
 from visualgen.request.warm_up import plan_warm_up
@@ -33,11 +33,22 @@ def record_execution(execution: ExecutionPlan) -> ExecutionRecord:
 
 
 def report_plan(result: CheckResult, args: VisualGenArgs, checkpoint: Checkpoint, gpu: Gpu | None) -> ExecutionPlan:
-    """Plan as the engine would, and put that plan in the result. Raises what the engine would."""
-    execution = plan_for_gpu(args, checkpoint, gpu) if gpu else plan_execution(args, checkpoint, this_cpu())
-    result.notes += [f"visualgen on {execution.device.type}: {note}" for note in execution.notes]
-    if gpu is None or gpu.sm:  # a card's memory alone does not tell its kernels
+    """Plan as the engine would, and put that plan in the result. Raises what the engine would, in its order."""
+    refuse_unsupported(args, "cuda" if gpu else "cpu")
+    refuse_incompatible(args, checkpoint)
+    if gpu is None:
+        execution = plan_execution(args, checkpoint, this_cpu())
         result.execution = record_execution(execution)
+    elif gpu.sm:
+        try:
+            execution = plan_execution(args, checkpoint, gpu.as_device())
+            result.execution = record_execution(execution)
+        except ConfigError as error:  # we have no kernel for it there. trtllm-serve may, so the memory still matters
+            report_refusal(result, error, gpu)
+            execution = plan_for_memory(args, checkpoint, gpu.as_device())
+    else:  # a card's memory alone does not tell its kernels
+        execution = plan_for_memory(args, checkpoint)
+    result.notes += [f"visualgen on {execution.device.type}: {note}" for note in execution.notes]
     return execution
 
 
@@ -96,7 +107,7 @@ def check_model(checkpoint: Checkpoint, gpu: Gpu | None, shape: Shape, *, has_co
             if gpu:
                 check_memory(result, execution, shape, gpu)
         elif gpu and checkpoint.is_cosmos3:
-            state_memory(result, plan_for_gpu(VisualGenArgs(), checkpoint, gpu), shape)
+            state_memory(result, plan_for_memory(VisualGenArgs(), checkpoint, gpu.as_device()), shape)
             result.notes.append("that estimate is without any config: each config below has its own")
     except (ConfigError, CheckpointError) as error:
         report_refusal(result, error, gpu=None)  # no prediction of trtllm-serve follows, so it is a finding

@@ -16,7 +16,7 @@ from visualgen.errors import ConfigError
 from visualgen.execution.devices import LEAST_SM, OLD_GPU, RESERVE, Gpu
 from visualgen.execution.kernels import has_fast_linear
 from visualgen.execution.memory import Estimate, memory_needed
-from visualgen.execution.plan import ExecutionPlan, plan_execution, plan_for_memory
+from visualgen.execution.plan import ExecutionPlan, plan_for_memory
 from visualgen.request.warm_up import warm_up_shapes
 
 ConfigKeys = dict[str, Any]
@@ -26,13 +26,6 @@ OFFLOADS: list[ConfigKeys] = [
     {"cpu_offload_config": {"enable": True, "stages": ["reasoner", "generator", "vae"]}},
 ]
 MOST_RANKS = 8
-
-
-def plan_for_gpu(args: VisualGenArgs, checkpoint: Checkpoint, gpu: Gpu) -> ExecutionPlan:
-    """Plan for a card, of which the memory alone may be known."""
-    if gpu.sm:
-        return plan_execution(args, checkpoint, gpu.as_device())
-    return plan_for_memory(args, checkpoint)
 
 
 def fits(need: Estimate, gpu: Gpu) -> bool:
@@ -75,7 +68,7 @@ def find_fitting_config(checkpoint: Checkpoint, args: VisualGenArgs, shape: Shap
     for remedy in list_remedies(gpu, args.parallel_config.ranks):
         config = given | remedy
         try:
-            execution = plan_for_gpu(VisualGenArgs.from_dict(config), checkpoint, gpu)
+            execution = plan_for_memory(VisualGenArgs.from_dict(config), checkpoint, gpu.as_device())
         except ConfigError:  # such as another format for weights that are stored in one
             continue
         if not fits(memory_needed(execution, shape), gpu):
@@ -97,7 +90,7 @@ def suggest_config(result: CheckResult, execution: ExecutionPlan, shape: Shape, 
     one_line = yaml.safe_dump(config, default_flow_style=True, sort_keys=False, width=10_000)
     result.facts.config_that_fits = one_line.strip()
 
-    fitting = plan_for_gpu(VisualGenArgs.from_dict(config), checkpoint, gpu)
+    fitting = plan_for_memory(VisualGenArgs.from_dict(config), checkpoint, gpu.as_device())
     need = memory_needed(fitting, shape)
     ranks = fitting.args.parallel_config.ranks
     note = f"that config takes {format_bytes(need.total if gpu.holds(need.total) else need.least)}"

@@ -51,6 +51,8 @@ class Facts(BaseModel):
 class FindingRecord(BaseModel):
     """Something to mend. Only the keys that were set are written."""
 
+    model_config = ConfigDict(extra="forbid")
+
     message: str
     # From a guardrail.
     field: str = ""

@@ -329,8 +329,8 @@ def plan_execution(
     )
 
 
-def plan_for_memory(args: VisualGenArgs, checkpoint: Checkpoint) -> ExecutionPlan:
-    """Plan for a GPU that is not named. It may have no kernel for a recipe, so that is planned as emulated."""
+def plan_for_memory(args: VisualGenArgs, checkpoint: Checkpoint, device: Device = UNNAMED_GPU) -> ExecutionPlan:
+    """Plan with any recipe or sparse method emulated, so that a GPU with no kernel for it still gets an estimate."""
     attention = args.attention_config
     emulate = bool(attention.quant_attention_config or attention.sparse_attention_config)
-    return plan_execution(args, checkpoint, UNNAMED_GPU, emulate=emulate)
+    return plan_execution(args, checkpoint, device, emulate=emulate)
