@@ -79,5 +79,4 @@ class Family:
     default_negative_prompt: str = ""
     tokenizer: str = "tokenizer"  # the one that max_sequence_length applies to
     extras: tuple[str, ...] = ()  # the extra_params that only some families take
-    lora_names: Mapping[str, str] = field(default_factory=dict)  # patterns in adapters' names, and diffusers' spelling
     pipeline_config: Mapping[str, Any] = field(default_factory=dict)  # keys and defaults, passed on to each call

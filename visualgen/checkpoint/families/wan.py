@@ -91,13 +91,4 @@ WAN = Family(
     time_embedding=("condition_embedder.time_embedder",),
     retained_time_embedding=("condition_embedder.time_proj",),
     extras=("flow_shift", "guidance_scale_2"),
-    lora_names={  # as in Wan's own repository; kohya writes _ for each dot
-        r"[._]self_attn[._]": ".attn1.",
-        r"[._]cross_attn[._]": ".attn2.",
-        r"\.([qkv])$": r".to_\1",
-        r"\.([kv])_img$": r".add_\1_proj",
-        r"\.o$": ".to_out.0",
-        r"[._]ffn[._]0$": ".ffn.net.0.proj",
-        r"[._]ffn[._]2$": ".ffn.net.2",
-    },
 )
