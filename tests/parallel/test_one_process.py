@@ -1,6 +1,7 @@
 """What a rank does that needs no second process to see: its start-up, its compiled graphs and its warnings."""
 
 from contextlib import contextmanager
+from dataclasses import replace
 from unittest.mock import MagicMock
 
 import pytest
@@ -127,8 +128,8 @@ def test_a_bad_link_stops_start_up(second_of_four, fault, message):
 class Twins(Group):
     """Two ranks, of which the other holds just what this one does. So nothing need be sent."""
 
-    def gather(self, x, dim, sizes):
-        return torch.cat([x, x], dim)
+    def exchange(self, pieces, shapes, dim):
+        return lambda: torch.cat([pieces[0], pieces[0]], dim)
 
     def sum(self, x):
         return 2 * x
@@ -163,6 +164,28 @@ def count_graphs(parallel, *groups):
 @pytest.mark.slow
 def test_tensor_parallelism_breaks_a_graph_only_at_its_all_reduce():
     assert count_graphs({"tp_size": 2}, "tp") == count_graphs({}) + 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("parallel", "groups"),
+    [
+        ({"tp_size": 2, "tp_layout": "token_sharded"}, ["tp"]),
+        ({"ulysses_size": 2, "async_ulysses": True}, ["ulysses", "tokens"]),
+        ({"ring_size": 2}, ["keys", "tokens"]),
+    ],
+    ids=["token_sharded", "async_ulysses", "ring"],
+)
+def test_blocks_that_exchange_tensors_compile_once_for_all_requests(parallel, groups):
+    torch.compiler.reset()
+    runner, plan = first_of_twins("pocket-4step", parallel, *groups)
+    other = replace(plan, prompt_text="a red robot at night", width=96)
+    wanted = runner.run(other).outputs.video
+    for block in runner.pipeline.transformer.generator:
+        block.compile(backend="eager", dynamic=True)
+    runner.run(replace(plan, width=80))  # 64 tokens, the size of a head, would be compiled as a constant
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert torch.equal(runner.run(other).outputs.video, wanted)
 
 
 @pytest.mark.parametrize(("head_size", "warns"), [(16, False), (12, True)])
