@@ -81,7 +81,7 @@ def test_training_runs_the_forward_pass_that_serves(served):
     model = Cosmos3Transformer(teacher.build_stock_transformer())
     clean = torch.randn(2, CHANNELS, 2, 4, 6)
     with AttentionCalls() as calls:
-        text = teacher.read(model, [[1, 2, 3], [1, 2]], clean)
+        text = teacher.read_prompts(model, [[1, 2, 3], [1, 2]], clean)
         teacher.flow_errors(model, clean, text, torch.tensor([0.3, 0.8]), clean_frames=1).mean().backward()
     start = "Cosmos3Transformer.forward"
     assert names_from(start, calls.stacks[0]) == names_from(start, served)

@@ -15,7 +15,7 @@ from visualgen.pocket.__main__ import STAGES, app
 from visualgen.pocket.judge import load_detector
 from visualgen.pocket.judge_training import draw_example, train_judge
 from visualgen.pocket.muon import orthogonalize
-from visualgen.pocket.teacher import PROMPT_TOKENS, read
+from visualgen.pocket.teacher import PROMPT_TOKENS, read_prompts
 from visualgen.pocket.words import draw_prompt, token_ids
 from visualgen.pocket.world import HELD_OUT, draw_scene
 
@@ -134,7 +134,7 @@ def test_the_padded_batched_pass_equals_the_stock_one_sample_at_a_time(stock):
         torch.tensor([900.0, 300.0]),
     )
     model = Cosmos3Transformer(stock.transformer)
-    (batched,) = model([video_segment(latents, 24, clean_frames=1)], timesteps, read(model, prompts, latents))
+    (batched,) = model([video_segment(latents, 24, clean_frames=1)], timesteps, read_prompts(model, prompts, latents))
     for ids, x, timestep, got in zip(prompts, latents[:, None], timesteps, batched, strict=True):
         text = stock._prepare_text_segment(ids, "cpu")
         media = stock._prepare_vision_segment(x, True, text.pop("vision_start_temporal_offset"), 24, len(ids), "cpu")

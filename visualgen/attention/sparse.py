@@ -40,6 +40,8 @@ class Context:
 
 
 class SparseResult(NamedTuple):
+    """Attention's result, and the blocks that were computed for it."""
+
     out: Tensor
     lse: Tensor
     kept: Tensor  # boolean (batch, heads, query blocks, key blocks), of the media tokens alone
@@ -73,6 +75,7 @@ def is_sparse_call(sparsity: Sparsity, context: Context, is_masked: bool) -> boo
 def sparse_attention(
     sparsity: Sparsity, context: Context, q: Tensor, k: Tensor, v: Tensor, kernel: BlockKernel, scale: float | None
 ) -> SparseResult:
+    """Run the configured method."""
     config = sparsity.config
     if scale is None:
         scale = q.shape[3] ** -0.5

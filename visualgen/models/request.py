@@ -114,6 +114,7 @@ class RequestState:
             layer.exact_inputs = exact
 
     def make_cache(self, denoiser: str, branch: str, sharding: Sharding) -> Cache:
+        """Make the planned cache for one branch's passes through one denoiser."""
         config = self.execution.denoisers[denoiser].cache
         cache = Cache()
         if isinstance(config, TeaCacheConfig):
@@ -183,6 +184,7 @@ class RequestState:
         )
 
     def find_warnings(self, keys: int, skipped_any_block: bool) -> Iterator[str]:
+        """Yield what the receipt should say of how the caches and the attention fared in this request."""
         cache = self.execution.args.cache_config
         if cache:
             steps = self.plan.num_inference_steps

@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from diffusers import AutoencoderKLWan
 from diffusers.models.autoencoders.autoencoder_kl_wan import WanCausalConv3d, WanRMS_norm, WanUpsample, unpatchify
+from einops import rearrange
 from torch import Tensor, nn
 
 from visualgen.device import is_out_of_memory
@@ -25,13 +26,8 @@ def to_bytes(pixels: Tensor) -> Tensor:
     """Convert (3, T, H, W) pixels between -1 and 1 to uint8 (T, H, W, 3)."""
     if not pixels.isfinite().all():  # as uint8 it would pass for black
         raise GenerationError("NaN or infinity in the VAE's output, though the latents were finite")
-    return pixels.float().clamp(-1, 1).add_(1).mul_(127.5).round_().to(torch.uint8).permute(1, 2, 3, 0)
-
-
-def convolve_fast(conv: nn.Conv3d, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """Convolve by oneDNN. For one short chunk of frames, torch picks a CPU kernel that is several times slower."""
-    x = x.contiguous(memory_format=torch.channels_last_3d)  # the norms over channels gain from it too
-    return torch.mkldnn_convolution(x, weight, bias, conv.padding, conv.stride, conv.dilation, conv.groups)  # type: ignore[arg-type]
+    levels = pixels.float().clamp(-1, 1).add_(1).mul_(127.5).round_()  # in place, to hold only one float32 copy
+    return rearrange(levels.to(torch.uint8), "c t h w -> t h w c")
 
 
 class Autoencoder:
@@ -44,19 +40,18 @@ class Autoencoder:
         self.std = torch.tensor(self.vae.config.latents_std, device=device).view(-1, 1, 1, 1)
         if device == "cuda":
             adapt_to_gpu(self.vae)
-        if (device, dtype) == ("cpu", torch.float32) and torch.backends.mkldnn.is_available():
-            for conv in (each for each in self.vae.modules() if isinstance(each, nn.Conv3d)):
-                vars(conv)["_conv_forward"] = partial(convolve_fast, conv)
+        elif device == "cpu" and dtype == torch.float32 and torch.backends.mkldnn.is_available():
+            adapt_to_cpu(self.vae)
 
     def encode(self, frames: Tensor) -> Tensor:
         """Encode (T, H, W, 3) frames as (1, C, t, h, w). The VAE is causal, so a first frame can be encoded alone."""
-        pixels = frames.to(self.mean.device).permute(3, 0, 1, 2)[None] / 127.5 - 1
+        pixels = rearrange(frames.to(self.mean.device), "t h w c -> 1 c t h w") / 127.5 - 1
         latents = self.vae.encode(pixels.to(self.dtype)).latent_dist.mode()
         return (latents.float() - self.mean) / self.std
 
     def chunks(self, latents: Tensor) -> Iterator[Tensor]:
         """Decode one latent frame after another. Only what the convolutions keep is carried over."""
-        kept = [None] * len(list(self.vae.decoder.modules()))
+        kept = [None for _ in self.vae.decoder.modules()]  # more than enough slots: one for each convolution
         for index, frame in enumerate(latents.split(1, dim=2)):
             frame = self.vae.post_quant_conv((frame * self.std + self.mean).to(self.dtype))
             pixels = self.vae.decoder(frame, feat_cache=kept, feat_idx=[0], first_chunk=index == 0)
@@ -71,6 +66,7 @@ class Autoencoder:
 
     @torch.no_grad()
     def decode_into(self, frames: Tensor, latents: Tensor) -> None:
+        """Fill `frames` chunk by chunk, so that the device never holds the whole clip."""
         done = 0
         for chunk in self.chunks(latents):
             frames[done : done + len(chunk)] = chunk
@@ -108,6 +104,18 @@ class Autoencoder:
         if on_tiles and len(tiles) > 1:
             on_tiles(len(tiles))
         return frames
+
+
+def convolve_fast(conv: nn.Conv3d, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """Convolve by oneDNN. For one short chunk of frames, torch picks a CPU kernel that is several times slower."""
+    x = x.contiguous(memory_format=torch.channels_last_3d)  # the norms over channels gain from it too
+    return torch.mkldnn_convolution(x, weight, bias, conv.padding, conv.stride, conv.dilation, conv.groups)  # type: ignore[arg-type]
+
+
+def adapt_to_cpu(vae: nn.Module) -> None:
+    for module in vae.modules():
+        if isinstance(module, nn.Conv3d):
+            vars(module)["_conv_forward"] = partial(convolve_fast, module)
 
 
 def fused_norm(norm: Any, x: Tensor) -> Tensor:

@@ -26,6 +26,7 @@ SAME_NAMES = {
 
 
 def make_manager(name: str, config: CacheDiTConfig, steps: int) -> CachedContextManager:
+    """Set up the package's state for one list of blocks, over so many steps."""
     mask = None
     if config.scm_steps_mask_policy and has_steps_mask(steps):
         mask = steps_mask(mask_policy=config.scm_steps_mask_policy, total_steps=steps)
@@ -44,7 +45,7 @@ def make_manager(name: str, config: CacheDiTConfig, steps: int) -> CachedContext
 
 
 class CacheDiT(Cache):
-    """`gather_tokens` fetches the tokens that other ranks hold, so that all come to one decision."""
+    """Leaves out the middle blocks. `gather_tokens` fetches other ranks' tokens, so that all come to one decision."""
 
     def __init__(self, config: CacheDiTConfig, steps: int, gather_tokens: Callable[[Tensor], Tensor]) -> None:
         super().__init__()
@@ -61,6 +62,7 @@ class CacheDiT(Cache):
         return self.managers[name]
 
     def blocks_to_run(self, layers: range, hidden: HiddenStates) -> Iterator[int]:
+        """Yield the first and the last blocks, and the middle ones unless their earlier residual can stand in."""
         middle_start = self.config.Fn_compute_blocks
         middle_stop = len(layers) - self.config.Bn_compute_blocks
         middle = layers[middle_start:middle_stop]

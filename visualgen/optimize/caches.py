@@ -46,7 +46,7 @@ class Cache:
 
     @property
     def needs_time_embedding(self) -> bool:
-        """If not, a caller to whom the embedding is costly may leave out `reuse_outputs`."""
+        """Say whether `reuse_outputs` must be called. Finding a stock model's time embedding takes extra work."""
         return self.on_outputs is not None
 
     def start_step(self, step: int) -> None:
@@ -97,6 +97,7 @@ class TeaCache(Cache):
         return True
 
     def extrapolate(self) -> list[Tensor]:
+        """Continue the line through the last two computed outputs to this step."""
         earlier = self.computed[0]
         latest = self.computed[-1]
         reach = (self.step - latest.step) / max(latest.step - earlier.step, 1)

@@ -24,6 +24,8 @@ def tensors_in(tree: Any) -> list[Tensor]:
 
 
 class CudaGraphs:
+    """The graphs that a pipeline has captured. They last from one request to the next, and share one memory pool."""
+
     def __init__(self) -> None:
         self.captured: dict[Hashable, CapturedGraph] = {}
         self.failure = ""  # once a capture has gone wrong, every call runs eagerly

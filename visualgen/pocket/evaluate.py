@@ -16,7 +16,7 @@ from visualgen.checkpoint.locate import checkpoint_path
 from visualgen.media.compare import psnr
 from visualgen.media.images import encode_image
 from visualgen.models.vae import Autoencoder
-from visualgen.pocket.judge import Verdict, judge
+from visualgen.pocket.judge import Judgement, judge
 from visualgen.pocket.words import VOCABULARY
 from visualgen.pocket.world import FRAMES, HELD_OUT, Scene, draw_scene, pick, true_frames
 from visualgen.request.params import MediaRef, VisualGenParams
@@ -73,9 +73,9 @@ def score_vae(scenes: list[Scene], model: str = "pocket") -> dict[str, float]:
     return {name: mean(values) for name, values in levels.items()}
 
 
-def shares(scenes: list[Scene], verdicts: list[Verdict]) -> dict[str, float]:
-    """Return the share of verdicts that match their scenes: of all, and of those with a pair that training held out."""
-    right = [verdict.matches(**looks(scene)) for scene, verdict in zip(scenes, verdicts, strict=True)]
+def shares(scenes: list[Scene], judgements: list[Judgement]) -> dict[str, float]:
+    """Return the share of judgements that match their scenes: of all, and of those with a held-out pair."""
+    right = [judgement.matches(**looks(scene)) for scene, judgement in zip(scenes, judgements, strict=True)]
     held_out = [ok for scene, ok in zip(scenes, right, strict=True) if (scene.subject, scene.colour) in HELD_OUT]
     held_out_right = mean(held_out) if held_out else float("nan")
     return {"all_right": mean(right), "held_out_right": held_out_right, "held_out": len(held_out)}
@@ -100,7 +100,7 @@ def clip_request(scene: Scene, seed: int, *, from_image: bool = True, **sampling
 def score_stills(generate: Generate, scenes: list[Scene], **sampling: Any) -> dict[str, float]:
     """Score a still of each scene. "spread" is how much seeds move the subject, as a share of the scenes' own."""
 
-    def verdict(scene: Scene, seed: int) -> Verdict:
+    def judgement(scene: Scene, seed: int) -> Judgement:
         return judge(make_still(generate, scene, seed, **sampling))
 
     # Variety is measured within one prompt: a model that tied position to the prompt would score nothing.
@@ -108,18 +108,18 @@ def score_stills(generate: Generate, scenes: list[Scene], **sampling: Any) -> di
     variances = []
     for index, scene in enumerate(scenes[:prompt_count]):
         first_seed = 5000 + 8 * index
-        positions = [verdict(scene, seed).x for seed in range(first_seed, first_seed + 8)]
+        positions = [judgement(scene, seed).x for seed in range(first_seed, first_seed + 8)]
         variances.append(stdev(positions) ** 2)
     spread = mean(variances) ** 0.5 / stdev(scene.x for scene in scenes)
-    verdicts = [verdict(scene, seed) for seed, scene in enumerate(scenes)]
-    return shares(scenes, verdicts) | {"spread": spread}
+    judgements = [judgement(scene, seed) for seed, scene in enumerate(scenes)]
+    return shares(scenes, judgements) | {"spread": spread}
 
 
 def score_clips(generate: Generate, scenes: list[Scene], **options: Any) -> dict[str, float]:
     """Score a clip of each scene, for its looks and for its motion."""
-    verdicts = []
+    judgements = []
     for seed, scene in enumerate(scenes):
         prompt, params = clip_request(scene, seed, **options)
-        verdicts.append(judge(generate(prompt, params).video[0]))
-    motion = mean(verdict.motion == scene.motion for scene, verdict in zip(scenes, verdicts, strict=True))
-    return shares(scenes, verdicts) | {"motion_right": motion}
+        judgements.append(judge(generate(prompt, params).video[0]))
+    motion = mean(judgement.motion == scene.motion for scene, judgement in zip(scenes, judgements, strict=True))
+    return shares(scenes, judgements) | {"motion_right": motion}

@@ -61,6 +61,7 @@ def add_adapters(stock: nn.Module) -> dict[str, LowRank]:
 
 
 def train_fog(stage: Stage) -> None:
+    """Train the adapter on foggy renders, with the bundled teacher frozen."""
     folder = checkpoint_path("pocket")
     rng = stage.stream(0)
     vae = Autoencoder(folder / "vae", "cpu", torch.float32)

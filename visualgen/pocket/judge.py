@@ -42,7 +42,7 @@ class Detector(nn.Module):
 
 
 @dataclass(frozen=True)
-class Verdict:
+class Judgement:
     """What the judge saw. For a clip, a value must hold in every frame; otherwise it is "unclear"."""
 
     count: int  # of subjects, in the frame that is furthest from having one
@@ -103,7 +103,7 @@ def read_best_cell(maps: dict[str, Tensor], which: int) -> dict[str, Tensor]:
 
 
 @torch.no_grad()
-def judge(frames: np.ndarray | Tensor, *, detector: Detector | None = None) -> Verdict:
+def judge(frames: np.ndarray | Tensor, *, detector: Detector | None = None) -> Judgement:
     """Judge uint8 pixels: a picture (H, W, 3), or a clip (T, H, W, 3)."""
     pixels = torch.tensor(np.asarray(frames))
     if pixels.dtype != torch.uint8 or pixels.shape[-3:] != (HEIGHT, WIDTH, 3):
@@ -121,7 +121,7 @@ def judge(frames: np.ndarray | Tensor, *, detector: Detector | None = None) -> V
     subject = read_best_cell(maps, SUBJECT_MAP)
     x, y = subject["place"].unbind(1)
     _, rock_rows = read_best_cell(maps, ROCK_MAP)["place"].unbind(1)
-    return Verdict(
+    return Judgement(
         count=int(subject_counts[worst_frame]),
         subject=agreed(subject["subject"], KINDS),
         colour=agreed(subject["colour"], COLOURS),

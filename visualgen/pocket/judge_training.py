@@ -164,7 +164,7 @@ def draw_example(rng: np.random.Generator) -> dict[str, Tensor]:
 
 
 def degrade(pixels: Tensor) -> Tensor:
-    """Add blur, tint and noise, so that a verdict rests on what is drawn and not on its finish."""
+    """Add blur, tint and noise, so that a judgement rests on what is drawn and not on its finish."""
     count = len(pixels)
     soft = F.avg_pool2d(pixels, 3, stride=1, padding=1, count_include_pad=False)
     pixels = pixels.lerp(soft, torch.rand(count, 1, 1, 1)) * (1 + 0.08 * torch.randn(count, 1, 1, 1))
@@ -172,6 +172,7 @@ def degrade(pixels: Tensor) -> Tensor:
 
 
 def train_judge(stage: Stage) -> None:
+    """Train the detector on frames that are drawn anew for every step."""
     stage.stream(0)
     detector = Detector()
     optimizers = make_optimizers(detector, lr=4e-3, weight_decay=0.02)

@@ -20,6 +20,7 @@ STILLS_ONLY = 0.15  # the share of steps before clips join in
 
 
 def build_stock_transformer() -> Any:
+    """Build diffusers' Cosmos3 transformer at the pocket size, with an output layer that starts at zero."""
     stock: Any = Cosmos3OmniTransformer(
         hidden_size=128,
         intermediate_size=384,
@@ -50,7 +51,7 @@ def for_training(stock: Any, stage: Stage) -> Cosmos3Transformer:
     return model
 
 
-def read(model: Cosmos3Transformer, prompts: list[list[int]], latents: Tensor) -> Conditioning:
+def read_prompts(model: Cosmos3Transformer, prompts: list[list[int]], latents: Tensor) -> Conditioning:
     """Read a batch of prompts, for latents of this shape."""
     ids = torch.tensor([prompt + [0] * (PROMPT_TOKENS - len(prompt)) for prompt in prompts])
     lengths = [len(prompt) for prompt in prompts]
@@ -58,9 +59,9 @@ def read(model: Cosmos3Transformer, prompts: list[list[int]], latents: Tensor) -
 
 
 def predict_velocity(
-    model: Cosmos3Transformer, latents: Tensor, text: Conditioning, sigmas: Tensor, clean_frames: int
+    model: Cosmos3Transformer, latents: Tensor, conditioning: Conditioning, sigmas: Tensor, clean_frames: int
 ) -> Tensor:
-    (velocity,) = model([video_segment(latents, model.config.base_fps, clean_frames)], 1000 * sigmas, text)
+    (velocity,) = model([video_segment(latents, model.config.base_fps, clean_frames)], 1000 * sigmas, conditioning)
     return velocity
 
 
@@ -71,6 +72,7 @@ def draw_sigmas(count: int, shift: float) -> Tensor:
 
 
 def add_noise(clean: Tensor, noise: Tensor, sigmas: Tensor, clean_frames: int) -> Tensor:
+    """Mix each sample with noise at its own level. The leading `clean_frames` stay as they are."""
     noisy = torch.lerp(clean, noise, sigmas.view(-1, 1, 1, 1, 1))
     return torch.cat([clean[:, :, :clean_frames], noisy[:, :, clean_frames:]], dim=2)
 
@@ -85,29 +87,34 @@ def stress_motion(clean: Tensor) -> Tensor | float:
 
 
 def flow_errors(
-    model: Cosmos3Transformer, clean: Tensor, text: Conditioning, sigmas: Tensor, clean_frames: int
+    model: Cosmos3Transformer, clean: Tensor, conditioning: Conditioning, sigmas: Tensor, clean_frames: int
 ) -> Tensor:
+    """Return the squared error of the predicted velocity, for each latent of the noisy frames."""
     noise = torch.randn_like(clean)
-    velocity = predict_velocity(model, add_noise(clean, noise, sigmas, clean_frames), text, sigmas, clean_frames)
+    velocity = predict_velocity(
+        model, add_noise(clean, noise, sigmas, clean_frames), conditioning, sigmas, clean_frames
+    )
     return (velocity - (noise - clean))[:, :, clean_frames:].square()
 
 
 def batch_loss(model: Cosmos3Transformer, examples: Examples, count: int, rng: np.random.Generator) -> Tensor:
+    """Draw `count` examples, each with a prompt and a noise level, and return the flow-matching loss on them."""
     scenes, clean = examples.draw(rng, count)
     clip = clean.shape[2] > 1
     from_image = clip and rng.uniform() < 0.8
-    prompts = [
-        token_ids([], system=bool(rng.integers(2)))  # guidance needs the empty prompt too
-        if rng.uniform() < 0.1
-        else draw_prompt(scene, rng, clip=clip, from_image=from_image, terse=0.08)
-        for scene in scenes
-    ]
+    prompts = []
+    for scene in scenes:
+        if rng.uniform() < 0.1:  # guidance needs the empty prompt too
+            prompts.append(token_ids([], system=bool(rng.integers(2))))
+        else:
+            prompts.append(draw_prompt(scene, rng, clip=clip, from_image=from_image, terse=0.08))
     sigmas = draw_sigmas(count, shift=5.0 if clip else 3.0)
-    errors = flow_errors(model, clean, read(model, prompts, clean), sigmas, clean_frames=int(from_image))
+    errors = flow_errors(model, clean, read_prompts(model, prompts, clean), sigmas, clean_frames=int(from_image))
     return (stress_motion(clean) * errors).mean()
 
 
 def train_teacher(stage: Stage) -> None:
+    """Train the teacher from random weights: first on stills, and then on clips too."""
     data = load_training_set(stage)
     stage.stream(0)
     stock = build_stock_transformer()

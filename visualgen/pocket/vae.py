@@ -192,6 +192,7 @@ def mixed_loss(vae: Any, step: int, rng: np.random.Generator) -> Tensor:
 
 
 def train_vae(stage: Stage) -> None:
+    """Train the VAE from random weights: first on stills, and then on clips too."""
     stage.stream(0)
     vae = build_vae()
     optimizers = make_optimizers(vae, lr=3e-3, weight_decay=0.03)

@@ -71,6 +71,7 @@ def find_cuts(config: Any, mesh: Mesh) -> dict[str, Cut]:
 
 
 def load_transformer(pipeline: Pipeline) -> Cosmos3Transformer:
+    """Load this rank's share of the transformer, and hand its two halves to the pipeline's offload."""
     offload = pipeline.offload
     stock = empty_stock(pipeline.checkpoint.files.transformer | WITHOUT_UNUSED)
     entries = read_headers(pipeline.folder / "transformer")

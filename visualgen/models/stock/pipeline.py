@@ -55,10 +55,7 @@ class StockPipeline(Pipeline):
         for name, part in parts.items():
             add_hook_to_module(part, OffloadHook(self.offload, name))
 
-        class_names = {}
-        for task in self.checkpoint.tasks:
-            index = 1 if task == "image-to-video" else 0
-            class_names[task] = self.checkpoint.family.pipelines[index]
+        class_names = {task: self.class_name_for(task) for task in self.checkpoint.tasks}
         assembled = {name: self.assemble(getattr(diffusers, name), parts) for name in set(class_names.values())}
         self.by_task = {task: assembled[name] for task, name in class_names.items()}
 
@@ -71,6 +68,11 @@ class StockPipeline(Pipeline):
         if found is None:
             raise CheckpointError(f"model_index.json: {part} is {library}.{name}, which is not installed")
         return found
+
+    def class_name_for(self, task: str) -> str:
+        """Name the diffusers pipeline that does a task."""
+        from_text, *from_image = self.checkpoint.family.pipelines
+        return from_image[0] if task == "image-to-video" else from_text
 
     def load_small_parts(self, kind: Any, loaded: Collection[str]) -> dict[str, Any]:
         """Load the tokenizers, scheduler and options. `from_pretrained` finds them only in a model_index.json."""
@@ -144,6 +146,7 @@ class StockPipeline(Pipeline):
         return model
 
     def wrap_blocks(self, model: nn.Module) -> None:
+        """Put a `BlockList` in place of each list of blocks, and a `SelfAttention` around each block's own."""
         family = self.checkpoint.family
         first_layer = 0
         for list_name in family.blocks:
@@ -156,7 +159,7 @@ class StockPipeline(Pipeline):
                 setattr(block, family.attention, attention)
                 self.blocks.append(block)
 
-    # Running.
+    # Running. The wrappers outlive a request, so they call these two, which pass on to the current one.
 
     def call_denoiser(self, name: str, model: nn.Module, forward: Any, **arguments: Any) -> tuple[Tensor]:
         return self.run.call_denoiser(name, model, partial(forward, **arguments))
@@ -203,6 +206,7 @@ class StockPipeline(Pipeline):
 
     @torch.no_grad()
     def generate(self, request: RequestState) -> Outputs:
+        """Call the diffusers pipeline for the request's task. Wan's latents are decoded by our own `Autoencoder`."""
         plan = request.plan
         stock = self.by_task[plan.task]
         shift = {"flow_shift": plan.flow_shift} if self.checkpoint.takes_flow_shift else {}

@@ -43,6 +43,8 @@ def as_heads(gates: list[Tensor], heads: int) -> tuple[Tensor, Tensor | None] | 
 
 
 class StockRun:
+    """Follows one request through the diffusers pipeline `stock`, which does not say which pass it is making."""
+
     def __init__(self, stock: Any, request: RequestState, graphs: CudaGraphs) -> None:
         plan = request.plan
         self.stock = stock
