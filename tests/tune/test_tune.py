@@ -29,6 +29,7 @@ from visualgen.tune.recipes import LayerErrors, choose_recipe, find_candidates, 
 from visualgen.tune.report import FitReport, RecipeRecord, RecipeReport, ThresholdRecord
 
 PROMPT = "a red car by day"
+SMALL_STILL = {"width": 48, "height": 32, "extra_params": IMAGE}
 
 
 @pytest.fixture
@@ -37,7 +38,8 @@ def tune(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
 
     def run(*flags, model="pocket-4step"):
-        common = ["--prompt", PROMPT, "--num_frames", "1", "--seeds", "2", "-o", "out.yaml", "--report", "out.json"]
+        common = ["--prompt", PROMPT, "--size", "48x32", "--num_frames", "1", "--seeds", "2"]
+        common += ["-o", "out.yaml", "--report", "out.json"]
         result = CliRunner().invoke(app, ["tune", model, *common, *flags], catch_exceptions=False)
         return result, json.loads((tmp_path / "out.json").read_text()) if result.exit_code == 0 else None
 
@@ -66,7 +68,7 @@ def test_for_an_absent_gpu_it_gives_quality_and_no_speed_and_its_config_reproduc
     (winner,) = (row for row in report["results"] if row["recipe"] == report["winner"])
     assert torch.tensor(winner["layer_errors"]).shape == (4, 5) and min(report["noise_floor"]) > max(winner["psnr"])
     assert vg.VisualGenArgs.from_yaml("out.yaml").compilation_config.num_frames == [1]
-    params = vg.VisualGenParams(seed=1, extra_params=IMAGE)
+    params = vg.VisualGenParams(seed=1, **SMALL_STILL)
     with vg.VisualGen("pocket-4step", "out.yaml", emulate=True) as engine:
         images = [each.generate(PROMPT, params).image for each in (engine, student)]
     assert psnr(*images) == pytest.approx(winner["psnr"][1])
@@ -153,7 +155,7 @@ def test_it_compiles_where_a_server_would(tune, runs, monkeypatch, fit):
     ("flags", "kernels", "variants"), [([], 3, 3), (["--fit", "teacache"], 1, 4), (["--fit", "skip_softmax"], 2, 6)]
 )
 def test_each_kernel_is_warm_for_each_prompt_before_any_is_timed(tune, runs, flags, kernels, variants):
-    tune(*flags, "--prompt", "a blue truck at night", "--seeds", "1", "--num_inference_steps", "4", model="pocket")
+    tune(*flags, "--prompt", "a blue truck at night", "--seeds", "1", "--num_inference_steps", "3", model="pocket")
 
     def what_compiles(runner, plan):
         return runner.execution.attention, runner.execution.sparse_method, plan.prompt
@@ -161,9 +163,11 @@ def test_each_kernel_is_warm_for_each_prompt_before_any_is_timed(tune, runs, fla
     unobserved = [(runner, plan) for runner, plan in runs if runner.observer is None]
     warm_ups = unobserved[: 2 * kernels]
     timed = unobserved[2 * kernels :]
-    needed = {what_compiles(runner, plan) for runner, plan in timed if runner.execution.attention.name != "sdpa-reversed"}
+    needed = {
+        what_compiles(runner, plan) for runner, plan in timed if runner.execution.attention.name != "sdpa-reversed"
+    }
     assert {what_compiles(*run) for run in warm_ups} == needed
-    assert all(plan.num_inference_steps == (4 if runner.execution.sparse_method else 2) for runner, plan in warm_ups)
+    assert all(plan.num_inference_steps == (3 if runner.execution.sparse_method else 2) for runner, plan in warm_ups)
     in_turns = [runner for runner, _ in timed[: 1 + variants]]
     assert [runner for runner, _ in timed] == in_turns * 2 and len(set(in_turns)) == 1 + variants
     assert len({runner.pipeline for runner, _ in runs}) == 1
@@ -172,7 +176,7 @@ def test_each_kernel_is_warm_for_each_prompt_before_any_is_timed(tune, runs, fla
 def test_tuning_leaves_the_runner_as_it_was():
     service = open_service("pocket-4step", {}, "cpu", make_policy("on", None, False))
     runner = ModelRunner(service, warm_up=False)
-    plan = service.admit(PROMPT, vg.VisualGenParams(seed=0, extra_params=IMAGE))
+    plan = service.admit(PROMPT, vg.VisualGenParams(seed=0, **SMALL_STILL))
     before = runner.run(plan)
     recipes.tune_recipes(runner, [plan], 30, lambda done, total: None)
     after = runner.run(plan)
@@ -283,14 +287,14 @@ def test_fitted_teacache_reproduces_what_was_measured(tune, teacher):
         "--fit", "teacache", "--min_psnr", "5", "--num_inference_steps", "20", "--seeds", "1", model="pocket"
     )
     most = max(report["settings"], key=lambda each: each["skipped"])
-    params = vg.VisualGenParams(seed=0, num_inference_steps=20, extra_params=IMAGE)
+    params = vg.VisualGenParams(seed=0, num_inference_steps=20, **SMALL_STILL)
     got = vg.VisualGen("pocket", QUICK | {"cache_config": most["keys"]}).generate(PROMPT, params)
     assert most["skipped"] == got.receipt["skipped"]["blocks"] / got.receipt["skipped"]["of_blocks"] > 0.4
     assert psnr(got.image, teacher.generate(PROMPT, params).image) == pytest.approx(most["psnr"][0])
 
 
 def test_each_of_two_transformers_gets_its_own_coefficients(tune, family):
-    flags = ["--fit", "teacache", "--seeds", "1", "--size", "32x32", "--num_frames", "5", "--num_inference_steps", "12"]
+    flags = ["--fit", "teacache", "--seeds", "1", "--size", "32x32", "--num_frames", "5", "--num_inference_steps", "8"]
     _, report = tune(*flags, model=str(family("Wan2.2-T2V-A14B")))
     keys = report["settings"][0]["keys"]
     assert keys["coefficients"] != keys["coefficients_2"]
@@ -305,7 +309,7 @@ def test_a_stock_family_is_tuned_with_its_masks(tune, family):
 
 
 def test_skip_softmax_is_swept_and_dense_can_win(tune):
-    result, report = tune("--fit", "skip_softmax", "--seeds", "1", "--min_psnr", "99")
+    result, report = tune("--fit", "skip_softmax", "--seeds", "1", "--size", "96x64", "--min_psnr", "99")
     assert "To use target_sparsity" in result.stdout and fit_formula([]) is None and report["winner"] is None
     assert vg.VisualGenArgs.from_yaml("out.yaml").attention_config.sparse_attention_config is None
     assert tune("--fit", "teacache", "--gpu", "H100")[0].exit_code == 2
