@@ -67,6 +67,7 @@ def test_the_ladder_is_quiet_about_the_guardrail_and_leaves_logging_alone(caplog
     result = CliRunner().invoke(app, ["bench", *FLAGS[:-1], "--repeats", "2"], catch_exceptions=False)
     assert levels == [logging.INFO] * 6 and "guardrail" not in caplog.text
     assert not {"TQDM_DISABLE", "DIFFUSERS_VERBOSITY"} & set(os.environ)
+    assert "it/s" not in result.stderr  # diffusers' own bar would write over ours, and be timed
     names = [line[:18].strip() for line in result.stdout.splitlines()[4:8]]
     assert names == ["stock diffusers", "visualgen, dense", "+ INT8 attention", "+ INT8 linears"]
 

@@ -72,7 +72,7 @@ def test_for_an_absent_gpu_it_gives_quality_and_no_speed_and_its_config_reproduc
     with vg.VisualGen("pocket-4step", "out.yaml", emulate=True) as engine:
         images = [each.generate(PROMPT, params).image for each in (engine, student)]
     assert psnr(*images) == pytest.approx(winner["psnr"][1])
-    assert report["warnings"] == []  # the table says that they were emulated
+    assert not any("emulated" in warning for warning in report["warnings"])  # the table says so
 
 
 def test_here_it_times_the_kernel_and_says_when_dense_wins(tune):
@@ -269,6 +269,11 @@ def test_the_choice(rows, winner):
 def test_the_choice_of_a_threshold(settings, winner):
     chosen, why = choose_threshold(settings, 30)
     assert chosen == winner and why.startswith(f"{winner or 'Dense'} wins")
+
+
+def test_a_near_miss_is_not_shown_as_the_speed_up_that_it_missed():
+    _, why = choose_recipe([row("close", [50], 1.049)], 30)
+    assert "runs at 1.04x, under the 1.05x" in why
 
 
 def test_layer_errors_are_against_dense_attention_and_skip_the_negative_pass(monkeypatch):

@@ -99,6 +99,14 @@ def save_default_model(folder: Path) -> Path:
     return save_random_model(folder, distilled=True, **MODEL, **HEADS)
 
 
+def hide_progress_bars(block: Any) -> None:
+    """Silence a modular pipeline's blocks at any depth. Its own `set_progress_bar_config` reaches only the first."""
+    if hasattr(block, "set_progress_bar_config"):
+        block.set_progress_bar_config(disable=True)
+    for inner in block.sub_blocks.values():
+        hide_progress_bars(inner)
+
+
 def load_stock_pipeline(execution: ExecutionPlan) -> Any:
     """Load diffusers' own pipeline, on the planned device and in the planned dtype."""
     check_room(execution)
@@ -108,10 +116,11 @@ def load_stock_pipeline(execution: ExecutionPlan) -> Any:
     if execution.checkpoint.distilled:
         stock = diffusers.Cosmos3DistilledModularPipeline.from_pretrained(str(folder))
         stock.load_components(**loading)
+        hide_progress_bars(stock._blocks)  # the public `blocks` is a copy
     else:
         stock = diffusers.Cosmos3OmniPipeline.from_pretrained(folder, **loading, enable_safety_checker=False)
+        stock.set_progress_bar_config(disable=True)
     stock.to(execution.device.type)
-    stock.set_progress_bar_config(disable=True)
     return stock
 
 

@@ -50,6 +50,11 @@ def is_timed(execution: ExecutionPlan) -> bool:
     return execution.attention.implementation not in UNTIMED_KERNELS
 
 
+def describe_shortfall(gain: float) -> str:
+    """Format a speed-up that is under LEAST_GAIN, without rounding it up to that."""
+    return f"{min(gain, LEAST_GAIN - 0.01):.2f}x"
+
+
 def warm_up_requests(execution: ExecutionPlan, plans: Sequence[Plan]) -> list[Plan]:
     """List the untimed requests that leave nothing to compile in `plans`.
 

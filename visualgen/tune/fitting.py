@@ -17,7 +17,7 @@ from visualgen.models.request import Observer
 from visualgen.optimize.caches import relative_change
 from visualgen.request.plan import Plan
 from visualgen.request.receipt import Receipt
-from visualgen.tune.compare import LEAST_GAIN, OnProgress, compare_variants, describe_setting
+from visualgen.tune.compare import LEAST_GAIN, OnProgress, compare_variants, describe_setting, describe_shortfall
 from visualgen.tune.report import FitReport, ThresholdRecord
 
 SectionName = Literal["cache_config", "attention_config"]
@@ -45,7 +45,8 @@ def choose_threshold(settings: Sequence[ThresholdRecord], min_psnr: float) -> tu
         return None, f"Dense wins: no threshold both skips work and keeps {min_psnr:g} dB on every run."
     best = max(good, key=lambda setting: setting.speed_up)
     if best.speed_up < LEAST_GAIN:
-        return None, f"Dense wins: the fastest threshold within {min_psnr:g} dB runs at {best.speed_up:.2f}x."
+        speed = describe_shortfall(best.speed_up)
+        return None, f"Dense wins: the fastest threshold within {min_psnr:g} dB runs at {speed}."
     verdict = f"{best.threshold:g} wins: {best.speed_up:.2f}x as fast, at {min(best.psnr):.1f} dB or better."
     return best.threshold, verdict
 

@@ -22,7 +22,7 @@ from visualgen.kernels.measure import device_name, find_error
 from visualgen.models.outputs import Step
 from visualgen.models.request import Observer
 from visualgen.request.plan import Plan
-from visualgen.tune.compare import LEAST_GAIN, OnProgress, compare_variants, describe_setting, is_timed
+from visualgen.tune.compare import LEAST_GAIN, OnProgress, compare_variants, describe_setting, describe_shortfall, is_timed
 from visualgen.tune.report import RecipeRecord, RecipeReport
 
 NOISE_FLOOR = "noise floor"  # the name of the variant that is dense, but sums in another order
@@ -201,7 +201,7 @@ def choose_recipe(results: Sequence[RecipeRecord], min_psnr: float) -> tuple[str
     gain = best.speed_up
     assert gain is not None
     if gain < LEAST_GAIN:
-        fastest = f"the fastest recipe within {min_psnr:g} dB, {best.recipe}, runs at {gain:.2f}x"
+        fastest = f"the fastest recipe within {min_psnr:g} dB, {best.recipe}, runs at {describe_shortfall(gain)}"
         return None, f"Dense wins: {fastest}, under the {LEAST_GAIN}x that a recipe must reach."
     return best.recipe, f"{best.recipe} wins: {gain:.2f}x as fast as dense, at {min(best.psnr):.1f} dB or better."
 
