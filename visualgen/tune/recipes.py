@@ -22,7 +22,14 @@ from visualgen.kernels.measure import device_name, find_error
 from visualgen.models.outputs import Step
 from visualgen.models.request import Observer
 from visualgen.request.plan import Plan
-from visualgen.tune.compare import LEAST_GAIN, OnProgress, compare_variants, describe_setting, describe_shortfall, is_timed
+from visualgen.tune.compare import (
+    LEAST_GAIN,
+    OnProgress,
+    compare_variants,
+    describe_setting,
+    describe_shortfall,
+    is_timed,
+)
 from visualgen.tune.report import RecipeRecord, RecipeReport
 
 NOISE_FLOOR = "noise floor"  # the name of the variant that is dense, but sums in another order
