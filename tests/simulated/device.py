@@ -4,9 +4,9 @@ A "cuda" tensor lives on torch's meta device: it has a shape, strides and a dtyp
 the work. `AsCuda` turns "cuda" into "meta" on the way into torch, and back on the way out. `Gpu` sees each operator,
 applies CUDA's rules to it, and counts memory.
 
-It sees: tensors on the wrong device, mixed dtypes, the peak of allocated memory, pinned memory, uploads, and waits.
-It cannot see: values, speed, the allocator's slack, workspaces, Triton, CUDA graphs or NCCL. Nothing is compiled, so
-its peaks are those of uncompiled code, which are the higher.
+It sees: tensors on the wrong device, mixed dtypes, the peak of allocated memory, pinned memory, uploads, and waits,
+which a CUDA graph's capture forbids. It cannot see: values, speed, the allocator's slack, workspaces, Triton, a graph's
+replay or NCCL. Nothing is compiled, so its peaks are those of uncompiled code, which are the higher.
 """
 
 import importlib.util
@@ -72,6 +72,7 @@ class Gpu(TorchDispatchMode):
         self.pinned = 0
         self.compiled = []  # the names of the functions that were given to torch.compile
         self.creating = False  # whether a new tensor on "meta" was asked for as "cuda"
+        self.capturing = False  # whether a CUDA graph is being captured
         self.start_counting()
 
     def start_counting(self):
@@ -79,6 +80,19 @@ class Gpu(TorchDispatchMode):
         self.peak_line = ""
         self.uploaded = 0
         self.waits = Counter()  # times that the host waited for the device, by line
+
+    def wait(self):
+        if self.capturing:
+            raise RuntimeError(f"the host waits for the device while a CUDA graph is captured, at {our_line()}")
+        self.waits[our_line()] += 1
+
+    @contextmanager
+    def capture(self, graph, pool=None):
+        self.capturing = True
+        try:
+            yield
+        finally:
+            self.capturing = False
 
     def holds(self, x):
         return isinstance(x, Tensor) and x.is_meta and x.untyped_storage()._cdata in STORAGES
@@ -119,13 +133,13 @@ class Gpu(TorchDispatchMode):
     def on_device(self, op, given, args, kwargs):
         name = op.overloadpacket
         if name is aten._local_scalar_dense:  # every test of a value passes, and every error is 0
-            self.waits[our_line()] += 1
+            self.wait()
             return True if args[0].dtype == torch.bool else 0
         if name is aten.copy_ and args[0].is_cpu:
-            self.waits[our_line()] += 1
+            self.wait()
             return args[0]
         if name is aten._to_copy and kwargs.get("device") == torch.device("cpu"):
-            self.waits[our_line()] += 1
+            self.wait()
             return torch.empty_like(args[0], device="cpu", dtype=kwargs.get("dtype"))
 
         if elsewhere := [x for x in given if not self.holds(x) and (x.ndim or x.is_meta)]:
@@ -133,7 +147,7 @@ class Gpu(TorchDispatchMode):
                 raise RuntimeError(f"{op} mixes cuda and {elsewhere[0].device}, at {our_line()}")
             self.uploaded += elsewhere[0].nbytes
             if not kwargs.get("non_blocking"):
-                self.waits[our_line()] += 1
+                self.wait()
         if name in PRODUCTS and len({x.dtype for x in given}) > 1:
             raise RuntimeError(f"{op} mixes {[x.dtype for x in given]}, at {our_line()}")
         if kwargs.get("generator") is not None:
@@ -262,6 +276,9 @@ def simulated_cuda(*, sm=90, memory_gb=1000, host_gb=1000, taken_gb=0, compiler=
         "torch.cuda.get_device_properties": lambda *device: SimpleNamespace(is_integrated=False),
         "torch.cuda.mem_get_info": lambda *device: (gpu.memory - gpu.used, memory_gb * 1e9),
         "torch.cuda.device_of": lambda tensor: ExitStack(),
+        "torch.cuda.graph_pool_handle": object,
+        "torch.cuda.CUDAGraph": lambda: SimpleNamespace(replay=lambda: None),
+        "torch.cuda.graph": gpu.capture,
         "torch.Generator": Generator,
         "torch.compile": compile,
         "psutil.virtual_memory": lambda: SimpleNamespace(available=host_gb * 1e9),

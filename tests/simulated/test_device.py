@@ -28,6 +28,14 @@ def test_a_planted_mistake_is_caught(mistake, message):
         mistake(torch.ones(8, 8).to("cuda"))
 
 
+def test_a_wait_is_refused_only_while_a_graph_is_captured():
+    with simulated_cuda():
+        x = torch.ones(8).to("cuda")
+        with pytest.raises(RuntimeError, match="graph is captured"), torch.cuda.graph(torch.cuda.CUDAGraph()):
+            x.sum().item()
+        x.sum().item()
+
+
 def test_it_counts_memory_uploads_and_waits():
     with simulated_cuda() as gpu:
         x = torch.ones(1000).to("cuda")
