@@ -195,6 +195,7 @@ class Playground:
         return self._box._repr_mimebundle_(**options) | {"text/plain": "The playground needs a running kernel."}
 
     def _make_fields(self, prompt: str, seed: int) -> None:
+        """Make the form's widgets. `_lay_out` arranges them."""
         self.prompt = widgets.Textarea(prompt, description="Prompt", style=NARROW_LABEL, layout={"width": "98%"})
         self.kind = widgets.Dropdown(
             options=("Clip", "Image"), description="Make", style=NARROW_LABEL, layout={"width": "148px"}

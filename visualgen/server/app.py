@@ -187,6 +187,7 @@ class ServerMetrics(Collector):
 
 
 def status_routes(serving: Serving, server_metrics: ServerMetrics) -> APIRouter:
+    """Return the routes that describe the server and make nothing."""
     router = APIRouter(tags=["server"])
 
     @router.get("/health", response_class=Response, responses={503: {"content": {TEXT: {}}}})

@@ -61,6 +61,7 @@ def describe_file(media_types: Mapping[str, str], or_json: type[BaseModel] | Non
 
 
 def image_routes(serving: Serving) -> APIRouter:
+    """Return the routes that make images and download them."""
     router = APIRouter(prefix="/v1/images", tags=["images"])
 
     @router.post("/generations", response_model=ImageResponse, openapi_extra=describe_body(ImageBody))
@@ -101,6 +102,7 @@ def image_routes(serving: Serving) -> APIRouter:
 
 
 def video_routes(serving: Serving) -> APIRouter:
+    """Return the route that makes a clip while the client waits, under both of its names."""
     router = APIRouter(prefix="/v1/videos", tags=["videos"])
     answers_with_clip = describe_file(CLIPS | TENSORS, or_json=VideoPath)
 
@@ -124,6 +126,7 @@ def video_routes(serving: Serving) -> APIRouter:
 
 
 def job_routes(serving: Serving) -> APIRouter:
+    """Return the routes that make a clip in the background, and follow, download and delete it."""
     router = APIRouter(prefix="/v1/videos", tags=["videos"])
     jobs = serving.jobs
 
