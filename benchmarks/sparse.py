@@ -16,7 +16,7 @@ from torch import Tensor
 import visualgen as vg
 from visualgen.attention import attend
 from visualgen.attention.dispatch import Attention
-from visualgen.attention.sparse import Context, Grid
+from visualgen.attention.sparse import AttentionContext, Grid
 from visualgen.config import AttentionConfig
 from visualgen.config.attention import HOPPER_RECIPE
 from visualgen.execution.devices import this_cpu
@@ -63,7 +63,7 @@ def skipped_share(case: Case, grid: Grid) -> float:
     assert sparse
     kernel = choose_attention(case.config, this_cpu(), head_size=q.shape[3])
     attention = Attention(kernel, plan_sparsity(sparse, kernel, dense_layers=frozenset()))
-    attention.attend(Context(grid=grid), q, k, v)
+    attention.attend(AttentionContext(grid=grid), q, k, v)
     return float(attention.skipped_pairs) / attention.pairs
 
 

@@ -13,7 +13,7 @@ from benchmarks.gpu.random_model import load_model, plan_clip, write_model
 from tests.gpu.stand_ins import compiler_on
 from visualgen.kernels.measure import find_error
 from visualgen.models.outputs import Step
-from visualgen.models.request import Observer
+from visualgen.models.state import Observer
 
 LAYERS = 2
 STEPS = 4  # the first compiles, and the rest are timed

@@ -14,7 +14,7 @@ from torch import Tensor
 from benchmarks.gpu.part import Part
 from tests.gpu.stand_ins import triton_on
 from visualgen.attention.dispatch import Attention, run_kernel
-from visualgen.attention.sparse import Context
+from visualgen.attention.sparse import AttentionContext
 from visualgen.config import SolAttentionConfig
 from visualgen.execution.kernels import SDPA, AttentionKernel, set_up_triton
 from visualgen.execution.plan import plan_sparsity
@@ -66,7 +66,7 @@ class AttentionChecks:
         """Compare SOL's first head with its float32 reference, and time it. On noise, dense attention is far off."""
         with self.part.check(f"SOL on {kernel.name}") as figures:
             sparsity = plan_sparsity(SolAttentionConfig(algorithm="sol_attn", tau=1.0), kernel, frozenset())
-            context = Context(text_length=self.part.size.prompt_tokens)
+            context = AttentionContext(text_length=self.part.size.prompt_tokens)
             attention = Attention(kernel, sparsity)
             run = partial(attention.attend, context)
             got = run(*self.inputs)[:, :1]

@@ -7,7 +7,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from visualgen.attention.dispatch import Attention
-from visualgen.attention.sparse import Context
+from visualgen.attention.sparse import AttentionContext
 from visualgen.config import SkipSoftmaxAttentionConfig, SolAttentionConfig, VideoSparseAttentionConfig
 from visualgen.execution.kernels import AttentionKernel
 from visualgen.execution.plan import Sparsity
@@ -43,9 +43,9 @@ def test_only_the_first_layer_copies_tables_to_the_device(monkeypatch, config):
     q = torch.empty(1, 4, 5 * 7 * 9, 64, device="meta")
     k = torch.empty(1, 2, 21 + 5 * 7 * 9, 64, device="meta")
     with Uploads() as first:
-        attention.attend(Context(0.5, 0, (5, 7, 9), 21, (q, q)), q, k, k)
+        attention.attend(AttentionContext(0.5, 0, (5, 7, 9), 21, (q, q)), q, k, k)
     with Uploads() as second:
-        attention.attend(Context(0.5, 1, (5, 7, 9), 21, (q, q)), q, k, k)
+        attention.attend(AttentionContext(0.5, 1, (5, 7, 9), 21, (q, q)), q, k, k)
     assert launch.attend_tile.__getitem__.call_count == 2
     assert first.seen
     assert second.seen == []

@@ -13,7 +13,7 @@ import visualgen as vg
 from tests.helpers import FIRST_FRAME, file_bytes, plan_on_cpu
 from visualgen.checkpoint.reader import open_checkpoint
 from visualgen.models.cosmos3.pipeline import Cosmos3Pipeline
-from visualgen.models.request import RequestState
+from visualgen.models.state import RequestState
 from visualgen.request.resolve import resolve
 
 MODELS = ["pocket", "pocket-4step", "base", "distilled", "edge"]

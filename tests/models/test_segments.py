@@ -26,7 +26,7 @@ from visualgen.execution.plan import plan_execution
 from visualgen.models.cosmos3.sampling import Branch, denoise
 from visualgen.models.cosmos3.segments import Segment, video_segment
 from visualgen.models.cosmos3.transformer import Cosmos3Transformer
-from visualgen.models.request import RequestState
+from visualgen.models.state import RequestState
 from visualgen.optimize.offload import Offload
 from visualgen.parallel.mesh import Mesh
 from visualgen.request.resolve import resolve

@@ -9,10 +9,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import visualgen as vg
 from tests.helpers import IMAGE, QUICK
-from visualgen.attention.sparse import Context
+from visualgen.attention.sparse import AttentionContext
 from visualgen.models.cosmos3.segments import token_positions, video_segment
 from visualgen.models.cosmos3.transformer import Cosmos3Transformer, KeyValue, Rope
-from visualgen.models.request import Seams
+from visualgen.models.state import Seams
 
 SMALL = {"hidden_size": 16, "intermediate_size": 48, "num_attention_heads": 1, "num_key_value_heads": 1}
 PRODUCTS = (torch.ops.aten.mm, torch.ops.aten.bmm, torch.ops.aten.addmm, torch.ops.aten.baddbmm)
@@ -54,7 +54,7 @@ def block_inputs(tokens):
     rope = Rope(torch.ones(1, tokens, 1, 128), torch.zeros(1, tokens, 1, 128))
     text = KeyValue(torch.zeros(1, 1, 3, 128), torch.zeros(1, 1, 3, 128))
     own_value = SimpleNamespace(attend=lambda context, q, k, v, attn_mask: v[:, :, 3:].contiguous())
-    return torch.randn(1, tokens, 16), rope, text, None, Context(), Seams(attention=own_value)
+    return torch.randn(1, tokens, 16), rope, text, None, AttentionContext(), Seams(attention=own_value)
 
 
 def test_a_clips_tokens_go_through_the_mlp_in_chunks(stock):

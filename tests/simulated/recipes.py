@@ -18,7 +18,7 @@ from visualgen.engine.runner import ModelRunner
 from visualgen.execution.devices import find_gpu
 from visualgen.execution.memory import KEPT_PROMPTS, estimate_memory
 from visualgen.guardrail.policy import make_policy
-from visualgen.models.request import RequestState
+from visualgen.models.state import RequestState
 from visualgen.parallel.mesh import Group, Mesh
 from visualgen.request.service import open_service
 

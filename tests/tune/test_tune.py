@@ -9,7 +9,7 @@ from typer.testing import CliRunner
 import visualgen as vg
 from tests.helpers import IMAGE, QUICK, ROOT, copy_model, edit_json
 from tests.kernels.oracle import draw, exact
-from visualgen.attention.sparse import Context
+from visualgen.attention.sparse import AttentionContext
 from visualgen.checkpoint.calibration import calibrate
 from visualgen.checkpoint.reader import open_checkpoint
 from visualgen.cli import app
@@ -282,7 +282,7 @@ def test_layer_errors_are_against_dense_attention_and_skip_the_negative_pass(mon
     watcher = LayerErrors({"high": SDPA}, layers=2)
     for step in range(3):
         for _ in range(4):
-            watcher.on_attention(Context(), q, k, v, None)
+            watcher.on_attention(AttentionContext(), q, k, v, None)
         watcher.on_step(step)
     torch.testing.assert_close(torch.tensor(watcher.errors["high"]), torch.full((3, 2), 0.1))
 

@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from visualgen.attention.dispatch import Attention, run_kernel
-from visualgen.attention.sparse import Context
+from visualgen.attention.sparse import AttentionContext
 from visualgen.config import AttentionConfig, SkipSoftmaxAttentionConfig
 from visualgen.config.args import load_config
 from visualgen.device import probe_device
@@ -19,13 +19,13 @@ from visualgen.execution.plan import plan_sparsity
 from visualgen.kernels.inputs import check_inputs
 
 
-def read_context(given: Mapping[str, Any], keys: int) -> Context:
+def read_context(given: Mapping[str, Any], keys: int) -> AttentionContext:
     """Check a caller's `context` against a call with so many keys."""
-    names = [field.name for field in fields(Context)]
+    names = [field.name for field in fields(AttentionContext)]
     for name in given:
         if name not in names:
             raise ValueError(f"context has no key {quote(name)}; it takes {', '.join(names)}{suggest(name, names)}")
-    context = Context(**given)
+    context = AttentionContext(**given)
     if context.timestep is not None and not 0 <= context.timestep <= 1:
         raise ValueError(f"context: timestep runs from 1 down to 0 (got {context.timestep})")
     if not 0 <= context.text_length < keys:

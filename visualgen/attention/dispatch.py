@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 from torch.nn.attention import SDPBackend
 
-from visualgen.attention.sparse import Context, SparseResult, is_sparse_call, sparse_attention
+from visualgen.attention.sparse import AttentionContext, SparseResult, is_sparse_call, sparse_attention
 from visualgen.execution.kernels import SDPA, AttentionKernel
 from visualgen.execution.plan import Sparsity
 from visualgen.kernels import int8
@@ -16,8 +16,8 @@ from visualgen.kernels.arithmetic import WIDE
 from visualgen.kernels.dense import dense_attention, flash_gives_lse
 from visualgen.kernels.reference import emulated_attention
 
-OnAttention = Callable[[Context, Tensor, Tensor, Tensor, Tensor | None], object]  # gets q, k, v and the mask
-OnSparse = Callable[[Context, SparseResult], object]
+OnAttention = Callable[[AttentionContext, Tensor, Tensor, Tensor, Tensor | None], object]  # gets q, k, v and the mask
+OnSparse = Callable[[AttentionContext, SparseResult], object]
 
 
 def run_kernel(kernel: AttentionKernel, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Any:
@@ -57,7 +57,7 @@ class Attention:
     skipped_pairs: Tensor | int = 0  # stays on the device, so that no call waits for it
     ran_reference: bool = False  # for want of a fused kernel that gives the log-sum-exp
 
-    def attend(self, context: Context, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Any:
+    def attend(self, context: AttentionContext, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Any:
         """Compute softmax(q kᵀ) v on (batch, heads, tokens, head size) tensors, with `run_kernel`'s options."""
         if self.on_attention:
             self.on_attention(context, q, k, v, options.get("attn_mask"))

@@ -26,7 +26,7 @@ class BlockKernel(Protocol):
 
 
 @dataclass(frozen=True)
-class Context:
+class AttentionContext:
     """What a sparse method needs to know about a call, beyond its tensors."""
 
     timestep: float | None = None  # from 1 down to 0
@@ -55,7 +55,7 @@ class SparseResult(NamedTuple):
         return (self.kept.sum((0, 1)) * rows[:, None] * columns).sum()
 
 
-def is_sparse_call(sparsity: Sparsity, context: Context, is_masked: bool) -> bool:
+def is_sparse_call(sparsity: Sparsity, context: AttentionContext, is_masked: bool) -> bool:
     """Say whether the method applies to this layer and timestep."""
     config = sparsity.config
     if isinstance(config, VideoSparseAttentionConfig):
@@ -73,7 +73,13 @@ def is_sparse_call(sparsity: Sparsity, context: Context, is_masked: bool) -> boo
 
 
 def sparse_attention(
-    sparsity: Sparsity, context: Context, q: Tensor, k: Tensor, v: Tensor, kernel: BlockKernel, scale: float | None
+    sparsity: Sparsity,
+    context: AttentionContext,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    kernel: BlockKernel,
+    scale: float | None,
 ) -> SparseResult:
     """Run the configured method."""
     config = sparsity.config
@@ -111,7 +117,7 @@ def skip_softmax(
     k: Tensor,
     v: Tensor,
     kernel: BlockKernel,
-    context: Context,
+    context: AttentionContext,
     factor: float,
     query_tile: int,
     key_tile: int,
@@ -150,7 +156,7 @@ def sol(
     k: Tensor,
     v: Tensor,
     kernel: BlockKernel,
-    context: Context,
+    context: AttentionContext,
     scale: float,
     config: SolAttentionConfig,
     block_size: int,
@@ -200,7 +206,14 @@ def reorder(x: Tensor, text_length: int, order: Tensor) -> Tensor:
 
 
 def vsa(
-    q: Tensor, k: Tensor, v: Tensor, kernel: BlockKernel, context: Context, scale: float, dropped: float, cube: Grid
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    kernel: BlockKernel,
+    context: AttentionContext,
+    scale: float,
+    dropped: float,
+    cube: Grid,
 ) -> SparseResult:
     """Let each cube of queries attend to its best cubes of keys (video sparse attention, arXiv 2505.13389)."""
     text_queries = context.text_queries(q, k)

@@ -27,7 +27,7 @@ from visualgen.execution.plan import ExecutionPlan
 from visualgen.models.guardrail import Networks
 from visualgen.models.outputs import OnStep, Outputs, Step
 from visualgen.models.pipeline import Pipeline
-from visualgen.models.request import Observer, RequestState
+from visualgen.models.state import Observer, RequestState
 from visualgen.parallel.mesh import Mesh
 from visualgen.request.plan import Plan
 from visualgen.request.receipt import Receipt, RuntimeRecord, Stopwatch, start_receipt

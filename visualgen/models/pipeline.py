@@ -14,7 +14,7 @@ from visualgen.errors import CheckpointError, ConfigError
 from visualgen.execution.kernels import emulation_warnings
 from visualgen.execution.plan import ExecutionPlan, unmatched_warnings
 from visualgen.models.outputs import Outputs
-from visualgen.models.request import RequestState
+from visualgen.models.state import RequestState
 from visualgen.models.weights import Loader
 from visualgen.optimize.convolution import quantize_convolutions
 from visualgen.optimize.linear import QuantizedLinear, self_test_linears
@@ -35,7 +35,7 @@ class Pipeline(ABC):
     """A loaded model. Whatever belongs to one request, or may differ between variants, is in its `RequestState`."""
 
     def __init__(self, execution: ExecutionPlan, mesh: Mesh | None = None) -> None:
-        self.loaded_by = execution
+        self.load_plan = execution  # a request brings its own, which may have another attention or cache
         self.checkpoint = execution.checkpoint
         self.device = execution.device.type
         self.dtype: torch.dtype = getattr(torch, execution.dtype)
@@ -53,7 +53,7 @@ class Pipeline(ABC):
 
     def load_denoiser(self, name: str, model: nn.Module, loader: Loader, unused: Callable[[str], bool]) -> None:
         """Fill a denoiser on the meta device with its weights, in the planned format and with any adapter fused."""
-        args = self.loaded_by.args
+        args = self.load_plan.args
         shapes = {
             layer: module.weight.shape
             for layer, module in model.named_modules()
@@ -67,7 +67,7 @@ class Pipeline(ABC):
             self.adapter_digest = adapter.digest
             self.warnings += adapter.warnings
 
-        scheme = self.loaded_by.denoisers[name].weights
+        scheme = self.load_plan.denoisers[name].weights
         replace(loader, scheme=scheme).load(model, unused)
         layers = [module for module in model.modules() if isinstance(module, QuantizedLinear)]
         if scheme and not layers:
@@ -76,7 +76,7 @@ class Pipeline(ABC):
 
     def finish_loading(self, vae: nn.Module, blocks: Iterable[nn.Module]) -> None:
         """Quantize and place the VAE, test the quantized layers, and compile the denoisers' blocks."""
-        execution = self.loaded_by
+        execution = self.load_plan
         if execution.vae:
             modules = dict(vae.named_modules())
             self.warnings += unmatched_warnings("vae_config.quant_conv_config", execution.vae, "vae", modules)

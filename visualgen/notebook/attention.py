@@ -15,7 +15,7 @@ from visualgen.request.params import VisualGenParams
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from visualgen.attention.sparse import Context, SparseResult
+    from visualgen.attention.sparse import AttentionContext, SparseResult
     from visualgen.engine import VisualGen
     from visualgen.engine.runner import ModelRunner
 
@@ -48,7 +48,7 @@ def runner_of(engine: "VisualGen") -> "ModelRunner":
 
 def observed(engine: "VisualGen", **callbacks: Any) -> "VisualGen":
     """Return an engine on the same weights, whose requests are shown to these callbacks of an `Observer`."""
-    from visualgen.models.request import Observer
+    from visualgen.models.state import Observer
 
     twin = copy.copy(engine)
     twin._executor = runner_of(engine).variant(observer=Observer(**callbacks))
@@ -59,7 +59,7 @@ def record_attention(engine: "VisualGen", prompt: str, params: VisualGenParams) 
     """Generate, and return each layer's q, k and v in each step: the first KV head's, as float32 on the CPU."""
     calls = []
 
-    def record(context: "Context", q: "Tensor", k: "Tensor", v: "Tensor", mask: "Tensor | None") -> None:
+    def record(context: "AttentionContext", q: "Tensor", k: "Tensor", v: "Tensor", mask: "Tensor | None") -> None:
         queries_per_kv_head = q.shape[1] // k.shape[1]
         first_head = (q[:, :queries_per_kv_head], k[:, :1], v[:, :1])
         calls.append(AttentionCall(*(x.float().cpu() for x in first_head)))
@@ -91,7 +91,7 @@ def record_kept(engine: "VisualGen", prompt: str, params: VisualGenParams, query
     sparsity = execution.denoisers["transformer"].sparsity
     calls = []
 
-    def record(context: "Context", result: "SparseResult") -> None:
+    def record(context: "AttentionContext", result: "SparseResult") -> None:
         grid = context.grid
         assert grid and sparsity
         if not all(0 <= place < size for place, size in zip(query, grid, strict=True)):

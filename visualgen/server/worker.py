@@ -16,7 +16,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 from visualgen.errors import (
     GenerationError,
@@ -30,6 +30,10 @@ from visualgen.logs import log_to_stderr
 from visualgen.request.plan import Plan
 from visualgen.request.receipt import ReceiptJson
 from visualgen.request.service import Service
+
+if TYPE_CHECKING:  # the HTTP process imports this module too, and must not import torch
+    from visualgen.engine.executor import Executor, Generation
+    from visualgen.models.outputs import Step
 
 log = logging.getLogger(__name__)
 
@@ -56,19 +60,7 @@ class SharedState(ctypes.Structure):
     _fields_ = (("progress", ctypes.c_double), ("cancel", ctypes.c_bool))
 
 
-class EngineProtocol(Protocol):
-    """The part of the engine that a worker uses."""
-
-    fingerprint: str
-
-    def generate(self, plan: Plan, on_step: Callable[[Any], None]) -> Any: ...
-
-    def encode(self, generation: Any, format: str, embed_receipt: bool) -> tuple[bytes, ReceiptJson]: ...
-
-    def check_device(self, failure: Exception) -> None: ...
-
-
-EngineFactory = Callable[[Service], EngineProtocol]
+EngineFactory = Callable[[Service], "Executor"]
 
 
 class RequestCancelledError(RequestError):
@@ -80,7 +72,7 @@ class ShuttingDownError(ServerError):
     pass
 
 
-def load_runner(service: Service) -> EngineProtocol:
+def load_runner(service: Service) -> "Executor":
     """Start the real engine. If it loses a rank, the worker exits, so that the server starts all of them afresh."""
     from visualgen.engine.start import start_engine
 
@@ -105,10 +97,10 @@ def as_visualgen_error(error: Exception, fallback: type[GenerationError] = Gener
     return fallback(f"{type(error).__name__}: {error}")
 
 
-def generate(engine: EngineProtocol, plan: Plan, shared: SharedState) -> Any:
+def generate(engine: "Executor", plan: Plan, shared: SharedState) -> "Generation":
     """Make the frames. After each step, report the progress, or stop if the request has been cancelled."""
 
-    def on_step(step: Any) -> None:
+    def on_step(step: "Step") -> None:
         if shared.cancel:
             raise RequestCancelledError(f"it was cancelled after step {step.number} of {step.total}")
         shared.progress = step.number / (step.total + 1)  # decoding counts as one more
@@ -120,7 +112,7 @@ def generate(engine: EngineProtocol, plan: Plan, shared: SharedState) -> Any:
         raise
 
 
-def encode_and_send(engine: EngineProtocol, request: WorkerRequest, generation: Any, outputs: Connection) -> None:
+def encode_and_send(engine: "Executor", request: WorkerRequest, generation: "Generation", outputs: Connection) -> None:
     try:
         data, receipt = engine.encode(generation, request.format, request.embed_receipt)
         outputs.send(WorkerOutput(data, request.format, receipt))

@@ -13,7 +13,7 @@ from visualgen.config import AttentionConfig
 from visualgen.engine.runner import ModelRunner
 from visualgen.errors import ConfigError
 from visualgen.kernels.measure import device_name
-from visualgen.models.request import Observer
+from visualgen.models.state import Observer
 from visualgen.optimize.caches import relative_change
 from visualgen.request.plan import Plan
 from visualgen.request.receipt import Receipt

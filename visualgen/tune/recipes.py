@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from visualgen.attention.dispatch import run_kernel
-from visualgen.attention.sparse import Context
+from visualgen.attention.sparse import AttentionContext
 from visualgen.config import AttentionConfig
 from visualgen.config.attention import HOPPER_RECIPE, RECIPES
 from visualgen.engine.runner import ModelRunner
@@ -20,7 +20,7 @@ from visualgen.kernels.arithmetic import Arithmetic
 from visualgen.kernels.dense import dense_attention
 from visualgen.kernels.measure import device_name, find_error
 from visualgen.models.outputs import Step
-from visualgen.models.request import Observer
+from visualgen.models.state import Observer
 from visualgen.request.plan import Plan
 from visualgen.tune.compare import (
     LEAST_GAIN,
@@ -142,7 +142,7 @@ class LayerErrors:
         self.errors: dict[str, list[list[float]]] = {label: [] for label in kernels}  # relative L1 by step, then layer
         self.calls_in_step = 0
 
-    def on_attention(self, context: Context, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> None:
+    def on_attention(self, context: AttentionContext, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> None:
         if self.calls_in_step == self.layers:  # with guidance a second pass follows, on the negative prompt
             return
         if self.calls_in_step == 0:

@@ -15,7 +15,7 @@ from visualgen.models.cosmos3.transformer import KeyValue
 from visualgen.models.cosmos3.weights import load_transformer
 from visualgen.models.outputs import Outputs
 from visualgen.models.pipeline import Pipeline
-from visualgen.models.request import RequestState
+from visualgen.models.state import RequestState
 from visualgen.models.tiles import Strips
 from visualgen.models.vae import Autoencoder
 from visualgen.parallel.mesh import Mesh

@@ -15,7 +15,7 @@ from visualgen.models.cosmos3.segments import Segment, token_counts
 from visualgen.models.cosmos3.transformer import Conditioning, Cosmos3Transformer, KeyValue
 from visualgen.models.outputs import refuse_nan
 from visualgen.models.pipeline import accepted_by
-from visualgen.models.request import RequestState
+from visualgen.models.state import RequestState
 from visualgen.parallel.mesh import Group
 from visualgen.parallel.sharding import Sharding
 from visualgen.request.plan import Plan
@@ -113,15 +113,15 @@ def from_owner(velocities: list[Tensor] | None, targets: Sequence[Segment], owne
     return [ranks.gather(velocity, 0, sizes) for velocity in own]
 
 
-def guided_velocities(
+def run_branches(
     model: Cosmos3Transformer,
     targets: Sequence[Segment],
     timestep: float,
     branches: Sequence[Branch],
     conditionings: Mapping[str, Conditioning],
     request: RequestState,
-) -> list[Tensor]:
-    """Run this rank's branches, and combine those of all ranks into one velocity for each target."""
+) -> dict[str, list[Tensor]]:
+    """Return the targets' velocities by the name of each branch that this timestep uses. A rank runs only its own."""
     fraction = timestep / training_timesteps(request.execution.checkpoint)
     timesteps = targets[0].latents.new_tensor([timestep])
     own = {}
@@ -134,10 +134,19 @@ def guided_velocities(
             own[branch.name] = velocities[len(branch.hints) :]
 
     ranks = request.mesh.cfg
-    guided = from_owner(own.get(branches[0].name), targets, owner_of(0, ranks), ranks)
-    for index, branch in enumerate(branches[1:], start=1):
-        if branch.is_used_at(timestep):
-            avoided = from_owner(own.get(branch.name), targets, owner_of(index, ranks), ranks)
+    return {
+        branch.name: from_owner(own.get(branch.name), targets, owner_of(index, ranks), ranks)
+        for index, branch in enumerate(branches)
+        if branch.is_used_at(timestep)
+    }
+
+
+def guide(branches: Sequence[Branch], velocities: Mapping[str, list[Tensor]]) -> list[Tensor]:
+    """Start from the first branch's velocities, and push them away from those of each other branch that ran."""
+    guided = velocities[branches[0].name]
+    for branch in branches[1:]:
+        if branch.name in velocities:
+            avoided = velocities[branch.name]
             guided = [base + branch.scale * (wanted - base) for wanted, base in zip(guided, avoided, strict=True)]
     return guided
 
@@ -159,7 +168,8 @@ def denoise(
 
     schedule = solvers[0]  # all take the same steps
     for index, timestep in enumerate(schedule.timesteps):
-        velocities = guided_velocities(model, targets, timestep, branches, conditionings, request)
+        by_branch = run_branches(model, targets, timestep, branches, conditionings, request)
+        velocities = guide(branches, by_branch)
         sigma = schedule.sigmas[index]
         estimates = []
         advanced = []

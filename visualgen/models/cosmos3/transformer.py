@@ -17,11 +17,11 @@ import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor, nn
 
-from visualgen.attention.sparse import Context
+from visualgen.attention.sparse import AttentionContext
 from visualgen.execution.memory import MLP_TOKENS
 from visualgen.kernels.dense import dense_attention
 from visualgen.models.cosmos3.segments import Segment, patchify, token_counts, token_grid, token_positions, unpatchify
-from visualgen.models.request import Seams
+from visualgen.models.state import Seams
 from visualgen.optimize.caches import HiddenStates
 from visualgen.parallel.mesh import Group
 from visualgen.parallel.sharding import Sharding
@@ -85,7 +85,13 @@ def pick_modules(source: nn.Module, *names: str) -> Any:
 
 
 class ReasonerBlock(nn.Module):
-    """The half of a layer that reads the prompt, with causal attention."""
+    """The half of a layer that reads the prompt, with causal attention.
+
+    to_q, to_out        hidden size -> heads x head size, and back
+    to_k, to_v          hidden size -> KV heads x head size
+    norm_q, norm_k      RMS norms over one head
+    k_norm_und_for_gen  a second norm for the keys that the generator gets, or None
+    """
 
     def __init__(self, layer: Any) -> None:
         super().__init__()
@@ -114,7 +120,12 @@ class ReasonerBlock(nn.Module):
 
 
 class GeneratorBlock(nn.Module):
-    """The half of a layer that denoises."""
+    """The half of a layer that denoises. The checkpoint marks its weights with `add` or `moe_gen`; nothing is routed.
+
+    add_q_proj, to_add_out      hidden size -> heads x head size, and back
+    add_k_proj, add_v_proj      hidden size -> KV heads x head size
+    norm_added_q, norm_added_k  RMS norms over one head
+    """
 
     def __init__(self, layer: Any) -> None:
         super().__init__()
@@ -144,7 +155,7 @@ class GeneratorBlock(nn.Module):
         return x, self.post_attention_layernorm_moe_gen(x)
 
     def forward(
-        self, x: Tensor, rope: Rope, text: KeyValue, mask: Tensor | None, context: Context, seams: Seams
+        self, x: Tensor, rope: Rope, text: KeyValue, mask: Tensor | None, context: AttentionContext, seams: Seams
     ) -> Tensor:
         sharding = seams.sharding
         q, k, v = self.before_attention(x, rope, sharding)
@@ -283,7 +294,7 @@ class Cosmos3Transformer(nn.Module):
         for layer in seams.cache.blocks_to_run(range(len(self.generator)), hidden):
             block: GeneratorBlock = self.generator[layer]  # type: ignore[assignment]
             text = conditioning.text[layer]
-            context = Context(seams.timestep, layer, grid, text_length=text.k.shape[2])
+            context = AttentionContext(seams.timestep, layer, grid, text_length=text.k.shape[2])
             with seams.marking(layer, hidden.media):
                 hidden.media = block(hidden.media, rope, text, conditioning.mask, context, seams)
 

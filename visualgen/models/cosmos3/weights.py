@@ -83,7 +83,7 @@ def load_transformer(pipeline: Pipeline) -> Cosmos3Transformer:
 
     loader = Loader(
         entries,
-        pipeline.loaded_by.device,
+        pipeline.load_plan.device,
         dtype_of,
         place=lambda name, tensor: offload.place(component_of(name), tensor),
         never_quantized=lambda layer: layer.startswith(IN_FLOAT32),

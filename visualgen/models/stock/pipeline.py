@@ -18,8 +18,8 @@ from visualgen.errors import CheckpointError
 from visualgen.execution.plan import NO_GATES, ExecutionPlan
 from visualgen.models.outputs import Outputs
 from visualgen.models.pipeline import Pipeline, accepted_by
-from visualgen.models.request import RequestState
 from visualgen.models.shards import Entry, read_headers
+from visualgen.models.state import RequestState
 from visualgen.models.stock.run import StockRun
 from visualgen.models.stock.wrappers import BlockList, OffloadHook, SelfAttention, split_tokens
 from visualgen.models.vae import Autoencoder, to_bytes
@@ -101,7 +101,7 @@ class StockPipeline(Pipeline):
     def add_gates(self, model: nn.Module, entries: Mapping[str, Entry]) -> None:
         """With VSA, give the model the gates that its files hold. Warn if the config and the files disagree on VSA."""
         gates = [key.removesuffix(".weight") for key in entries if key.removesuffix(".weight").endswith(GATES)]
-        if self.loaded_by.sparse_method != "vsa":
+        if self.load_plan.sparse_method != "vsa":
             if gates:
                 self.warnings.append("the checkpoint was trained for VSA, and runs without it")
             return
@@ -119,7 +119,7 @@ class StockPipeline(Pipeline):
             model = kind(**accepted_by(kind, self.checkpoint.files.denoisers[name])).eval()
         self.add_gates(model, entries)
         ignored = list(kind._keys_to_ignore_on_load_unexpected or ())
-        if self.loaded_by.sparse_method != "vsa":
+        if self.load_plan.sparse_method != "vsa":
             ignored += GATES
 
         def stays_float32(key: str) -> bool:
@@ -127,7 +127,7 @@ class StockPipeline(Pipeline):
 
         loader = Loader(
             entries,
-            self.loaded_by.device,
+            self.load_plan.device,
             dtype_of=lambda key: torch.float32 if stays_float32(key) else self.dtype,
             place=lambda key, tensor: self.offload.place(name, tensor),
             never_quantized=stays_float32,
@@ -155,7 +155,7 @@ class StockPipeline(Pipeline):
             first_layer = blocks.layers.stop
             for block in blocks.blocks:
                 gates = [module for gate in GATES for key, module in block.named_modules() if key.endswith(gate)]
-                attention = SelfAttention(block.get_submodule(family.attention), gates, self.loaded_by.compiled)
+                attention = SelfAttention(block.get_submodule(family.attention), gates, self.load_plan.compiled)
                 setattr(block, family.attention, attention)
                 self.blocks.append(block)
 

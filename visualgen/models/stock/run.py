@@ -8,11 +8,11 @@ from typing import Any, NamedTuple, NoReturn
 from einops import rearrange
 from torch import Tensor, nn
 
-from visualgen.attention.sparse import Context
+from visualgen.attention.sparse import AttentionContext
 from visualgen.config import TeaCacheConfig
 from visualgen.errors import GenerationError, RequestError
 from visualgen.models.outputs import refuse_nan
-from visualgen.models.request import Observer, RequestState, Seams
+from visualgen.models.state import Observer, RequestState, Seams
 from visualgen.models.stock.wrappers import BlockList, attending_by
 from visualgen.optimize.caches import HiddenStates
 from visualgen.optimize.graphs import CudaGraphs
@@ -136,7 +136,7 @@ class StockRun:
             nonlocal has_attended
             has_attended = True
             self.keys = k.shape[2]
-            context = Context(self.seams.timestep, layer, self.grid, text_length, as_heads(gates, q.shape[1]))
+            context = AttentionContext(self.seams.timestep, layer, self.grid, text_length, as_heads(gates, q.shape[1]))
             return self.seams.attention.attend(context, q, k, v, attn_mask=mask)
 
         with attending_by(attend):

@@ -65,7 +65,10 @@ class RankCounts(NamedTuple):
 
 
 class RequestState:
-    """One request on one rank: its caches and counters, and the notes from which the runner writes its receipt."""
+    """One request on one rank: its caches and counters, and the notes from which the runner writes its receipt.
+
+    A pipeline calls `start_pass` before each forward pass, `end_step` after each step, and then `end_denoising`.
+    """
 
     def __init__(
         self,
