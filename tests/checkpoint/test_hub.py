@@ -8,12 +8,14 @@ from pathlib import Path
 import diffusers
 import pytest
 from huggingface_hub import constants, file_download
+from typer.testing import CliRunner
 
 import visualgen as vg
 from tests.checkpoint.mock_hub import REPO
 from tests.helpers import IMAGE, QUICK, copy_model, run_cli
 from visualgen.check.configs import check_config
 from visualgen.checkpoint.reader import open_checkpoint
+from visualgen.cli import app
 from visualgen.execution.devices import find_gpu
 
 PLAIN = "diffusion_pytorch_model.safetensors"
@@ -81,6 +83,15 @@ def test_a_revision_is_checked_first_and_its_weights_come_from_the_same_commit(h
         "distilled": True,
         "family": "Cosmos3",
     }
+
+
+def test_a_replay_takes_the_originals_commit_after_the_branch_has_moved_on(hub, model, tmp_path):
+    hub.publish(model)
+    draw(REPO).save(tmp_path / "a.png")
+    hub.publish(vg.checkpoint_path("pocket"))
+    replay = ["generate", "--replay", str(tmp_path / "a.png"), "-o", str(tmp_path / "b.png"), "--device", "cpu"]
+    result = CliRunner().invoke(app, replay, catch_exceptions=False)
+    assert (tmp_path / "b.png").read_bytes() == (tmp_path / "a.png").read_bytes() and "differ" not in result.stderr
 
 
 def test_only_the_weights_that_are_used_are_fetched(hub, model):

@@ -147,6 +147,26 @@ def test_each_change_in_how_it_ran_is_named(tmp_path, part, change, warning):
     assert list(read_original(tmp_path / "old.json").differences(replayed)) == [f"{warning}, so pixels may differ"]
 
 
+@pytest.mark.parametrize(
+    ("section", "then", "now"),
+    [
+        ("cache_config", None, {"cache_backend": "cache_dit"}),
+        ("attention_config", *({"sparse_attention_config": {"vsa_sparsity": share}} for share in (0.5, 0.9))),
+        ("quant_config", {"quant_algo": "FP8"}, {"quant_algo": "FP8", "ignore": ["layers.0.*"]}),
+        ("parallel_config", {"ulysses_size": 2}, {"ring_size": 2}),
+    ],
+)
+def test_another_setting_is_named_though_the_kernels_are_the_same(tmp_path, section, then, now):
+    receipt = release_1_receipt(tmp_path)
+    receipt["runtime"]["config"] = {section: then}
+    (tmp_path / "old.json").write_text(json.dumps(receipt))
+    original = read_original(tmp_path / "old.json")
+    receipt["runtime"]["config"] = {section: then or {}, "compilation_config": {"skip_warmup": True}}
+    assert list(original.differences(receipt)) == []
+    receipt["runtime"]["config"] = {section: now}
+    assert list(original.differences(receipt)) == [f"the {section} is not the original's, so pixels may differ"]
+
+
 def replay_with_runtime(folder, *flags, **runtime):
     """Replay a still whose receipt has these changes, and return the command's result and the new receipt."""
     receipt = read_original(ROOT / "tests/release_1/data/still.png").to_json()

@@ -218,6 +218,12 @@ def test_sections_that_are_not_measured_are_named_and_kept(tune, tmp_path):
     assert (written.cache_config.coefficients, written.attention_config.backend) == ([1], "VANILLA")
 
 
+def test_a_written_config_that_this_model_refuses_is_warned_of(tune, tmp_path):
+    (tmp_path / "mine.yaml").write_text("parallel_config: {cfg_size: 2}")
+    result, _ = tune("--visual_gen_args", "mine.yaml", "--min_psnr", "99", "--seeds", "1")
+    assert "a server would refuse" in result.stderr and "no negative pass for a second rank" in result.stderr
+
+
 def test_what_cannot_be_fitted_says_why(tune, runs, tmp_path):
     (tmp_path / "cudnn.yaml").write_text("attention_config: {backend: CUDNN}")
     with pytest.raises(vg.ConfigError, match="needs the backend TRTLLM or CUTEDSL"):

@@ -168,12 +168,15 @@ def generate(
         **parse_size(size),
     }
     original = None
+    revision = None
     if replay:
         if prompt is not None or any(value is not None for value in flags.values()):
             raise typer.BadParameter("--replay takes the prompt and its settings from the file: drop them, or --replay")
         original = read_original(replay)
         request = request_from_original(original, image, format_of(output))
-        model = model or original.model.name
+        if not model:
+            model = original.model.name
+            revision = original.model.revision  # a Hub model's branch may have moved on
     elif prompt is None:
         raise typer.BadParameter("give a PROMPT, or --replay")
     else:
@@ -192,7 +195,9 @@ def generate(
                 runtime = original.runtime
                 emulate = emulate or runtime.emulate
                 # The config alone does not settle compiling: its default depends on the device, and on the release.
-                service = open_service(model, runtime.config, device, policy, emulate, compiled=runtime.compiled)
+                service = open_service(
+                    model, runtime.config, device, policy, emulate, compiled=runtime.compiled, revision=revision
+                )
             else:
                 service = open_service(model, config, device, policy, emulate)
             data, receipt = generate_here(bar, request, service, embed_receipt=not no_receipt)

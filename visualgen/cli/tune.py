@@ -49,7 +49,9 @@ def baseline_keys(users_keys: dict[str, Any], fit: FitMethod | None) -> dict[str
     keys = dict(users_keys)
     for name in UNMEASURED_SECTIONS:
         if keys.pop(name, None):
-            typer.echo(f"note: {name} is left out while measuring", err=True)
+            is_tuned = name == "cache_config" and fit == "teacache"
+            fate = "replaced as a whole" if is_tuned else "left out while measuring"
+            typer.echo(f"note: {name} is {fate}", err=True)
     attention = keys.get("attention_config", {})
     if fit is None and attention:
         typer.echo("note: attention_config is replaced as a whole", err=True)
@@ -156,6 +158,7 @@ def tune(
     from visualgen.config.args import changed_keys, load_config
     from visualgen.errors import ConfigError
     from visualgen.execution.devices import find_gpu
+    from visualgen.execution.plan import refuse_incompatible
     from visualgen.execution.rules import refuse_unsupported
     from visualgen.files import write_atomically
     from visualgen.guardrail.policy import make_policy
@@ -186,9 +189,11 @@ def tune(
 
     tuned_keys = users_keys | dense_section(users_keys, fit) | report.winning_sections()
     try:
-        refuse_unsupported(load_config(tuned_keys), service.device or "cuda")
+        tuned = load_config(tuned_keys)
+        refuse_unsupported(tuned, service.device or "cuda")
+        refuse_incompatible(tuned, service.checkpoint)
     except ConfigError as error:
-        typer.echo(f"warning: the winner conflicts with your other keys, so edit {output} first: {error}", err=True)
+        typer.echo(f"warning: a server would refuse {output}, so edit it first: {error}", err=True)
     write_atomically(output, as_yaml(tuned_keys, f"From visualgen tune: {report.setting}. {report.verdict}"))
     if report_path:
         write_atomically(report_path, json.dumps(report.model_dump(), indent=2).encode())

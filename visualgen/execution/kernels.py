@@ -97,7 +97,7 @@ class AttentionEntry:
         return wanted in self.computes and self.device_type in (None, device.type) and self.backend in (None, backend)
 
 
-# The first entry that supports a config is chosen.
+# The first entry that supports a config is chosen. Heads over its limit are refused: the next would only emulate.
 ATTENTION_KERNELS = (
     AttentionEntry("cuDNN", set_up_cudnn, (DENSE,), "cuda", backend="CUDNN"),
     AttentionEntry(
@@ -201,7 +201,7 @@ def choose_linear(algo: str, device: Device, outputs: int = 0, inputs: int = 0) 
 
 
 def has_fast_linear(algo: str, device: Device) -> bool:
-    return choose_linear(algo, device).implementation in ("cpu", "torch")
+    return choose_linear(algo, device).implementation not in ("emulated", "weights")
 
 
 def can_compile_linear(algo: str, device: Device) -> bool:

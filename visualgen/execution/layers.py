@@ -15,6 +15,7 @@ from visualgen.checkpoint.reader import Checkpoint
 from visualgen.config import ParallelConfig
 from visualgen.config.sections import mlp_shares, share_out
 
+GATES = ("to_gate_compress", "to_gate_fine")  # the layers that a checkpoint trained with VSA adds to each block
 TIMESTEP_FEATURES = 256  # that go into the timestep's MLP
 COSMOS3_NAMES = {  # of each tower's four projections, and of its MLP
     "reasoner": ("to_q", "to_k", "to_v", "to_out", "mlp"),
@@ -155,3 +156,12 @@ LAYERS = {COSMOS3.name: cosmos3_layers, WAN.name: wan_layers, FLUX.name: flux_la
 def list_linear_layers(checkpoint: Checkpoint, denoiser: str, parallel: ParallelConfig) -> list[LinearLayer]:
     """List every linear layer of one denoiser, in the sizes that rank 0 holds."""
     return list(LAYERS[checkpoint.family.name](checkpoint.files.denoisers[denoiser], checkpoint, parallel))
+
+
+def possible_gates(layers: list[LinearLayer]) -> Iterator[str]:
+    """Name the gates that a model with these layers may have for VSA. Files put them in a block or in its attention."""
+    for layer in layers:
+        attention, _, leaf = layer.name.rpartition(".")
+        if leaf == "to_q":
+            block, _, _ = attention.rpartition(".")
+            yield from (f"{parent}.{gate}" for parent in (block, attention) for gate in GATES)

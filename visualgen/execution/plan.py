@@ -25,11 +25,10 @@ from visualgen.execution.kernels import (
     emulation_warnings,
     name_linears,
 )
-from visualgen.execution.layers import list_linear_layers
+from visualgen.execution.layers import list_linear_layers, possible_gates
 from visualgen.kernels.arithmetic import WIDE
 
 GUARDRAIL_STAGES = ("text_guardrail", "video_guardrail")
-LOW_NOISE_CACHE_DIT = {"max_warmup_steps": 2, "max_cached_steps": 20}  # for Wan 2.2's second transformer, as upstream
 NO_GATES = "the checkpoint has no VSA gates, so only the fine stage runs, on weights that were not trained for it"
 EMULATED_VAE = "NVFP4 arithmetic is emulated in the convolutions of the VAE: it is slower"
 
@@ -175,7 +174,7 @@ def plan_cache(args: VisualGenArgs, checkpoint: Checkpoint, denoiser: str) -> Te
     config = args.cache_config
     is_second = denoiser != "transformer"
     if isinstance(config, CacheDiTConfig) and is_second:
-        return config.model_copy(update=LOW_NOISE_CACHE_DIT)
+        return config.model_copy(update=rules.LOW_NOISE_CACHE_DIT)
     if not isinstance(config, TeaCacheConfig):
         return config
 
@@ -257,10 +256,15 @@ def sparsity_warnings(denoisers: Mapping[str, DenoiserPlan], checkpoint: Checkpo
 
 def weight_warnings(args: VisualGenArgs, checkpoint: Checkpoint) -> Iterator[str]:
     asked = asked_scheme(args.quant_config)
+    sparse = args.attention_config.sparse_attention_config
+    loads_gates = sparse is not None and sparse.algorithm == "vsa" and not checkpoint.is_cosmos3
     if asked:
         for denoiser in checkpoint.files.denoisers:
             layers = list_linear_layers(checkpoint, denoiser, args.parallel_config)
-            yield from unmatched_warnings("quant_config", asked, denoiser, [layer.name for layer in layers])
+            names = [layer.name for layer in layers]
+            if loads_gates:
+                names += possible_gates(layers)
+            yield from unmatched_warnings("quant_config", asked, denoiser, names)
     if vae_scheme(args.vae_config.quant_conv_config):
         yield EMULATED_VAE
 
@@ -300,8 +304,11 @@ def plan_execution(
     linears = [kernel for name in denoisers for kernel in plan_linears(args, checkpoint, name, device)]
     is_compiled, uncompiled_warning = plan_compiling(args, device, compiled)
     offload = plan_offload(args, checkpoint)
+    cuda_graphs = args.cuda_graph_config.enable and device.type == "cuda" and rules.pads_prompts(checkpoint)
 
-    notes = [*rules.idle_model_keys(args, checkpoint), *rules.idle_keys(args, device.type, emulate)]
+    notes = [*rules.idle_model_keys(args, checkpoint), *rules.idle_keys(args, device.type, emulate, is_compiled)]
+    if cuda_graphs and args.enable_layerwise_nvtx_marker:
+        notes.append("enable_layerwise_nvtx_marker: a CUDA graph's layers are marked only while it is captured")
     for name in GUARDRAIL_STAGES:
         if not guardrail_networks and any(name in stage for stage in offload):
             notes.append(f"cpu_offload_config.stages: {name} is idle without the guardrail's networks")
@@ -322,7 +329,7 @@ def plan_execution(
         linears=tuple(linears),
         vae=vae_scheme(args.vae_config.quant_conv_config),
         compiled=is_compiled,
-        cuda_graphs=args.cuda_graph_config.enable and device.type == "cuda" and rules.pads_prompts(checkpoint),
+        cuda_graphs=cuda_graphs,
         offload=offload,
         notes=tuple(notes),
         warnings=tuple(warning for warning in warnings if warning),

@@ -22,6 +22,7 @@ from visualgen.config.sections import Section
 from visualgen.errors import ConfigError, quote, suggest
 
 MASK_POLICIES = ("slow", "medium", "fast", "ultra")
+LOW_NOISE_CACHE_DIT = {"max_warmup_steps": 2, "max_cached_steps": 20}  # for Wan 2.2's second transformer, as upstream
 STAGE_ALIASES = {"denoising_transformer": "transformer", "denoising_transformer_2": "transformer_2"}
 
 
@@ -184,6 +185,10 @@ def idle_model_keys(args: VisualGenArgs, checkpoint: Checkpoint) -> Iterator[str
     cache = args.cache_config
     if isinstance(cache, TeaCacheConfig) and cache.coefficients_2 and len(checkpoint.files.denoisers) == 1:
         yield "cache_config.coefficients_2 is idle, as the model has one transformer"
+    if isinstance(cache, CacheDiTConfig) and len(checkpoint.files.denoisers) > 1:
+        for key, fixed in LOW_NOISE_CACHE_DIT.items():
+            if key in cache.model_fields_set and getattr(cache, key) != fixed:
+                yield f"cache_config.{key} is idle in transformer_2, which always takes {fixed}"
 
 
 def idle_attention_keys(args: VisualGenArgs, device_type: str, emulate: bool) -> Iterator[str]:
@@ -202,7 +207,7 @@ def idle_attention_keys(args: VisualGenArgs, device_type: str, emulate: bool) ->
         yield "sparse_attention_config.target_sparsity is idle beside threshold_scale_factor"
 
 
-def reasons_to_be_idle(args: VisualGenArgs, device_type: str) -> dict[str, str]:
+def reasons_to_be_idle(args: VisualGenArgs, device_type: str, compiled: bool) -> dict[str, str]:
     """Map each `section.key` that would have no effect, were it set, to the reason."""
     reasons = {}
     if device_type == "cpu":
@@ -212,7 +217,7 @@ def reasons_to_be_idle(args: VisualGenArgs, device_type: str) -> dict[str, str]:
         reasons["cpu_offload_config.pin_memory"] = "offloading is off"
     elif device_type == "cpu":
         reasons["cpu_offload_config.pin_memory"] = "it needs a GPU"
-    if not asks_to_compile(args, device_type):
+    if not compiled:
         reasons["torch_compile_config.enable_fullgraph"] = "compiling is off"
     reasons["torch_compile_config.enable_autotune"] = "it is for TensorRT-LLM's own kernels"
     if args.parallel_config.tp_size == 1:
@@ -232,10 +237,14 @@ def reasons_to_be_idle(args: VisualGenArgs, device_type: str) -> dict[str, str]:
     return reasons
 
 
-def idle_keys(args: VisualGenArgs, device_type: str, emulate: bool = False) -> Iterator[str]:
-    """Note what a config sets to no effect on this type of device, whatever the model."""
+def idle_keys(
+    args: VisualGenArgs, device_type: str, emulate: bool = False, compiled: bool | None = None
+) -> Iterator[str]:
+    """Note what a config sets to no effect on this type of device, whatever the model. A plan gives `compiled`."""
+    if compiled is None:
+        compiled = asks_to_compile(args, device_type)
     yield from idle_attention_keys(args, device_type, emulate)
-    for path, reason in reasons_to_be_idle(args, device_type).items():
+    for path, reason in reasons_to_be_idle(args, device_type, compiled).items():
         section_name, _, key = path.partition(".")
         section = getattr(args, section_name)
         if section and key in non_default(section):

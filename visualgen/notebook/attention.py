@@ -75,7 +75,9 @@ def use_small_blocks(engine: "VisualGen") -> None:
     for name, denoiser in denoisers.items():
         if denoiser.sparsity:
             denoisers[name] = replace(denoiser, sparsity=replace(denoiser.sparsity, **SMALL_BLOCKS))
-    engine._executor = runner.variant(replace(runner.execution, denoisers=denoisers))
+    note = "sparse attention runs in blocks of 32 tokens, which no config can ask for, and so no replay"
+    notes = tuple(dict.fromkeys([*runner.execution.notes, note]))
+    engine._executor = runner.variant(replace(runner.execution, denoisers=denoisers, notes=notes))
 
 
 def block_of_each_token(sizes: Any, order: np.ndarray, grid: tuple[int, ...]) -> np.ndarray:

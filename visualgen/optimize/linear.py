@@ -46,12 +46,14 @@ def quantized_linear(
         out = tensor_cores.multiply(algo, pack_input(algo, rows, input_scale), weights, rows.dtype)
         if bias is not None:
             out = out + bias
-    else:
+    elif implementation in ("weights", "emulated"):
         wide_weights = unpack(weights, columns, format.run, format.rows).to(rows.dtype)
         if implementation == "weights":
             return F.linear(rows, wide_weights, bias)
         rounded = unpack(pack_input(algo, rows, input_scale), columns, format.run).to(rows.dtype)
         out = F.linear(rounded, wide_weights, bias)
+    else:
+        raise NotImplementedError(f"quantized_linear has no case for {implementation}")
     return out.where(rows.isfinite().all(1, keepdim=True), torch.nan)  # saturating codes would hide NaN and infinity
 
 

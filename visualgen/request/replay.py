@@ -27,6 +27,8 @@ BEFORE_JSON = b"\xef\xbb\xbf\xff\xfe\0 \r\n\t"  # byte-order marks, UTF-16's zer
 # What every replay sends again: as fields of the request, and in its extra_params.
 FIELDS = {"negative_prompt", "width", "height", "seed", "num_inference_steps", "guidance_scale", "max_sequence_length"}
 EXTRAS = {"output_type", "use_duration_template", "use_resolution_template", "use_system_prompt"}
+# The sections of a config that can change pixels under kernels of the same names, as a cache or a threshold does.
+PIXEL_SECTIONS = ("attention_config", "cache_config", "quant_config", "vae_config", "parallel_config")
 
 
 class Original(Receipt):
@@ -97,6 +99,12 @@ class Original(Receipt):
             if then != now:
                 change = f"was {quote(then or 'none')} and is now {quote(now or absent_means)}"
                 yield f"the {name} {change}, so pixels may differ"
+
+        if from_our_engine:
+            config = receipt["runtime"]["config"]
+            for section in PIXEL_SECTIONS:
+                if (config.get(section) or {}) != (self.runtime.config.get(section) or {}):
+                    yield f"the {section} is not the original's, so pixels may differ"
 
         if from_our_engine and self.model.family == "Cosmos3":  # a server of an older release has an older rule
             request = RequestRecord.model_validate(receipt["request"])

@@ -81,13 +81,17 @@ def open_service(
     emulate: bool = False,
     *,
     compiled: bool | None = None,
+    revision: str | None = None,
 ) -> Service:
-    """Read the config and the checkpoint's JSON, and refuse what cannot work. No weights are read."""
+    """Read the config and the checkpoint's JSON, and refuse what cannot work. No weights are read.
+
+    A replay gives `compiled` and `revision`, which overrule the config.
+    """
     args = load_config(config)
     device = asked_device(device)
     if device is None and model in BUNDLED:
         device = "cpu"
     refuse_unsupported(args, device)
-    checkpoint = open_checkpoint(model, args.revision)
+    checkpoint = open_checkpoint(model, revision or args.revision)
     refuse_incompatible(args, checkpoint)
     return Service(checkpoint, args, device, policy, emulate, compiled)

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from visualgen.checkpoint.index import is_component, is_modular
 from visualgen.errors import CheckpointError
+from visualgen.execution.layers import GATES
 from visualgen.execution.plan import NO_GATES, ExecutionPlan
 from visualgen.models.outputs import Outputs
 from visualgen.models.pipeline import Pipeline, accepted_by
@@ -29,7 +30,6 @@ from visualgen.parallel.mesh import Mesh
 from visualgen.request.prompts import cut_warning
 from visualgen.request.receipt import PromptRecord
 
-GATES = ("to_gate_compress", "to_gate_fine")  # the layers that a checkpoint trained with VSA adds to each block
 LIBRARIES = {"diffusers": diffusers, "transformers": transformers}
 
 
