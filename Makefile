@@ -10,9 +10,11 @@ NOTEBOOKS := $(wildcard cookbooks/*.ipynb)
 PIP := $(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable
 unexport PYTHONDONTWRITEBYTECODE
 # The models are small, so tests gain more from processes than from threads. A GPU is for test-gpu.
-PYTEST := CUDA_VISIBLE_DEVICES= OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses auto --maxprocesses 4 --dist worksteal
+TEST_ENV := CUDA_VISIBLE_DEVICES= OMP_NUM_THREADS=1
+PYTEST_FLAGS := -q --numprocesses auto --maxprocesses 4 --dist worksteal
+PYTEST := $(TEST_ENV) $(BIN)/pytest $(PYTEST_FLAGS)
 
-.PHONY: demo lab test quick-tests test-slow slow-packages slow-tools test-gpu gpu-wheels test-lowest lint notebooks site gallery install
+.PHONY: demo lab test quick-tests coverage test-slow slow-packages slow-tools test-gpu gpu-wheels test-lowest lint notebooks site gallery install
 
 demo: install
 	$(EXECUTE) cookbooks/0[123]_*.ipynb
@@ -29,6 +31,14 @@ test: $(INSTALLED)
 
 quick-tests: $(INSTALLED)
 	$(PYTEST)
+
+# Not part of `test`, as tracing slows every process that a test starts.
+coverage: $(INSTALLED)
+	rm -rf outputs/coverage
+	mkdir -p outputs/coverage
+	$(TEST_ENV) $(BIN)/coverage run -m pytest $(PYTEST_FLAGS)
+	$(BIN)/coverage combine --quiet
+	$(BIN)/coverage report
 
 test-slow: $(INSTALLED)
 	$(MAKE) --jobs 2 slow-packages slow-tools

@@ -66,10 +66,8 @@ def test_real_models_grouped_heads_and_odd_head_sizes(emulate, heads, kv_heads, 
 
 
 def test_a_recipe_reaches_the_denoiser_alone_and_refuses_a_vaes_head_size(monkeypatch):
-    sdpa, kernel, heads = F.scaled_dot_product_attention, int8.int8_attention, []
-    monkeypatch.setattr(
-        int8, "int8_attention", lambda q, *rest, **keys: heads.append(q.shape) or kernel(q, *rest, **keys)
-    )
+    sdpa, kernel, heads = F.scaled_dot_product_attention, int8.in_blocks, []
+    monkeypatch.setattr(int8, "in_blocks", lambda q, *rest, **keys: heads.append(q.shape) or kernel(q, *rest, **keys))
     with vg.VisualGen("pocket-4step", QUICK | {"attention_config": ATTENTION}) as engine:
         heads.clear()  # of the self-test
         engine.generate("a red car", STILL)

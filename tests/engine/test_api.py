@@ -110,7 +110,7 @@ def test_the_first_frame_stays_anchored_at_every_step(student):
 @pytest.mark.parametrize("config", [None, INT8])
 def test_nan_is_an_error_that_names_the_step(config):
     with vg.VisualGen("pocket-4step", config) as engine:
-        pipeline, calls = engine._runner.pipeline, iter(range(1, 99))
+        pipeline, calls = engine._executor.pipeline, iter(range(1, 99))
         clean = engine.generate("a car", STILL).image
         values = pipeline.transformer.generator[1].self_attn.add_v_proj  # so that it must pass through the kernel
         with values.register_forward_hook(lambda _, __, out: out * math.nan if next(calls) == 2 else out):
@@ -129,16 +129,18 @@ def test_weights_that_cannot_fit_are_refused_before_they_are_read(tmp_path):
         vg.VisualGen(folder)
 
 
+def ask_for_too_much(*arguments, **options):
+    return torch.empty(2**60, dtype=torch.uint8)
+
+
 def test_running_out_of_memory_is_named(student, monkeypatch):
-    monkeypatch.setattr(student._runner.pipeline, "attention", lambda *_: torch.empty(2**60, dtype=torch.uint8))
+    monkeypatch.setattr("visualgen.attention.dispatch.run_kernel", ask_for_too_much)
     with pytest.raises(vg.GenerationError, match="out of memory"):
         student.generate("a car", STILL)
 
 
 def test_running_out_of_memory_in_a_preview_is_named(student, monkeypatch):
-    monkeypatch.setattr(
-        student._runner.pipeline.autoencoder, "decode", lambda *_: torch.empty(2**60, dtype=torch.uint8)
-    )
+    monkeypatch.setattr(student._executor.pipeline.autoencoder, "decode", ask_for_too_much)
     with pytest.raises(vg.GenerationError, match="out of memory"):
         student.generate("a car", STILL, on_step=lambda step: step.preview())
 

@@ -83,6 +83,13 @@ def test_torchs_own_product_agrees_where_a_cpu_has_it(algo):
     assert find_fault(layer, "cpu", torch.float32) == ""
 
 
+def test_a_kernel_with_no_case_is_not_emulated_under_its_name():
+    layer = layer_of("FP8", gaussian(64, 128))
+    layer.implementation = "new"
+    with pytest.raises(NotImplementedError, match="no case for new"):
+        layer(gaussian(20, 128))
+
+
 def test_block_scales_are_laid_out_as_cublas_documents():
     scales = torch.randint(256, (130, 6), dtype=torch.uint8)
     laid_out = tensor_cores.swizzle(scales)

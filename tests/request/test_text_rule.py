@@ -107,7 +107,7 @@ def test_our_prompts_state_the_size_of_whichever_model_runs_them(plan, name):
 
 
 def test_the_engine_gives_that_text_to_its_tokenizer(teacher, monkeypatch):
-    tokenizer = teacher._runner.pipeline.tokenizer
+    tokenizer = teacher._executor.pipeline.tokenizer
     apply = tokenizer.apply_chat_template
     seen = []
 
