@@ -273,7 +273,7 @@ def test_every_format_is_compiled_though_one_process_uses_them_all(monkeypatch):
     monkeypatch.setattr("visualgen.optimize.linear.compiled_linear", cache(compiled_linear.__wrapped__))
     for algo in FORMATS:
         layer = layer_of(algo, gaussian(64, 128))
-        layer.implementation = "emulated"
+        layer.implementation = "weights" if algo == "W8A16" else "emulated"
         layer.compiling = "always"
         for dtype in (torch.float32, torch.bfloat16):
             layer(gaussian(20, 128).to(dtype))

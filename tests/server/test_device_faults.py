@@ -49,9 +49,9 @@ def load_faulty(service):
     runner = load_runner(service)
     generate = runner.pipeline.generate
 
-    def generate_or_fail(plan, *arguments):
-        fail(plan.prompt)
-        return generate(plan, *arguments)
+    def generate_or_fail(request):
+        fail(request.plan.prompt)
+        return generate(request)
 
     runner.pipeline.generate = generate_or_fail
     runner.networks = Networks()

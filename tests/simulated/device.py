@@ -135,6 +135,11 @@ class Gpu(TorchDispatchMode):
         if name is aten._local_scalar_dense:  # every test of a value passes, and every error is 0
             self.wait()
             return True if args[0].dtype == torch.bool else 0
+        if name is aten.nonzero:  # the result's size depends on values, so here every element counts
+            self.wait()
+            found = torch.empty(args[0].numel(), args[0].ndim, dtype=torch.long, device="meta")
+            self.allocate(found)
+            return found
         if name is aten.copy_ and args[0].is_cpu:
             self.wait()
             return args[0]

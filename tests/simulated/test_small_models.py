@@ -49,7 +49,9 @@ def test_a_guided_step_of_cosmos3_waits_only_to_send_its_timestep_and_to_look_fo
 @slow
 @pytest.mark.parametrize("config", [{}, OFFLOAD], ids=str)
 @pytest.mark.parametrize("model", ["Wan2.1-T2V-1.3B", "Wan2.1-I2V-14B", "Wan2.2-I2V-A14B", "FLUX.1-dev", "Qwen-Image"])
-def test_another_family_runs_and_waits_in_no_block(family, model, config):
+def test_another_family_runs_and_waits_in_no_block(family, model, config, monkeypatch):
+    # Qwen-Image cuts a prompt's padding off by the mask's values, which this device lacks. One prompt has no padding.
+    monkeypatch.setattr("diffusers.QwenImagePipeline._extract_masked_hidden", lambda self, hidden, mask: tuple(hidden))
     folder = family(model)
     with simulated_cuda() as gpu:
         service, runner = load(folder, config)
