@@ -254,6 +254,8 @@ def path(tmp_path_factory):
 # Shrinking would start hundreds of engines, and a case is short as it is.
 @settings(max_examples=60, phases=[Phase.explicit, Phase.generate])
 @given(case=cases())
+@example(case=("pocket", "this CPU", {"quant_config": {"quant_algo": "INT8"}}))
+@example(case=("pocket", "sm_90", {"quant_config": {"quant_algo": "FP8"}}))
 @example(case=("Wan2.1-T2V-1.3B", "this CPU", {"quant_config": {"quant_algo": "INT8"}}))
 @example(case=("FLUX.1-dev", "this CPU", {"quant_config": {"quant_algo": "FP8", "ignore": ["*"]}}))
 @example(case=("pocket", "this CPU", {"runtime_lora_config": {"path": "absent.safetensors"}}))
