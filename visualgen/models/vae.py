@@ -17,7 +17,7 @@ from visualgen.device import is_out_of_memory
 from visualgen.errors import GenerationError
 from visualgen.execution.memory import MOST_TILES
 from visualgen.models.tiles import Strips, Tile, cut_into_tiles
-from visualgen.models.weights import load_whole
+from visualgen.models.weights import activate_in_place, load_whole
 
 NO_CONVOLUTION_PLAN = "unable to find an engine"  # what torch says when none of cuDNN's plans gets its workspace
 
@@ -112,10 +112,18 @@ def convolve_fast(conv: nn.Conv3d, x: Tensor, weight: Tensor, bias: Tensor | Non
     return torch.mkldnn_convolution(x, weight, bias, conv.padding, conv.stride, conv.dilation, conv.groups)  # type: ignore[arg-type]
 
 
+def norm_in_place(norm: Any, x: Tensor) -> Tensor:
+    """Do diffusers' own arithmetic in one new tensor. It makes four, and a CPU pays for every fresh page."""
+    return F.normalize(x, dim=1).mul_(norm.scale).mul_(norm.gamma).add_(norm.bias)
+
+
 def adapt_to_cpu(vae: nn.Module) -> None:
+    activate_in_place(vae)
     for module in vae.modules():
         if isinstance(module, nn.Conv3d):
             vars(module)["_conv_forward"] = partial(convolve_fast, module)
+        elif isinstance(module, WanRMS_norm):
+            module.forward = partial(norm_in_place, module)
 
 
 def fused_norm(norm: Any, x: Tensor) -> Tensor:

@@ -51,6 +51,13 @@ def load_whole(kind: Any, folder: Path, dtype: torch.dtype) -> Any:
     return model.requires_grad_(False)
 
 
+def activate_in_place(model: nn.Module) -> None:
+    """Let each SiLU overwrite its input, which nothing else may read. On a CPU, new memory costs more than SiLU."""
+    for module in model.modules():
+        if isinstance(module, nn.SiLU):
+            module.inplace = True
+
+
 class Cut(NamedTuple):
     """This rank's share of a linear layer: of its outputs (axis 0), or of its inputs (axis 1)."""
 

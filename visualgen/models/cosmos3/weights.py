@@ -11,7 +11,7 @@ from visualgen.config.sections import mlp_shares, share_out
 from visualgen.models.cosmos3.transformer import Cosmos3Transformer
 from visualgen.models.pipeline import Pipeline, accepted_by
 from visualgen.models.shards import read_headers
-from visualgen.models.weights import Cut, Loader
+from visualgen.models.weights import Cut, Loader, activate_in_place
 from visualgen.parallel.mesh import Mesh
 
 # No request can ask for text, sound or actions, so their heads are not loaded.
@@ -92,6 +92,8 @@ def load_transformer(pipeline: Pipeline) -> Cosmos3Transformer:
     pipeline.load_denoiser("transformer", stock, loader, unused=lambda name: name.startswith(UNUSED))
     model = Cosmos3Transformer(stock).eval()
     model.rotary_emb.to(pipeline.device)
+    if pipeline.device == "cpu":
+        activate_in_place(model.generator)
     offload.manage("reasoner", [model.embed_tokens, model.reasoner], placed=True)
     offload.manage("generator", [model.generator], placed=True)
     return model
