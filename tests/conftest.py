@@ -1,4 +1,5 @@
 import os
+import signal
 from pathlib import Path
 
 import pytest
@@ -15,6 +16,9 @@ settings.load_profile("seeded")
 
 for name in [name for name in os.environ if name.startswith("VISUALGEN_") and name != "VISUALGEN_UPSTREAM_DATA"]:
     del os.environ[name]
+
+# After `make test &` in a script, Ctrl-C is ignored, and the commands that tests interrupt would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:  # beside a GPU, the interpreter would take Inductor's kernels too
