@@ -173,6 +173,7 @@ def model_problems(args: VisualGenArgs, checkpoint: Checkpoint) -> Iterator[str]
 
 
 def idle_model_keys(args: VisualGenArgs, checkpoint: Checkpoint) -> Iterator[str]:
+    """Yield a note for each key that this checkpoint has no use for."""
     if args.model not in ("", checkpoint.name):
         yield f"model: {quote(args.model)} in the config is idle, as {checkpoint.name} was asked for"
     if args.revision and not checkpoint.location.commit:
