@@ -33,8 +33,12 @@ def to_bytes(pixels: Tensor) -> Tensor:
 class Autoencoder:
     """Loads and runs the VAE. It leaves the weights on the CPU, for its owner to place."""
 
-    def __init__(self, folder: Path, device: str, dtype: torch.dtype) -> None:
+    def __init__(
+        self, folder: Path, device: str, dtype: torch.dtype, *, int8: bool = False, compiled: bool = False
+    ) -> None:
         self.vae = load_whole(AutoencoderKLWan, folder, dtype)
+        self.kernel: str | None = None  # for the receipt, if the convolutions are not plain ones in `dtype`
+        self.warnings: list[str] = []
         self.dtype = dtype
         self.mean = torch.tensor(self.vae.config.latents_mean, device=device).view(-1, 1, 1, 1)
         self.std = torch.tensor(self.vae.config.latents_std, device=device).view(-1, 1, 1, 1)
