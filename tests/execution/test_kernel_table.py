@@ -10,7 +10,7 @@ from visualgen.config.quantization import BYTES_PER_WEIGHT
 from visualgen.doctor.trials import list_attention_kernels
 from visualgen.errors import ConfigError
 from visualgen.execution.devices import Device
-from visualgen.execution.kernels import can_compile_linear, choose_attention, choose_linear
+from visualgen.execution.kernels import attention_choices, can_compile_linear, choose_attention, choose_linear
 
 AVX2 = Device("cpu", "cpu", instruction_set="avx2")
 PORTABLE = Device("cpu", "cpu", instruction_set="portable")
@@ -85,6 +85,30 @@ def test_a_gpu_never_emulates_unasked_and_the_doctor_tries_each_kernel_that_a_co
             continue
     assert {kernel.implementation for kernel in chosen} <= {"sdpa", "cudnn", "triton"}
     assert {kernel.name for kernel in chosen} == {kernel.name for kernel in list_attention_kernels(gpu(sm))}
+
+
+ON_ADA = ["triton-int8-fp8", "triton-fp8-fp8", "triton-bf16-fp8"]
+
+
+@pytest.mark.parametrize(
+    ("device", "head_size", "dtype", "others"),
+    [
+        (AVX2, 128, "float32", ["int8-cpu-avx2"]),
+        (AVX2, 512, "float32", []),
+        (PORTABLE, 128, "float32", []),
+        (NOT_BUILT, 128, "float32", []),
+        (gpu(75), 128, "bfloat16", []),
+        (gpu(80), 128, "bfloat16", ["sdpa-cudnn", "triton-int8-fp16"]),
+        (gpu(89), 128, "float32", ON_ADA),
+        (gpu(89), 256, "bfloat16", []),
+        (replace(gpu(90), has_triton=False), 128, "bfloat16", ["sdpa-cudnn"]),
+        (gpu(120), 64, "bfloat16", ["sdpa-cudnn", *ON_ADA, "triton-mxfp8-fp8", "triton-nvfp4-fp8"]),
+    ],
+)
+def test_the_choices_are_sdpa_and_then_each_kernel_that_really_runs(device, head_size, dtype, others):
+    choices = attention_choices(device, head_size, dtype)
+    assert [kernel.name for kernel in choices] == ["sdpa", *others]
+    assert not any(kernel.fallback for kernel in choices)
 
 
 FROM_ADA = {"INT8", "FP8", "FP8_PER_CHANNEL_PER_TOKEN"}

@@ -4,15 +4,16 @@
 """
 
 from collections.abc import Callable, Collection, Iterator
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from visualgen.config import AttentionConfig
 from visualgen.config.attention import HOPPER_RECIPE
 from visualgen.errors import ConfigError
-from visualgen.execution.devices import Device
+from visualgen.execution.devices import LEAST_SM, Device
 from visualgen.kernels import arithmetic, library
-from visualgen.kernels.arithmetic import WIDE, Arithmetic
+from visualgen.kernels.arithmetic import SAMPLES, WIDE, Arithmetic
 
 TO_EMULATE = "--emulate (emulate=True in Python) shows its quality, slowly"
 SLOW_SPARSITY = (
@@ -24,6 +25,9 @@ SLOW_SPARSITY = (
 QUANTIZED = ("int8", "bf16", "fp8", "mxfp8", "nvfp4")
 DENSE = "dense"
 SPARSE = "sparse"
+
+HALVES = ("bfloat16", "float16")
+CUDNN_MAX_HEAD_SIZE = 128  # that it takes on every GPU
 
 
 @dataclass(frozen=True)
@@ -149,6 +153,26 @@ def choose_attention(config: AttentionConfig, device: Device, head_size: int, em
     if entry.max_head_size and head_size > entry.max_head_size:
         raise ConfigError(f"{entry.title} takes head sizes up to {entry.max_head_size}, not {head_size}; {TO_EMULATE}")
     return entry.set_up(recipe, device)
+
+
+def attention_choices(device: Device, head_size: int, dtype: str) -> list[AttentionKernel]:
+    """List the kernels that can run dense attention on this device, SDPA first. None is emulated or a slow path.
+
+    Their names are unique and stable, so a replay can ask for one. Each must still pass `self_test`, which raises
+    ConfigError if it does not.
+    """
+    choices = [SDPA]
+    if device.type == "cpu":
+        if device.instruction_set not in (None, "portable") and head_size <= library.MAX_HEAD_SIZE:
+            choices.append(set_up_int8_cpu(SAMPLES[0], device))
+        return choices
+    if device.sm >= LEAST_SM and dtype in HALVES and head_size % 8 == 0 and head_size <= CUDNN_MAX_HEAD_SIZE:
+        choices.append(set_up_cudnn(None, device))
+    if head_size <= arithmetic.MAX_HEAD_SIZE:
+        for recipe in SAMPLES:
+            with suppress(ConfigError):  # this GPU is too old for it, or Triton is missing
+                choices.append(replace(set_up_triton(recipe, device), fallback=""))  # no config asked for FP8
+    return choices
 
 
 class LinearKernel(NamedTuple):
