@@ -16,6 +16,7 @@ settings.load_profile("seeded")
 
 for name in [name for name in os.environ if name.startswith("VISUALGEN_") and name != "VISUALGEN_UPSTREAM_DATA"]:
     del os.environ[name]
+os.environ["VISUALGEN_CPU_BF16"] = "0"  # so that bfloat16 checkpoints compute in float32, whichever CPU this is
 
 # After `make test &` in a script, Ctrl-C is ignored, and the commands that tests interrupt would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -129,6 +129,8 @@ def serve(
     blocklist: PathLike | None = None,
     guardrail_networks: bool = False,
     emulate: bool = False,
+    dtype: str | None = None,
+    fast: bool = False,
     timeout: float | None = None,
 ) -> Server:
     """Start a server on loopback, and return once it is ready. Port 0 takes a free one.
@@ -138,14 +140,24 @@ def serve(
     """
     if api_key is not None:
         check_key(api_key)
-    service = open_service(model, config, device, make_policy(guardrails, blocklist, guardrail_networks))
+    policy = make_policy(guardrails, blocklist, guardrail_networks)
+    service = open_service(model, config, device, policy, emulate, dtype=dtype, fast=fast)
 
-    options = {"port": port, "device": device, "guardrails": guardrails, "blocklist": blocklist, "storage": storage}
+    options = {
+        "port": port,
+        "device": device,
+        "dtype": service.dtype,
+        "guardrails": guardrails,
+        "blocklist": blocklist,
+        "storage": storage,
+    }
     flags = [f"--{name}={value}" for name, value in options.items() if value is not None]
     if guardrail_networks:
         flags.append("--guardrail_networks")
     if emulate:
         flags.append("--emulate")
+    if fast:
+        flags.append("--fast")
     if not embed_receipt:
         flags.append("--no_embed_receipt")
     if not isinstance(model, str):  # as text, Path("pocket") would name the bundled model and not the folder

@@ -10,7 +10,18 @@ import typer
 from rich.progress import MofNCompleteColumn, TimeRemainingColumn
 
 from visualgen.cli.common import progress_bar, refuse_beside_url
-from visualgen.cli.options import MODEL_HELP, Blocklist, Config, Device, Emulate, Guardrails, Networks, NoReceipt
+from visualgen.cli.options import (
+    MODEL_HELP,
+    Blocklist,
+    Config,
+    Device,
+    Dtype,
+    Emulate,
+    Fast,
+    Guardrails,
+    Networks,
+    NoReceipt,
+)
 
 
 def batch(
@@ -30,6 +41,8 @@ def batch(
     no_receipt: NoReceipt = False,
     config: Config = None,
     device: Device = None,
+    dtype: Dtype = None,
+    fast: Fast = False,
     emulate: Emulate = False,
     guardrails: Guardrails = "on",
     blocklist: Blocklist = None,
@@ -47,7 +60,9 @@ def batch(
     from visualgen.request.service import open_service
 
     if urls:
-        refuse_beside_url(model, config, device, emulate, blocklist, networks, no_receipt, guardrails != "on")
+        refuse_beside_url(
+            model, config, device, dtype, fast, emulate, blocklist, networks, no_receipt, guardrails != "on"
+        )
     model = model or "pocket-4step"
 
     start_server = partial(
@@ -61,6 +76,8 @@ def batch(
         blocklist=blocklist,
         guardrail_networks=networks,
         emulate=emulate,
+        dtype=dtype,
+        fast=fast,
     )
     table = table.expanduser().absolute()
     out = out.expanduser()
@@ -69,7 +86,8 @@ def batch(
     if urls:
         pool = running_servers([Endpoint(url, api_key, timeout) for url in urls])
     else:
-        service = open_service(model, config, device, make_policy(guardrails, blocklist, networks), emulate)
+        policy = make_policy(guardrails, blocklist, networks)
+        service = open_service(model, config, device, policy, emulate, dtype=dtype, fast=fast)
         pool = own_server(service, partial(ChildEndpoint, start_server, api_key, timeout))
     with progress_bar() as bar:
         rows = list(bar.track(unread_rows, len(parsed.records), description="Reading"))

@@ -15,7 +15,9 @@ from visualgen.cli.options import (
     Blocklist,
     Config,
     Device,
+    Dtype,
     Emulate,
+    Fast,
     Guardrails,
     Networks,
     NoReceipt,
@@ -144,6 +146,8 @@ def generate(
     no_receipt: NoReceipt = False,
     config: Config = None,
     device: Device = None,
+    dtype: Dtype = None,
+    fast: Fast = False,
     emulate: Emulate = False,
     guardrails: Guardrails = "on",
     blocklist: Blocklist = None,
@@ -157,7 +161,9 @@ def generate(
     from visualgen.request.service import open_service
 
     if url:
-        refuse_beside_url(model, config, device, emulate, blocklist, networks, no_receipt, guardrails != "on")
+        refuse_beside_url(
+            model, config, device, dtype, fast, emulate, blocklist, networks, no_receipt, guardrails != "on"
+        )
     flags: dict[str, Any] = {
         "seed": seed,
         "num_frames": num_frames,
@@ -191,15 +197,25 @@ def generate(
             data, receipt = generate_on_server(bar, request, url)
         else:
             policy = make_policy(guardrails, blocklist, networks)
+            if original:
+                dtype = dtype or original.runtime.dtype
             if original and not config:
                 runtime = original.runtime
                 emulate = emulate or runtime.emulate
                 # The config alone does not settle compiling: its default depends on the device, and on the release.
                 service = open_service(
-                    model, runtime.config, device, policy, emulate, compiled=runtime.compiled, revision=revision
+                    model,
+                    runtime.config,
+                    device,
+                    policy,
+                    emulate,
+                    dtype=dtype,
+                    fast=fast,
+                    compiled=runtime.compiled,
+                    revision=revision,
                 )
             else:
-                service = open_service(model, config, device, policy, emulate)
+                service = open_service(model, config, device, policy, emulate, dtype=dtype, fast=fast)
             data, receipt = generate_here(bar, request, service, embed_receipt=not no_receipt)
     write_atomically(output, data)
     if receipt_path:

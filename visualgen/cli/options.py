@@ -17,8 +17,15 @@ Config = Annotated[
 Device = Annotated[
     str | None, typer.Option(help="cpu or cuda. Default: cuda if there is one, but cpu for the pocket models.")
 ]
+Dtype = Annotated[
+    str | None,
+    typer.Option(help="bfloat16 or float32. Default: bfloat16 on a GPU; on a CPU, the model's own if native."),
+]
 Emulate = Annotated[
     bool, typer.Option("--emulate", help="Run the attention recipe in plain PyTorch: its quality, not its speed.")
+]
+Fast = Annotated[
+    bool, typer.Option("--fast", help="Choose kernels and formats by measuring them, within 35 dB of the exact result.")
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Blocklist = Annotated[Path | None, typer.Option(help="Word lists in NVIDIA's folder layout, in place of the default.")]

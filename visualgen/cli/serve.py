@@ -8,7 +8,18 @@ from typing import Annotated, Literal
 
 import typer
 
-from visualgen.cli.options import MODEL_HELP, Blocklist, Config, Device, Emulate, Guardrails, Networks, NoReceipt
+from visualgen.cli.options import (
+    MODEL_HELP,
+    Blocklist,
+    Config,
+    Device,
+    Dtype,
+    Emulate,
+    Fast,
+    Guardrails,
+    Networks,
+    NoReceipt,
+)
 from visualgen.logs import log_to_stderr
 
 
@@ -31,6 +42,8 @@ def serve(
     urls: Annotated[list[str] | None, typer.Option("--allow_url", help="Allow references under this URL.")] = None,
     no_receipt: NoReceipt = False,
     device: Device = None,
+    dtype: Dtype = None,
+    fast: Fast = False,
     emulate: Emulate = False,
     guardrails: Guardrails = "on",
     blocklist: Blocklist = None,
@@ -65,7 +78,7 @@ def serve(
         embed_receipt=not no_receipt,
     )
     policy = make_policy(guardrails, blocklist, networks)
-    service = open_service(model, config, device, policy, emulate)
+    service = open_service(model, config, device, policy, emulate, dtype=dtype, fast=fast)
     if service.torchrun_rank not in (None, 0):  # rank 0 serves; this one only works for it
         from visualgen.engine.start import start_engine
 

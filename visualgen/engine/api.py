@@ -33,7 +33,8 @@ class VisualGen:
 
     `args` is a VisualGenArgs, a dict or a YAML file. `device` is cpu or cuda. `guardrails` is on,
     required or off; `blocklist` replaces the default word lists; `guardrail_networks` adds NVIDIA's.
-    `emulate` runs the attention recipe's arithmetic in plain PyTorch, to preview its quality.
+    `emulate` runs the attention recipe's arithmetic in plain PyTorch, to preview its quality. `dtype` is
+    bfloat16 or float32. `fast` chooses kernels and formats by measuring them, and remembers its choice.
     """
 
     def __init__(
@@ -46,9 +47,11 @@ class VisualGen:
         blocklist: PathLike | None = None,
         guardrail_networks: bool = False,
         emulate: bool = False,
+        dtype: str | None = None,
+        fast: bool = False,
     ) -> None:
         policy = make_policy(guardrails, blocklist, guardrail_networks)
-        self._service = open_service(model, args, device, policy, emulate)
+        self._service = open_service(model, args, device, policy, emulate, dtype=dtype, fast=fast)
         self._executor: Executor | None = start_engine(self._service)
         self._gpu = torch.cuda.current_device() if torch.cuda.is_initialized() else -1  # each thread has its own
         self._lock = threading.RLock()  # the VAE keeps state while it runs

@@ -23,6 +23,7 @@ from visualgen.errors import (
     VisualGenError,
     WorkerLostError,
 )
+from visualgen.execution.dtypes import awaits_download
 from visualgen.execution.plan import ExecutionPlan
 from visualgen.models.guardrail import Networks
 from visualgen.models.outputs import OnStep, Outputs, Step
@@ -51,6 +52,9 @@ def as_out_of_memory(error: BaseException) -> OutOfMemoryError | None:
 def plan_for_this_machine(service: Service) -> ExecutionPlan:
     """Plan for the real device. Trying the compiler takes seconds, so that is done only if the plan relies on it."""
     device = probe_device(choose_device(service.device))
+    if service.dtype is None and awaits_download(service.checkpoint, device):
+        check_room(service.plan_execution(device))
+        service.checkpoint.location.with_weights()
     execution = service.plan_execution(device)
     if execution.uses_compiler:
         execution = service.plan_execution(replace(device, compiler_problem=compiler_problem(device.type)))
@@ -119,6 +123,9 @@ class ModelRunner(Executor):
         identities = self.mesh.from_all((self.fingerprint, self.config_as_json(), self.execution.emulate))
         if len(set(identities)) > 1:
             raise ConfigError("the ranks have different models or configs: give every machine the same")
+        dtypes = sorted(set(self.mesh.from_all(self.execution.dtype)))
+        if len(dtypes) > 1:
+            raise ConfigError(f"the ranks compute in {' and '.join(dtypes)}: give every machine the same --dtype")
 
     def warm_up(self) -> None:
         plans, problems = plan_warm_up(self.execution.args, self.execution.checkpoint)

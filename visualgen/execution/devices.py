@@ -1,7 +1,10 @@
 """What planning needs to know of a device: of this machine's CPU, or of a GPU that is only named."""
 
+import os
 import re
 from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
 from typing import NamedTuple
 
 from visualgen.errors import ConfigError, quote, suggest
@@ -10,6 +13,8 @@ from visualgen.kernels import library
 RESERVE = 2e9  # bytes that no tensor gets: CUDA's context, the libraries' workspaces and the allocator's slack
 LEAST_SM = 80
 OLD_GPU = f"before sm_{LEAST_SM}, attention has no fused kernel for bfloat16, and may store all of its scores"
+CPU_INFO = Path("/proc/cpuinfo")
+BFLOAT16_FLAGS = {"avx512_bf16", "amx_bf16", "bf16"}  # the last is Arm's
 
 
 @dataclass(frozen=True)
@@ -23,9 +28,33 @@ class Device:
     has_triton: bool = True
     compiler_problem: str = ""  # why torch.compile does not work on it
     shares_host_memory: bool = False
+    has_bfloat16: bool = False  # of a CPU: whether it multiplies bfloat16 natively
 
 
 UNNAMED_GPU = Device("cuda", "GPU")
+
+
+@cache
+def read_cpu_info() -> dict[str, str]:
+    """Read what Linux says of the first core. It is empty on other systems."""
+    try:
+        first_core, _, _ = CPU_INFO.read_text().partition("\n\n")
+    except OSError:
+        return {}
+    lines = (line.partition(":") for line in first_core.splitlines())
+    return {key.strip(): value.strip() for key, _, value in lines}
+
+
+def cpu_has_bfloat16() -> bool:
+    """Say whether this CPU has bfloat16 instructions that torch uses. VISUALGEN_CPU_BF16 overrules the answer."""
+    forced = os.environ.get("VISUALGEN_CPU_BF16")
+    if forced:
+        if forced not in ("0", "1"):
+            raise ConfigError(f"VISUALGEN_CPU_BF16 must be 0 or 1 (got {quote(forced)})")
+        return forced == "1"
+    info = read_cpu_info()
+    flags = info.get("flags") or info.get("Features", "")
+    return not BFLOAT16_FLAGS.isdisjoint(flags.split())
 
 
 def this_cpu() -> Device:
@@ -34,7 +63,9 @@ def this_cpu() -> Device:
         instruction_set = library.instruction_set()
     except ValueError as error:  # the environment asks for one that this CPU lacks
         raise ConfigError(str(error)) from None
-    return Device("cpu", "cpu", instruction_set=instruction_set, shares_host_memory=True)
+    return Device(
+        "cpu", "cpu", instruction_set=instruction_set, shares_host_memory=True, has_bfloat16=cpu_has_bfloat16()
+    )
 
 
 def as_words(name: str) -> str:

@@ -6,7 +6,6 @@ its config.json with the defaults filled in, and `itemsize` is the bytes of one 
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
 from statistics import mean
 from typing import Any, NamedTuple
 
@@ -58,7 +57,7 @@ class Estimate(NamedTuple):
 
 def estimate_memory(checkpoint: Checkpoint, args: VisualGenArgs, shape: Shape, itemsize: int = 2) -> Estimate:
     """Estimate as `memory_needed` does, on a GPU that is not named and in a dtype of that size."""
-    execution = replace(plan_for_memory(args, checkpoint), dtype={2: "bfloat16", 4: "float32"}[itemsize])
+    execution = plan_for_memory(args, checkpoint, dtype={2: "bfloat16", 4: "float32"}[itemsize])
     return memory_needed(execution, shape)
 
 

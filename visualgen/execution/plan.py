@@ -16,6 +16,7 @@ from visualgen.config.quantization import Scheme, asked_scheme, choose_scheme, v
 from visualgen.errors import CheckpointError, ConfigError, quote
 from visualgen.execution import rules
 from visualgen.execution.devices import UNNAMED_GPU, Device
+from visualgen.execution.dtypes import ITEMSIZES, default_dtype, dtype_warnings
 from visualgen.execution.kernels import (
     SDPA,
     AttentionKernel,
@@ -76,7 +77,7 @@ class ExecutionPlan:
 
     @property
     def itemsize(self) -> int:
-        return {"bfloat16": 2, "float32": 4}[self.dtype]
+        return ITEMSIZES[self.dtype]
 
     @property
     def sparse_method(self) -> str | None:
@@ -99,6 +100,7 @@ class ExecutionPlan:
             emulate=self.emulate,
             guardrail_networks=self.guardrail_networks,
             compiled=self.compiled if keeps_compiling else None,
+            dtype=self.dtype,
         )
 
     def how_it_loads(self) -> dict[str, object]:
@@ -154,10 +156,6 @@ class ExecutionPlan:
     def predict_warnings(self, steps: int) -> list[str]:
         """List the warnings in the receipt of a request of so many steps, if every layer passes its self-test."""
         return [*self.warnings, *emulation_warnings(self.linears), *self.policy_warnings(steps)]
-
-
-def default_dtype(device: Device) -> str:
-    return "bfloat16" if device.type == "cuda" else "float32"  # bfloat16 is far slower on most CPUs
 
 
 def plan_sparsity(config: SparseConfig, kernel: AttentionKernel, dense_layers: frozenset[int]) -> Sparsity:
@@ -291,6 +289,7 @@ def plan_execution(
     emulate: bool = False,
     guardrail_networks: bool = False,
     compiled: bool | None = None,
+    dtype: str | None = None,
 ) -> ExecutionPlan:
     """Decide how a checkpoint runs on a device, or raise ConfigError with the keys that cannot work there.
 
@@ -299,6 +298,7 @@ def plan_execution(
     rules.refuse_unsupported(args, device.type)
     refuse_incompatible(args, checkpoint)
 
+    dtype = dtype or default_dtype(device, checkpoint)
     attention = choose_attention(args.attention_config, device, checkpoint.heads.size, emulate)
     denoisers = {name: plan_denoiser(args, checkpoint, name, attention) for name in checkpoint.files.denoisers}
     linears = [kernel for name in denoisers for kernel in plan_linears(args, checkpoint, name, device)]
@@ -314,6 +314,7 @@ def plan_execution(
             notes.append(f"cpu_offload_config.stages: {name} is idle without the guardrail's networks")
     warnings = [attention.fallback, *sparsity_warnings(denoisers, checkpoint), uncompiled_warning]
     warnings += weight_warnings(args, checkpoint)
+    warnings += dtype_warnings(dtype, device)
     if linears and device.type == "cuda" and device.compiler_problem:
         warnings.append(f"quantized layers run uncompiled, and so slower than bfloat16, as {device.compiler_problem}")
 
@@ -323,7 +324,7 @@ def plan_execution(
         device=device,
         emulate=emulate,
         guardrail_networks=guardrail_networks,
-        dtype=default_dtype(device),
+        dtype=dtype,
         attention=attention,
         denoisers=denoisers,
         linears=tuple(linears),
@@ -336,8 +337,10 @@ def plan_execution(
     )
 
 
-def plan_for_memory(args: VisualGenArgs, checkpoint: Checkpoint, device: Device = UNNAMED_GPU) -> ExecutionPlan:
+def plan_for_memory(
+    args: VisualGenArgs, checkpoint: Checkpoint, device: Device = UNNAMED_GPU, *, dtype: str | None = None
+) -> ExecutionPlan:
     """Plan with any recipe or sparse method emulated, so that a GPU with no kernel for it still gets an estimate."""
     attention = args.attention_config
     emulate = bool(attention.quant_attention_config or attention.sparse_attention_config)
-    return plan_execution(args, checkpoint, device, emulate=emulate)
+    return plan_execution(args, checkpoint, device, emulate=emulate, dtype=dtype)

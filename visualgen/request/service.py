@@ -13,6 +13,7 @@ from visualgen.checkpoint.reader import Checkpoint, open_checkpoint
 from visualgen.config.args import ConfigLike, VisualGenArgs, load_config
 from visualgen.errors import ConfigError, quote
 from visualgen.execution.devices import Device
+from visualgen.execution.dtypes import check_dtype
 from visualgen.execution.plan import ExecutionPlan, plan_execution, refuse_incompatible
 from visualgen.execution.rules import refuse_unsupported
 from visualgen.files import PathLike
@@ -30,6 +31,8 @@ class Service:
     policy: Policy
     emulate: bool = False
     compiled: bool | None = None  # None: as the config says
+    dtype: str | None = None  # None: the checkpoint's own, where the device runs that natively
+    fast: bool = False  # whether the engine chooses kernels and formats by measuring them
 
     @property
     def torchrun_rank(self) -> int | None:
@@ -50,6 +53,7 @@ class Service:
             emulate=self.emulate,
             guardrail_networks=self.policy.networks,
             compiled=self.compiled,
+            dtype=self.dtype,
         )
 
     def admit(self, prompt: str, params: VisualGenParams) -> Plan:
@@ -80,6 +84,8 @@ def open_service(
     policy: Policy,
     emulate: bool = False,
     *,
+    dtype: str | None = None,
+    fast: bool = False,
     compiled: bool | None = None,
     revision: str | None = None,
 ) -> Service:
@@ -89,9 +95,10 @@ def open_service(
     """
     args = load_config(config)
     device = asked_device(device)
+    dtype = check_dtype(dtype)
     if device is None and model in BUNDLED:
         device = "cpu"
     refuse_unsupported(args, device)
     checkpoint = open_checkpoint(model, revision or args.revision)
     refuse_incompatible(args, checkpoint)
-    return Service(checkpoint, args, device, policy, emulate, compiled)
+    return Service(checkpoint, args, device, policy, emulate, compiled, dtype, fast)
