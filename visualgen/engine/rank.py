@@ -48,9 +48,12 @@ def serve(runner: ModelRunner, pipe: Connection) -> None:
 
     pipe.send(runner.fingerprint)
     while True:
-        plan = pipe.recv()
+        message = pipe.recv()
+        if callable(message):
+            pipe.send(runner.on_each_rank(message))
+            continue
         try:
-            pipe.send(tree_map_only(Tensor, Tensor.numpy, runner.generate(plan, on_step)))
+            pipe.send(tree_map_only(Tensor, Tensor.numpy, runner.generate(message, on_step)))
         except StopRequested:
             pipe.send("stopped")
         except VisualGenError as error:

@@ -5,8 +5,10 @@ import json
 import logging
 import os
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
+from typing import TypeVar
 
 import torch
 
@@ -36,6 +38,8 @@ from visualgen.request.service import Service
 from visualgen.request.warm_up import plan_warm_up
 
 log = logging.getLogger(__name__)
+
+Result = TypeVar("Result")
 
 
 class StoppedByCaller(VisualGenError):
@@ -248,11 +252,19 @@ class ModelRunner(Executor):
             bytes_sent=dict(self.mesh.sent) if execution.checkpoint.is_cosmos3 else None,
         )
 
+    def on_each_rank(self, function: Callable[["ModelRunner"], Result]) -> list[Result]:
+        """Call a module's function with each rank's runner, between requests, and return what each returns."""
+        self.mesh.from_leader(function)
+        return self.mesh.from_all(function(self))
+
     def follow(self) -> None:
-        """Take part in each of rank 0's requests, until it closes."""
-        while plan := self.mesh.from_leader():
+        """Take part in each of rank 0's requests and calls, until it closes."""
+        while message := self.mesh.from_leader():
+            if callable(message):
+                self.mesh.from_all(message(self))
+                continue
             try:
-                self.run_pipeline(plan, on_step=None)
+                self.run_pipeline(message, on_step=None)
             except WorkerLostError:
                 raise
             except VisualGenError:  # rank 0 has met it too, and reports it

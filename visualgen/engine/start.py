@@ -3,7 +3,6 @@
 from collections.abc import Callable
 
 from visualgen.device import choose_device
-from visualgen.engine.executor import Executor
 from visualgen.engine.runner import ModelRunner
 from visualgen.engine.torchrun import TorchrunExecutor
 from visualgen.parallel.mesh import join_ranks
@@ -20,7 +19,9 @@ def start_rank(service: Service, warm_up: bool) -> ModelRunner:
     return runner
 
 
-def start_engine(service: Service, *, warm_up: bool = True, on_lost: Callable[[], object] | None = None) -> Executor:
+def start_engine(
+    service: Service, *, warm_up: bool = True, on_lost: Callable[[], object] | None = None
+) -> ModelRunner | TorchrunExecutor:
     """Load the service's model. `on_lost` is called, from another thread, if ranks that were started here die."""
     if service.args.parallel_config.ranks == 1:
         return ModelRunner(service, warm_up=warm_up)

@@ -25,6 +25,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from visualgen.engine.executor import Executor, Generation
+from visualgen.engine.runner import ModelRunner, Result
 from visualgen.errors import RequestError, WorkerLostError
 from visualgen.models.outputs import OnStep, Step
 from visualgen.request.plan import Plan
@@ -107,7 +108,7 @@ class TorchrunExecutor(Executor):
                 self.scratch.cleanup()
                 on_lost()
 
-    def exchange(self, message: Plan | str | None = None) -> Any:
+    def exchange(self, message: Plan | str | Callable[..., object] | None = None) -> Any:
         """Send the message, if there is one, and return rank 0's reply. If that is an error, raise it."""
         try:
             if self.pipe is None:
@@ -159,6 +160,11 @@ class TorchrunExecutor(Executor):
                     self.show_step(on_step, reply)
                 reply = self.exchange("go")
         return tree_map_only(np.ndarray, torch.from_numpy, reply)
+
+    def on_each_rank(self, function: Callable[[ModelRunner], Result]) -> list[Result]:
+        """Pass the call on to `ModelRunner.on_each_rank`."""
+        with self.running:
+            return self.exchange(function)
 
     def close(self) -> None:
         self.ready = False
