@@ -1,5 +1,8 @@
+import atexit
 import os
+import shutil
 import signal
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -17,6 +20,8 @@ settings.load_profile("seeded")
 for name in [name for name in os.environ if name.startswith("VISUALGEN_") and name != "VISUALGEN_UPSTREAM_DATA"]:
     del os.environ[name]
 os.environ["VISUALGEN_CPU_BF16"] = "0"  # so that bfloat16 checkpoints compute in float32, whichever CPU this is
+os.environ["VISUALGEN_CACHE"] = tempfile.mkdtemp(prefix="visualgen-tests-")  # never the user's own
+atexit.register(shutil.rmtree, os.environ["VISUALGEN_CACHE"], ignore_errors=True)
 
 # After `make test &` in a script, Ctrl-C is ignored, and the commands that tests interrupt would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)

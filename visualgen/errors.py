@@ -23,6 +23,10 @@ class CheckpointError(VisualGenError, ValueError):
     """A model cannot be found, or its files cannot be run as they are."""
 
 
+class NoRoomError(CheckpointError):
+    """A model's weights do not fit on the device."""
+
+
 class RequestError(VisualGenError, ValueError):
     """A request was refused. Sending it again will not help."""
 

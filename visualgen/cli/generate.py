@@ -102,7 +102,7 @@ def generate_here(
         raise RequestError(str(error)) from None
     plan = service.admit(request.prompt, params)
 
-    task = bar.add_task("Loading", total=None)
+    task = bar.add_task("Choosing kernels, and loading" if service.fast else "Loading", total=None)
     from visualgen.engine.start import start_engine
 
     engine = start_engine(service, warm_up=False)  # it would cost more than the one request that it serves
@@ -154,6 +154,7 @@ def generate(
     networks: Networks = False,
 ) -> None:
     """Make one image or clip."""
+    from visualgen.execution.fast import FastChoice
     from visualgen.files import write_atomically
     from visualgen.guardrail.policy import make_policy
     from visualgen.media.formats import format_of
@@ -201,18 +202,17 @@ def generate(
                 dtype = dtype or original.runtime.dtype
             if original and not config:
                 runtime = original.runtime
-                emulate = emulate or runtime.emulate
-                # The config alone does not settle compiling: its default depends on the device, and on the release.
                 service = open_service(
                     model,
                     runtime.config,
                     device,
                     policy,
-                    emulate,
+                    emulate or runtime.emulate,
                     dtype=dtype,
                     fast=fast,
-                    compiled=runtime.compiled,
+                    compiled=runtime.compiled,  # the config's default for it depends on the device and the release
                     revision=revision,
+                    fast_choice=None if fast else runtime.fast,
                 )
             else:
                 service = open_service(model, config, device, policy, emulate, dtype=dtype, fast=fast)
@@ -223,4 +223,6 @@ def generate(
     warn(receipt["warnings"])
     if original:
         warn(original.differences(receipt))
+    if fast:
+        typer.echo(f"fast chose {FastChoice.model_validate(receipt['runtime']['fast'])}", err=True)
     typer.echo(f"Wrote {output} (seed {receipt['request']['seed']})")

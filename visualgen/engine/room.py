@@ -5,7 +5,7 @@ import logging
 
 import torch
 
-from visualgen.errors import CheckpointError
+from visualgen.errors import NoRoomError
 from visualgen.execution.devices import LEAST_SM, OLD_GPU, Device
 from visualgen.execution.memory import memory_needed
 from visualgen.execution.plan import ExecutionPlan
@@ -39,7 +39,7 @@ def check_room(execution: ExecutionPlan, local_ranks: int = 1) -> None:
 
     need = memory_needed(execution, checkpoint.profile.video.shape)
     if need.most_weights > free:
-        raise CheckpointError(
+        raise NoRoomError(
             f"the weights of {checkpoint.name} take {need.most_weights / 1e9:.0f} GB, but {has}: try quant_config, "
             "cpu_offload_config or tp_size. `visualgen check --model MODEL --gpu NAME` prints a config that fits"
         )

@@ -16,10 +16,12 @@ from visualgen.attention.self_test import self_test
 from visualgen.config.args import changed_keys
 from visualgen.device import choose_device, compiler_problem, is_out_of_memory, probe_device
 from visualgen.engine.executor import Executor, Generation
+from visualgen.engine.fast.choose import choose_fast
 from visualgen.engine.room import check_room
 from visualgen.errors import (
     CheckpointError,
     ConfigError,
+    NoRoomError,
     OutOfMemoryError,
     RanksOutOfMemoryError,
     VisualGenError,
@@ -65,6 +67,14 @@ def plan_for_this_machine(service: Service) -> ExecutionPlan:
     return execution
 
 
+def with_compiler_tried(execution: ExecutionPlan) -> ExecutionPlan:
+    """Find out whether a GPU can compile, as any quantized layers that `fast` tries there rely on it."""
+    device = execution.device
+    if device.type != "cuda":
+        return execution
+    return replace(execution, device=replace(device, compiler_problem=compiler_problem(device.type)))
+
+
 def self_test_attention(execution: ExecutionPlan) -> None:
     """Raise ConfigError unless the planned kernel agrees with dense attention. torch's own default is trusted."""
     if execution.attention.name != "sdpa":
@@ -73,12 +83,25 @@ def self_test_attention(execution: ExecutionPlan) -> None:
         self_test(execution.attention, heads, execution.device.type, dtype, execution.sparse_method)
 
 
+def check_room_on_all_ranks(execution: ExecutionPlan, mesh: Mesh) -> None:
+    """Raise NoRoomError on every rank if the weights do not fit on one of them."""
+    local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if mesh.control else 1
+    shortage = None
+    mesh.wait_for_all()  # one may still hold an earlier model
+    try:
+        check_room(execution, local_ranks)
+    except NoRoomError as error:
+        shortage = str(error)
+    # This also keeps them from loading yet, which would make the host's memory look short to the others.
+    for message in mesh.from_all(shortage):
+        if message:
+            raise NoRoomError(message)
+
+
 def load_pipeline(execution: ExecutionPlan, mesh: Mesh) -> Pipeline:
     """Load the weights into their family's pipeline, once it is clear that they fit."""
     checkpoint = execution.checkpoint
-    local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if mesh.control else 1
-    check_room(execution, local_ranks)
-    mesh.wait_for_all()  # a rank that had begun to load would make the host's memory look short to the others
+    check_room_on_all_ranks(execution, mesh)
     log.info("Loading %s on %s, with %s attention", checkpoint.name, execution.device.type, execution.attention.name)
     if checkpoint.sigmas:
         sigmas = list(checkpoint.sigmas)
@@ -92,7 +115,8 @@ def load_pipeline(execution: ExecutionPlan, mesh: Mesh) -> Pipeline:
 
         return StockPipeline(execution, mesh)
     except torch.OutOfMemoryError as error:
-        raise CheckpointError(f"the weights of {checkpoint.name} do not fit on the GPU: {error}") from None
+        kind = CheckpointError if mesh.control else NoRoomError  # which all ranks must raise together
+        raise kind(f"the weights of {checkpoint.name} do not fit on the GPU: {error}") from None
 
 
 class ModelRunner(Executor):
@@ -103,10 +127,15 @@ class ModelRunner(Executor):
         self.device = self.execution.device.type
         self.mesh = mesh or Mesh()
         self.observer: Observer | None = None
-        self_test_attention(self.execution)
-        self.pipeline = load_pipeline(self.execution, self.mesh)
         self.fingerprint = service.fingerprint()
-        self.refuse_unlike_ranks()
+        self.refuse_unlike_ranks(service)
+        self_test_attention(self.execution)
+        if service.fast and service.fast_choice is None:
+            choice = choose_fast(service, with_compiler_tried(self.execution), self.mesh, load_pipeline)
+            self.execution = plan_for_this_machine(replace(service, fast_choice=choice))
+            self_test_attention(self.execution)
+        self.pipeline = load_pipeline(self.execution, self.mesh)
+        self.mesh.wait_for_all()  # one machine may still be downloading
         if self.mesh.rank > 0:
             return
 
@@ -122,9 +151,9 @@ class ModelRunner(Executor):
     def config_as_json(self) -> str:
         return json.dumps(changed_keys(self.execution.args), default=dict)
 
-    def refuse_unlike_ranks(self) -> None:
-        self.mesh.wait_for_all()  # one machine may still be downloading
-        identities = self.mesh.from_all((self.fingerprint, self.config_as_json(), self.execution.emulate))
+    def refuse_unlike_ranks(self, service: Service) -> None:
+        self.mesh.wait_for_all()  # on a CPU, one machine may be downloading already
+        identities = self.mesh.from_all((self.fingerprint, self.config_as_json(), service.emulate, service.fast))
         if len(set(identities)) > 1:
             raise ConfigError("the ranks have different models or configs: give every machine the same")
         dtypes = sorted(set(self.mesh.from_all(self.execution.dtype)))
@@ -207,8 +236,9 @@ class ModelRunner(Executor):
         pipeline = self.pipeline
         has_other_ranks = self.mesh.control is not None
         try:
+            execution = self.execution.for_shape(plan.shape)
             request = RequestState(
-                plan, self.execution, self.mesh, pipeline.offload, pipeline.quantized, self.observer, agree_to_go_on
+                plan, execution, self.mesh, pipeline.offload, pipeline.quantized, self.observer, agree_to_go_on
             )
             return pipeline.generate(request), request
         except VisualGenError:  # these follow from what all ranks hold
@@ -225,9 +255,11 @@ class ModelRunner(Executor):
 
     def fill_receipt(self, receipt: Receipt, request: RequestState) -> None:
         """Write down how a finished request ran: by the execution plan, by the loaded model, and by its own notes."""
-        execution = self.execution
+        execution = request.execution
         steps = request.plan.num_inference_steps
         kernels = execution.name_kernels(steps, {layer.kernel for layer in self.pipeline.quantized})
+        if self.pipeline.vae_kernel and not execution.vae:
+            kernels["vae"] = self.pipeline.vae_kernel
         if self.pipeline.adapter_digest:
             kernels["lora"] = self.pipeline.adapter_digest
         if request.decoded_in_tiles:
@@ -250,6 +282,7 @@ class ModelRunner(Executor):
             emulate=execution.emulate,
             config_notes=list(execution.notes),
             bytes_sent=dict(self.mesh.sent) if execution.checkpoint.is_cosmos3 else None,
+            fast=execution.fast,
         )
 
     def on_each_rank(self, function: Callable[["ModelRunner"], Result]) -> list[Result]:

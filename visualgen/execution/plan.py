@@ -3,11 +3,13 @@
 `check` prints it, the engine loads and runs by it, and the receipt reports it. `tune` measures variants of it.
 """
 
+import math
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from visualgen.checkpoint.calibration import calibrate
+from visualgen.checkpoint.profile import Shape
 from visualgen.checkpoint.reader import Checkpoint
 from visualgen.config import CacheDiTConfig, SkipSoftmaxAttentionConfig, TeaCacheConfig, VisualGenArgs
 from visualgen.config.args import changed_keys
@@ -17,6 +19,7 @@ from visualgen.errors import CheckpointError, ConfigError, quote
 from visualgen.execution import rules
 from visualgen.execution.devices import UNNAMED_GPU, Device
 from visualgen.execution.dtypes import ITEMSIZES, default_dtype, dtype_warnings
+from visualgen.execution.fast import FastChoice, FastParts, apply_choice, fast_scheme, left_alone_notes, usual_vae_dtype
 from visualgen.execution.kernels import (
     SDPA,
     AttentionKernel,
@@ -63,12 +66,16 @@ class ExecutionPlan:
     device: Device
     emulate: bool
     guardrail_networks: bool
+    fast: FastChoice | None
     # What was decided.
     dtype: str
     attention: AttentionKernel
+    dense_below: int  # tokens; `for_shape` gives a smaller request SDPA
     denoisers: Mapping[str, DenoiserPlan]  # by folder
     linears: tuple[LinearKernel, ...]  # one for each quantized layer
     vae: Scheme | None
+    vae_dtype: str
+    vae_int8: bool  # its wide convolutions run in INT8
     compiled: bool
     cuda_graphs: bool
     offload: tuple[tuple[str, ...], ...]  # the groups of components that take turns on the device
@@ -101,7 +108,23 @@ class ExecutionPlan:
             guardrail_networks=self.guardrail_networks,
             compiled=self.compiled if keeps_compiling else None,
             dtype=self.dtype,
+            fast=self.fast,
         )
+
+    def with_fast(self, choice: FastChoice | None) -> "ExecutionPlan":
+        """Plan again, with this choice of `fast`'s."""
+        return replace(self, fast=choice).with_config()
+
+    def count_tokens(self, shape: Shape) -> int:
+        """Count the media tokens in one call of attention. Ring and 2D attention give it a share of them."""
+        grid = self.checkpoint.token_grid(shape.num_frames, shape.height, shape.width)
+        return max(math.prod(grid) // self.args.parallel_config.key_ranks, 1)
+
+    def for_shape(self, shape: Shape) -> "ExecutionPlan":
+        """Return the plan for a request of this shape. Below its kernel's break-even, attention stays dense."""
+        if self.count_tokens(shape) < self.dense_below:
+            return replace(self, attention=SDPA)
+        return self
 
     def how_it_loads(self) -> dict[str, object]:
         """List all that shapes the loaded model. Plans that agree on it can share one copy of the weights."""
@@ -110,7 +133,7 @@ class ExecutionPlan:
             "device": self.device,
             "dtype": self.dtype,
             "weight formats": [denoiser.weights for denoiser in self.denoisers.values()],
-            "VAE format": self.vae,
+            "VAE format": (self.vae, self.vae_dtype, self.vae_int8),
             "adapter": self.args.runtime_lora_config,
             "VSA gates": self.sparse_method == "vsa" and not self.checkpoint.is_cosmos3,
             "ranks": self.args.parallel_config,
@@ -135,6 +158,8 @@ class ExecutionPlan:
             names["sparse"] = self.sparse_method
         if self.vae:
             names["vae"] = "emulated-nvfp4"
+        elif self.vae_dtype != usual_vae_dtype(self.checkpoint, self.dtype):
+            names["vae"] = self.vae_dtype
         if linears is None:
             linears = self.linears
         if not linears:
@@ -191,8 +216,18 @@ def plan_cache(args: VisualGenArgs, checkpoint: Checkpoint, denoiser: str) -> Te
     return config.model_copy(update={"coefficients": list(coefficients), "teacache_thresh": threshold})
 
 
-def plan_denoiser(args: VisualGenArgs, checkpoint: Checkpoint, name: str, kernel: AttentionKernel) -> DenoiserPlan:
-    weights = choose_scheme(args.quant_config, checkpoint.files.denoisers[name])
+def plan_weights(
+    args: VisualGenArgs, checkpoint: Checkpoint, denoiser: str, device: Device, fast_algo: str | None = None
+) -> Scheme | None:
+    """Choose a denoiser's weight format: the one that `fast` chose, the config's, or the checkpoint's own."""
+    if fast_algo:
+        return fast_scheme(fast_algo, args, checkpoint, denoiser, device)
+    return choose_scheme(args.quant_config, checkpoint.files.denoisers[denoiser])
+
+
+def plan_denoiser(
+    args: VisualGenArgs, checkpoint: Checkpoint, name: str, kernel: AttentionKernel, weights: Scheme | None
+) -> DenoiserPlan:
     cache = plan_cache(args, checkpoint, name)
     sparse = args.attention_config.sparse_attention_config
     if sparse is None:
@@ -209,9 +244,10 @@ def plan_offload(args: VisualGenArgs, checkpoint: Checkpoint) -> tuple[tuple[str
     return tuple(rules.find_stages(args.cpu_offload_config, [*large, "vae", *GUARDRAIL_STAGES], default=large))
 
 
-def plan_linears(args: VisualGenArgs, checkpoint: Checkpoint, denoiser: str, device: Device) -> list[LinearKernel]:
+def plan_linears(
+    args: VisualGenArgs, checkpoint: Checkpoint, denoiser: str, device: Device, weights: Scheme | None
+) -> list[LinearKernel]:
     """Choose a kernel for each quantized layer of a denoiser."""
-    weights = choose_scheme(args.quant_config, checkpoint.files.denoisers[denoiser])
     if weights is None:
         return []
     if weights.mixture:  # such a checkpoint lists its layers by other names than its tensors', so no size is known
@@ -277,8 +313,9 @@ def refuse_incompatible(args: VisualGenArgs, checkpoint: Checkpoint) -> None:
     # These parts of planning raise if they cannot be done, whatever the device and its kernel.
     plan_offload(args, checkpoint)
     for name in checkpoint.files.denoisers:
-        plan_denoiser(args, checkpoint, name, SDPA)
-        plan_linears(args, checkpoint, name, UNNAMED_GPU)
+        weights = plan_weights(args, checkpoint, name, UNNAMED_GPU)
+        plan_denoiser(args, checkpoint, name, SDPA, weights)
+        plan_linears(args, checkpoint, name, UNNAMED_GPU, weights)
 
 
 def plan_execution(
@@ -290,18 +327,25 @@ def plan_execution(
     guardrail_networks: bool = False,
     compiled: bool | None = None,
     dtype: str | None = None,
+    fast: FastChoice | None = None,
 ) -> ExecutionPlan:
     """Decide how a checkpoint runs on a device, or raise ConfigError with the keys that cannot work there.
 
-    `compiled` overrules the config on compiling, as a replay does to run as its original ran.
+    `compiled` overrules the config on compiling, as a replay does to run as its original ran. `fast` settles the
+    parts that the config leaves open.
     """
     rules.refuse_unsupported(args, device.type)
     refuse_incompatible(args, checkpoint)
 
     dtype = dtype or default_dtype(device, checkpoint)
-    attention = choose_attention(args.attention_config, device, checkpoint.heads.size, emulate)
-    denoisers = {name: plan_denoiser(args, checkpoint, name, attention) for name in checkpoint.files.denoisers}
-    linears = [kernel for name in denoisers for kernel in plan_linears(args, checkpoint, name, device)]
+    chosen = apply_choice(fast, args, checkpoint, device, dtype) if fast else FastParts()
+    attention = chosen.attention or choose_attention(args.attention_config, device, checkpoint.heads.size, emulate)
+    denoisers = {}
+    linears = []
+    for name in checkpoint.files.denoisers:
+        weights = plan_weights(args, checkpoint, name, device, chosen.weights)
+        denoisers[name] = plan_denoiser(args, checkpoint, name, attention, weights)
+        linears += plan_linears(args, checkpoint, name, device, weights)
     is_compiled, uncompiled_warning = plan_compiling(args, device, compiled)
     offload = plan_offload(args, checkpoint)
     cuda_graphs = args.cuda_graph_config.enable and device.type == "cuda" and rules.pads_prompts(checkpoint)
@@ -312,7 +356,9 @@ def plan_execution(
     for name in GUARDRAIL_STAGES:
         if not guardrail_networks and any(name in stage for stage in offload):
             notes.append(f"cpu_offload_config.stages: {name} is idle without the guardrail's networks")
-    warnings = [attention.fallback, *sparsity_warnings(denoisers, checkpoint), uncompiled_warning]
+    if fast:
+        notes += left_alone_notes(args, checkpoint)
+    warnings = [attention.fallback, *sparsity_warnings(denoisers, checkpoint), uncompiled_warning, *chosen.warnings]
     warnings += weight_warnings(args, checkpoint)
     warnings += dtype_warnings(dtype, device)
     if linears and device.type == "cuda" and device.compiler_problem:
@@ -324,11 +370,15 @@ def plan_execution(
         device=device,
         emulate=emulate,
         guardrail_networks=guardrail_networks,
+        fast=fast,
         dtype=dtype,
         attention=attention,
+        dense_below=fast.dense_below if fast and chosen.attention else 0,
         denoisers=denoisers,
         linears=tuple(linears),
         vae=vae_scheme(args.vae_config.quant_conv_config),
+        vae_dtype=chosen.decoder if chosen.decoder in ITEMSIZES else usual_vae_dtype(checkpoint, dtype),
+        vae_int8=chosen.decoder == "int8",
         compiled=is_compiled,
         cuda_graphs=cuda_graphs,
         offload=offload,

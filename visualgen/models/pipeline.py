@@ -15,6 +15,7 @@ from visualgen.execution.kernels import emulation_warnings
 from visualgen.execution.plan import ExecutionPlan, unmatched_warnings
 from visualgen.models.outputs import Outputs
 from visualgen.models.state import RequestState
+from visualgen.models.vae import Autoencoder
 from visualgen.models.weights import Loader
 from visualgen.optimize.convolution import quantize_convolutions
 from visualgen.optimize.linear import QuantizedLinear, self_test_linears
@@ -45,11 +46,23 @@ class Pipeline(ABC):
         # What only loading can tell.
         self.quantized: list[QuantizedLinear] = []
         self.adapter_digest: str | None = None
+        self.vae_kernel: str | None = None
         self.warnings: list[str] = []  # for every receipt
 
     @abstractmethod
     def generate(self, request: RequestState) -> Outputs:
         """Run a request. On several ranks all must call it, and rank 0 gets the outputs."""
+
+    def load_autoencoder(self) -> Autoencoder:
+        """Load Wan's VAE with the planned arithmetic, and note what it really runs."""
+        execution = self.load_plan
+        dtype = getattr(torch, execution.vae_dtype)
+        autoencoder = Autoencoder(
+            self.folder / "vae", self.device, dtype, int8=execution.vae_int8, compiled=execution.compiled
+        )
+        self.vae_kernel = autoencoder.kernel
+        self.warnings += autoencoder.warnings
+        return autoencoder
 
     def load_denoiser(self, name: str, model: nn.Module, loader: Loader, unused: Callable[[str], bool]) -> None:
         """Fill a denoiser on the meta device with its weights, in the planned format and with any adapter fused."""

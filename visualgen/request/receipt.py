@@ -14,6 +14,7 @@ from pydantic import BaseModel, Field, PositiveInt
 
 from visualgen import __version__
 from visualgen.checkpoint.reader import Checkpoint
+from visualgen.execution.fast import FastChoice
 from visualgen.request.params import Positive
 from visualgen.request.plan import Plan
 
@@ -76,6 +77,7 @@ class RuntimeRecord(BaseModel):
     emulate: bool
     config_notes: list[str]
     bytes_sent: dict[str, int] | None = None
+    fast: FastChoice | None = None
 
 
 class SkippedRecord(BaseModel):

@@ -14,6 +14,7 @@ from visualgen.config.args import ConfigLike, VisualGenArgs, load_config
 from visualgen.errors import ConfigError, quote
 from visualgen.execution.devices import Device
 from visualgen.execution.dtypes import check_dtype
+from visualgen.execution.fast import FastChoice
 from visualgen.execution.plan import ExecutionPlan, plan_execution, refuse_incompatible
 from visualgen.execution.rules import refuse_unsupported
 from visualgen.files import PathLike
@@ -33,6 +34,7 @@ class Service:
     compiled: bool | None = None  # None: as the config says
     dtype: str | None = None  # None: the checkpoint's own, where the device runs that natively
     fast: bool = False  # whether the engine chooses kernels and formats by measuring them
+    fast_choice: FastChoice | None = None  # one that was made before, which spares the measuring
 
     @property
     def torchrun_rank(self) -> int | None:
@@ -54,6 +56,7 @@ class Service:
             guardrail_networks=self.policy.networks,
             compiled=self.compiled,
             dtype=self.dtype,
+            fast=self.fast_choice,
         )
 
     def admit(self, prompt: str, params: VisualGenParams) -> Plan:
@@ -88,10 +91,11 @@ def open_service(
     fast: bool = False,
     compiled: bool | None = None,
     revision: str | None = None,
+    fast_choice: FastChoice | None = None,
 ) -> Service:
     """Read the config and the checkpoint's JSON, and refuse what cannot work. No weights are read.
 
-    A replay gives `compiled` and `revision`, which overrule the config.
+    A replay gives `compiled` and `revision`, which overrule the config, and its original's `fast_choice`.
     """
     args = load_config(config)
     device = asked_device(device)
@@ -101,4 +105,4 @@ def open_service(
     refuse_unsupported(args, device)
     checkpoint = open_checkpoint(model, revision or args.revision)
     refuse_incompatible(args, checkpoint)
-    return Service(checkpoint, args, device, policy, emulate, compiled, dtype, fast)
+    return Service(checkpoint, args, device, policy, emulate, compiled, dtype, fast, fast_choice)

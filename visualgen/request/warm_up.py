@@ -54,6 +54,14 @@ def warm_up_shapes(args: VisualGenArgs, checkpoint: Checkpoint) -> list[Shape]:
     return [plan.shape for plan in plans]
 
 
+def usual_shape(args: VisualGenArgs, checkpoint: Checkpoint) -> Shape:
+    """Return the shape that a config expects: the largest that it would warm up, or else the model's default."""
+    config = args.compilation_config.model_copy(update={"skip_warmup": False})
+    shapes = warm_up_shapes(args.model_copy(update={"compilation_config": config}), checkpoint)
+    default = checkpoint.profile.video.shape
+    return max(shapes, key=lambda shape: shape.width * shape.height * shape.num_frames, default=default)
+
+
 def warm_up_steps(args: VisualGenArgs, checkpoint: Checkpoint) -> int | None:
     """Choose the fewest steps that include one of each kind. None keeps a distilled checkpoint's own."""
     scheme = choose_scheme(args.quant_config, checkpoint.files.transformer)

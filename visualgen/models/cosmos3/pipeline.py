@@ -17,7 +17,6 @@ from visualgen.models.outputs import Outputs
 from visualgen.models.pipeline import Pipeline
 from visualgen.models.state import RequestState
 from visualgen.models.tiles import Strips
-from visualgen.models.vae import Autoencoder
 from visualgen.parallel.mesh import Mesh
 from visualgen.request.prompts import cut_warning, vocabulary_warnings
 from visualgen.request.receipt import PromptRecord
@@ -27,7 +26,7 @@ class Cosmos3Pipeline(Pipeline):
     def __init__(self, execution: ExecutionPlan, mesh: Mesh | None = None) -> None:
         super().__init__(execution, mesh)
         self.tokenizer = load_tokenizer(self.folder / "text_tokenizer")
-        self.autoencoder = Autoencoder(self.folder / "vae", self.device, self.dtype)
+        self.autoencoder = self.load_autoencoder()
         self.transformer = load_transformer(self)
         self.kept_prompts: dict[tuple[int, ...], list[KeyValue]] = {}  # by token ids, the most recently used last
         self.finish_loading(self.autoencoder.vae, self.transformer.generator)

@@ -23,7 +23,7 @@ from visualgen.models.shards import Entry, read_headers
 from visualgen.models.state import RequestState
 from visualgen.models.stock.run import StockRun
 from visualgen.models.stock.wrappers import BlockList, OffloadHook, SelfAttention, split_tokens
-from visualgen.models.vae import Autoencoder, to_bytes
+from visualgen.models.vae import to_bytes
 from visualgen.models.weights import Loader, load_whole
 from visualgen.optimize.graphs import CudaGraphs
 from visualgen.parallel.mesh import Mesh
@@ -47,7 +47,7 @@ class StockPipeline(Pipeline):
             self.offload.manage(name, [parts[name]])
         self.autoencoder = None
         if self.checkpoint.has_wan_vae:
-            self.autoencoder = Autoencoder(self.folder / "vae", self.device, torch.float32)  # as Wan's own recipe
+            self.autoencoder = self.load_autoencoder()
             parts["vae"] = self.autoencoder.vae
         else:
             parts["vae"] = load_whole(self.class_of("vae"), self.folder / "vae", self.dtype)
