@@ -9,6 +9,7 @@ from visualgen import __version__
 from visualgen.cli.batch import batch
 from visualgen.cli.bench import bench
 from visualgen.cli.check import check
+from visualgen.cli.compare import compare
 from visualgen.cli.doctor import doctor
 from visualgen.cli.generate import generate
 from visualgen.cli.init import init
@@ -27,7 +28,7 @@ app = typer.Typer(
         "help_option_names": ["-h", "--help"],
     },
 )
-for command in (init, serve, generate, upsample, batch, check, tune, bench, doctor):
+for command in (init, serve, generate, upsample, batch, check, compare, tune, bench, doctor):
     app.command()(command)
 
 
