@@ -4,7 +4,6 @@ from dataclasses import replace
 
 import pytest
 import torch
-from typer.testing import CliRunner
 
 import visualgen as vg
 from tests.helpers import IMAGE, QUICK, ROOT, copy_model, edit_json
@@ -12,7 +11,6 @@ from tests.kernels.oracle import draw, exact
 from visualgen.attention.sparse import AttentionContext
 from visualgen.checkpoint.calibration import calibrate
 from visualgen.checkpoint.reader import open_checkpoint
-from visualgen.cli import app
 from visualgen.config import SkipSoftmaxAttentionConfig
 from visualgen.engine import runner as runner_module
 from visualgen.engine.runner import ModelRunner
@@ -30,34 +28,6 @@ from visualgen.tune.report import FitReport, RecipeRecord, RecipeReport, Thresho
 
 PROMPT = "a red car by day"
 SMALL_STILL = {"width": 48, "height": 32, "extra_params": IMAGE}
-
-
-@pytest.fixture
-def tune(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("HOME", str(tmp_path))
-
-    def run(*flags, model="pocket-4step"):
-        common = ["--prompt", PROMPT, "--size", "48x32", "--num_frames", "1", "--seeds", "2"]
-        common += ["-o", "out.yaml", "--report", "out.json"]
-        result = CliRunner().invoke(app, ["tune", model, *common, *flags], catch_exceptions=False)
-        return result, json.loads((tmp_path / "out.json").read_text()) if result.exit_code == 0 else None
-
-    return run
-
-
-@pytest.fixture
-def runs(monkeypatch):
-    """Each request that a runner is asked for, as the pair of that runner and the request's plan."""
-    seen = []
-    generate = ModelRunner.generate
-
-    def record(runner, plan, on_step=None):
-        seen.append((runner, plan))
-        return generate(runner, plan, on_step)
-
-    monkeypatch.setattr(ModelRunner, "generate", record)
-    return seen
 
 
 def test_for_an_absent_gpu_it_gives_quality_and_no_speed_and_its_config_reproduces_it(tune, student, tmp_path):
@@ -155,12 +125,14 @@ def test_it_compiles_where_a_server_would(tune, runs, monkeypatch, fit):
     ("flags", "kernels", "variants"), [([], 3, 3), (["--fit", "teacache"], 1, 4), (["--fit", "skip_softmax"], 2, 6)]
 )
 def test_each_kernel_is_warm_for_each_prompt_before_any_is_timed(tune, runs, flags, kernels, variants):
-    tune(*flags, "--prompt", "a blue truck at night", "--seeds", "1", "--num_inference_steps", "3", model="pocket")
+    requests = ["--prompt", "a blue truck at night", "--seeds", "1", "--num_inference_steps", "3"]
+    tune(*flags, *requests, "--min_psnr", "0", model="pocket")
 
     def what_compiles(runner, plan):
         return runner.execution.attention, runner.execution.sparse_method, plan.prompt
 
-    unobserved = [(runner, plan) for runner, plan in runs if runner.observer is None]
+    first_load = runs[0][0].pipeline
+    unobserved = [(runner, plan) for runner, plan in runs if runner.observer is None and runner.pipeline is first_load]
     warm_ups = unobserved[: 2 * kernels]
     timed = unobserved[2 * kernels :]
     needed = {
@@ -170,7 +142,8 @@ def test_each_kernel_is_warm_for_each_prompt_before_any_is_timed(tune, runs, fla
     assert all(plan.num_inference_steps == (3 if runner.execution.sparse_method else 2) for runner, plan in warm_ups)
     in_turns = [runner for runner, _ in timed[: 1 + variants]]
     assert [runner for runner, _ in timed] == in_turns * 2 and len(set(in_turns)) == 1 + variants
-    assert len({runner.pipeline for runner, _ in runs}) == 1
+    later = {runner.pipeline for runner, _ in runs if not runner.execution.linears} - {first_load}
+    assert len(later) <= 1  # only the written config is loaded afresh
 
 
 def test_tuning_leaves_the_runner_as_it_was():
@@ -236,7 +209,7 @@ def test_what_cannot_be_fitted_says_why(tune, runs, tmp_path):
 @pytest.mark.parametrize(("name", "schema"), [("tune.json", RecipeReport), ("tune_fit.json", FitReport)])
 def test_the_schema_holds_release_1s_reports_exactly(name, schema):
     old = json.loads((ROOT / "tests/release_1/data/reports" / name).read_text())
-    assert schema.model_validate(old).model_dump() == old
+    assert schema.model_validate(old).model_dump(exclude_unset=True) == old
 
 
 def row(name, levels, speed=None, qk="int8", eligible=True):

@@ -3,19 +3,22 @@
 import json
 import math
 import textwrap
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
 from visualgen.cli.common import check_writable, progress_bar, request_from, warn
-from visualgen.cli.options import MODEL_HELP, Blocklist, Config, Device, Guardrails, NumFrames, Size, parse_size
+from visualgen.cli.options import MODEL_HELP, Blocklist, Config, Device, Dtype, Guardrails, NumFrames, Size, parse_size
+from visualgen.cli.prompts import params_for
+from visualgen.errors import ConfigError, printable
 
 if TYPE_CHECKING:
-    from visualgen.execution.devices import Gpu
     from visualgen.request.plan import Plan
     from visualgen.request.service import Service
     from visualgen.tune.report import FitReport, RecipeReport
+    from visualgen.tune.run import Tuning
 
 FitMethod = Literal["teacache", "skip_softmax"]
 
@@ -50,7 +53,9 @@ def baseline_keys(users_keys: dict[str, Any], fit: FitMethod | None) -> dict[str
     for name in UNMEASURED_SECTIONS:
         if keys.pop(name, None):
             is_tuned = name == "cache_config" and fit == "teacache"
-            fate = "replaced as a whole" if is_tuned else "left out while measuring"
+            fate = (
+                "replaced as a whole" if is_tuned else "left out while timing, but counts in the written config's PSNR"
+            )
             typer.echo(f"note: {name} is {fate}", err=True)
     attention = keys.get("attention_config", {})
     if fit is None and attention:
@@ -62,24 +67,13 @@ def baseline_keys(users_keys: dict[str, Any], fit: FitMethod | None) -> dict[str
 
 def plans_for(prompt: str, flags: dict[str, Any], image: Path | None, seeds: int, service: "Service") -> list["Plan"]:
     """Plan the prompt's request with each seed. The flags win over a request file's settings."""
-    from visualgen.request.params import MediaRef, VisualGenParams
     from visualgen.request.prompt_files import unused_warning
 
     request = request_from(prompt)
     if "seed" in request.settings:
         warn(unused_warning(prompt, ["seed"]))
-    fields = request.under(flags)
-    if flags["num_frames"] is None and request.output_type:
-        output_type = request.output_type
-    elif "num_frames" in fields:
-        output_type = "image" if fields["num_frames"] == 1 else "video"
-    else:
-        output_type = "image" if service.checkpoint.tasks == ("text-to-image",) else "video"
-    fields["extra_params"] = fields.get("extra_params", {}) | {"output_type": output_type}
-    first_frame = request.first_frame(image)
-    if first_frame:
-        fields["image_reference"] = MediaRef(str(first_frame), "path")
-    return [service.admit(request.prompt, VisualGenParams(**fields | {"seed": seed})) for seed in range(seeds)]
+    seeded = params_for(request, flags | {"seed": 0}, image, seeds, service.checkpoint)
+    return [service.admit(request.prompt, params) for params in seeded]
 
 
 def refuse_mixed_shapes(plans: list["Plan"]) -> None:
@@ -94,41 +88,26 @@ def refuse_mixed_shapes(plans: list["Plan"]) -> None:
         )
 
 
-def measure(
-    service: "Service",
-    plans: list["Plan"],
-    min_psnr: float,
-    fit: FitMethod | None,
-    gpu: "Gpu | None",
-    all_recipes: bool,
-) -> "RecipeReport | FitReport":
-    """Load the model as a server would, and measure under a progress bar."""
+def measure(tuning: "Tuning") -> "RecipeReport | FitReport":
+    """Run the stages under one progress bar, which starts again with each."""
+    from visualgen.tune.run import run_tuning
+
     with progress_bar() as bar:
-        task = bar.add_task("Measuring", total=None)
-        from visualgen.config.args import load_config
-        from visualgen.engine.runner import ModelRunner
-        from visualgen.tune.fitting import fit_skip_softmax, fit_teacache, with_skip_softmax
-        from visualgen.tune.recipes import tune_recipes
+        task = bar.add_task("Loading", total=None)
 
-        def on_progress(done: int, total: int) -> None:
-            bar.update(task, completed=done, total=total)
+        def start_stage(title: str) -> Callable[[int, int], None]:
+            bar.reset(task, description=title)
+            return lambda done, total: bar.update(task, completed=done, total=total)
 
-        if fit == "skip_softmax":  # refuse a backend that cannot skip before the weights load
-            load_config({"attention_config": with_skip_softmax(service.args.attention_config, 0)})
-        runner = ModelRunner(service, warm_up=False)  # the comparison warms up, at the requests' own shape
-        if fit == "teacache":
-            return fit_teacache(runner, plans, min_psnr, on_progress)
-        if fit == "skip_softmax":
-            return fit_skip_softmax(runner, plans, min_psnr, on_progress)
-        return tune_recipes(runner, plans, min_psnr, on_progress, gpu=gpu, all_recipes=all_recipes)
+        return run_tuning(tuning, start_stage)
 
 
 def as_yaml(keys: dict[str, Any], comment: str) -> bytes:
-    import yaml
+    from visualgen.tune.written import config_text
 
-    plain = json.loads(json.dumps(keys, default=dict))
-    lines = textwrap.wrap(comment, 100, initial_indent="# ", subsequent_indent="# ")
-    return "\n".join([*lines, yaml.safe_dump(plain, sort_keys=False)]).encode()
+    one_line = printable(" ".join(comment.split()))  # an error's or a folder's odd characters must not break the YAML
+    lines = textwrap.wrap(one_line, 100, initial_indent="# ", subsequent_indent="# ", break_on_hyphens=False)
+    return "\n".join([*lines, config_text(keys)]).encode()
 
 
 def tune(
@@ -136,7 +115,7 @@ def tune(
     prompts: Annotated[list[str], typer.Option("--prompt", help="Text, or a file that holds it. Repeat it for more.")],
     output: Annotated[Path, typer.Option("--output", "-o", help="Where to write the config.")],
     min_psnr: Annotated[
-        float, typer.Option("--min_psnr", min=0, max=100, help="The budget, in dB against dense, for every run.")
+        float, typer.Option("--min_psnr", min=0, max=100, help="The written config's budget in dB, for every run.")
     ] = 30,
     fit: Annotated[FitMethod | None, typer.Option(help="Calibrate this method, instead of the recipes.")] = None,
     gpu: Annotated[str | None, typer.Option(help="Tune for this GPU. If it is not here: quality only.")] = None,
@@ -151,12 +130,12 @@ def tune(
     report_path: Annotated[Path | None, typer.Option("--report", help="Also write every figure here, as JSON.")] = None,
     config: Config = None,
     device: Device = None,
+    dtype: Dtype = None,
     guardrails: Guardrails = "on",
     blocklist: Blocklist = None,
 ) -> None:
-    """Measure each attention recipe on your prompts, and write the fastest config within a quality budget."""
+    """Measure attention recipes and weight formats on your prompts, and write the fastest config within a budget."""
     from visualgen.config.args import changed_keys, load_config
-    from visualgen.errors import ConfigError
     from visualgen.execution.devices import find_gpu
     from visualgen.execution.plan import refuse_incompatible
     from visualgen.execution.rules import refuse_unsupported
@@ -178,16 +157,23 @@ def tune(
 
     users_keys = changed_keys(load_config(config))
     policy = make_policy(guardrails, blocklist, networks=False)
-    service = open_service(model, baseline_keys(users_keys, fit), device, policy)
+    service = open_service(model, baseline_keys(users_keys, fit), device, policy, dtype=dtype)
     flags = parse_size(size) | {"num_frames": num_frames, "num_inference_steps": steps}
     plans = [plan for prompt in prompts for plan in plans_for(prompt, flags, image, seeds, service)]
     refuse_mixed_shapes(plans)
 
-    report = measure(service, plans, min_psnr, fit, target, all_recipes)
-    typer.echo("\n".join([report.setting, "", *report.table(), "", report.verdict]))
-    warn(report.warnings)
+    from visualgen.tune.run import Tuning  # only now, as it imports torch
+    from visualgen.tune.written import config_text
 
-    tuned_keys = users_keys | dense_section(users_keys, fit) | report.winning_sections()
+    dense_keys = users_keys | dense_section(users_keys, fit)
+    report = measure(Tuning(service, dense_keys, plans, min_psnr, fit, target, all_recipes))
+    written = report.written
+    assert written
+    passed_over = [f"Passed over {label}: the whole config {outcome}" for label, outcome in written.passed_over.items()]
+    typer.echo("\n".join([report.setting, "", *report.table(), "", *passed_over, report.verdict]))
+    warn(dict.fromkeys([*report.warnings, *written.warnings]))
+
+    tuned_keys = written.config
     try:
         tuned = load_config(tuned_keys)
         refuse_unsupported(tuned, service.device or "cuda")
@@ -197,7 +183,7 @@ def tune(
     write_atomically(output, as_yaml(tuned_keys, f"From visualgen tune: {report.setting}. {report.verdict}"))
     if report_path:
         write_atomically(report_path, json.dumps(report.model_dump(), indent=2).encode())
-    if report.winner is None:
+    if config_text(tuned_keys) == config_text(dense_keys):
         typer.echo(f"Wrote {output}")
     else:
         typer.echo(f"Wrote {output}. To learn if trtllm-serve honours it too, use visualgen check --gpu.")

@@ -2,13 +2,14 @@
 
 import json
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from statistics import mean
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from torch import Tensor
 
+from visualgen.compare.report import LEAST_GAIN
 from visualgen.config import AttentionConfig
 from visualgen.engine.runner import ModelRunner
 from visualgen.errors import ConfigError
@@ -17,8 +18,8 @@ from visualgen.models.state import Observer
 from visualgen.optimize.caches import relative_change
 from visualgen.request.plan import Plan
 from visualgen.request.receipt import Receipt
-from visualgen.tune.compare import LEAST_GAIN, OnProgress, compare_variants, describe_setting, describe_shortfall
-from visualgen.tune.report import FitReport, ThresholdRecord
+from visualgen.tune.report import Choice, FitReport, ThresholdRecord
+from visualgen.tune.variants import Measurement, OnProgress, compare_variants, describe_setting, describe_shortfall
 
 SectionName = Literal["cache_config", "attention_config"]
 
@@ -47,8 +48,17 @@ def choose_threshold(settings: Sequence[ThresholdRecord], min_psnr: float) -> tu
     if best.speed_up < LEAST_GAIN:
         speed = describe_shortfall(best.speed_up)
         return None, f"Dense wins: the fastest threshold within {min_psnr:g} dB runs at {speed}."
-    verdict = f"{best.threshold:g} wins: {best.speed_up:.2f}x as fast, at {min(best.psnr):.1f} dB or better."
-    return best.threshold, verdict
+    return best.threshold, f"{best.threshold:g} wins: denoising is {best.speed_up:.2f}x as fast as without skipping."
+
+
+def threshold_choices(report: FitReport) -> Iterator[Choice]:
+    """Yield the winner, then the threshold that would win without it, and so on until skipping nothing would."""
+    left = {setting.threshold: setting for setting in report.settings}
+    while True:
+        winner, why = choose_threshold(list(left.values()), report.min_psnr)
+        if winner is None:
+            return
+        yield Choice(f"{winner:g}", {report.section: left.pop(winner).keys}, why, winner=winner)
 
 
 def try_thresholds(
@@ -58,8 +68,8 @@ def try_thresholds(
     plans: Sequence[Plan],
     min_psnr: float,
     on_progress: OnProgress,
-) -> FitReport:
-    """Put each threshold's keys in that section of the config, and compare the result with `dense`."""
+) -> tuple[FitReport, Measurement]:
+    """Put each threshold's keys in that section of the config, and compare it with `dense`. Also returns dense's runs."""
     variants = {}
     for threshold, keys in keys_by_threshold.items():
         variants[str(threshold)] = dense.variant(dense.execution.with_config(**{section: keys}))
@@ -87,7 +97,7 @@ def try_thresholds(
         if variant.execution.attention.fallback:
             warnings.append(variant.execution.attention.fallback)
     winner, verdict = choose_threshold(settings, min_psnr)
-    return FitReport(
+    report = FitReport(
         setting=describe_setting(dense.execution, plans),
         min_psnr=min_psnr,
         verdict=verdict,
@@ -98,6 +108,7 @@ def try_thresholds(
         settings=settings,
         notes=notes,
     )
+    return report, comparison.baseline
 
 
 # TeaCache.
@@ -146,7 +157,9 @@ def fit_polynomial(changes: Sequence[StepChange], denoiser: str) -> list[float]:
     return [float(f"{coefficient:.6g}") for coefficient in coefficients]
 
 
-def fit_teacache(dense: ModelRunner, plans: Sequence[Plan], min_psnr: float, on_progress: OnProgress) -> FitReport:
+def fit_teacache(
+    dense: ModelRunner, plans: Sequence[Plan], min_psnr: float, on_progress: OnProgress
+) -> tuple[FitReport, Measurement]:
     """Find TeaCache's coefficients for each denoiser, and try them with each threshold."""
     fitted = {}
     for denoiser, changes in record_changes(dense, plans).items():
@@ -156,9 +169,9 @@ def fit_teacache(dense: ModelRunner, plans: Sequence[Plan], min_psnr: float, on_
         threshold: {"cache_backend": "teacache", "teacache_thresh": threshold, **fitted}
         for threshold in TEACACHE_THRESHOLDS
     }
-    report = try_thresholds(dense, "cache_config", keys_by_threshold, plans, min_psnr, on_progress)
+    report, baseline = try_thresholds(dense, "cache_config", keys_by_threshold, plans, min_psnr, on_progress)
     report.notes += [f"{key}: {coefficients}" for key, coefficients in fitted.items()]
-    return report
+    return report, baseline
 
 
 # skip_softmax.
@@ -186,14 +199,16 @@ def fit_formula(settings: Sequence[ThresholdRecord]) -> dict[str, Any] | None:
     return {"config_groups": {"group_0": {"algorithm": "skip_softmax", "threshold_scale_factor": formula}}}
 
 
-def fit_skip_softmax(dense: ModelRunner, plans: Sequence[Plan], min_psnr: float, on_progress: OnProgress) -> FitReport:
+def fit_skip_softmax(
+    dense: ModelRunner, plans: Sequence[Plan], min_psnr: float, on_progress: OnProgress
+) -> tuple[FitReport, Measurement]:
     """Try a range of skip_softmax's factors, and fit the formula that `target_sparsity` needs."""
     first = plans[0]
     tokens = math.prod(dense.execution.checkpoint.token_grid(first.num_frames, first.height, first.width))
     factors = [float(f"{weight * tokens:.3g}") for weight in LEAST_WEIGHTS]
     attention = dense.execution.args.attention_config
     keys_by_factor = {factor: with_skip_softmax(attention, factor) for factor in factors}
-    report = try_thresholds(dense, "attention_config", keys_by_factor, plans, min_psnr, on_progress)
+    report, baseline = try_thresholds(dense, "attention_config", keys_by_factor, plans, min_psnr, on_progress)
 
     formula = fit_formula(report.settings)
     if formula:
@@ -202,4 +217,4 @@ def fit_skip_softmax(dense: ModelRunner, plans: Sequence[Plan], min_psnr: float,
     else:
         note = "Too little was skipped to fit a formula: this model's attention is not sparse at this size."
     report.notes.append(note)
-    return report
+    return report, baseline

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from visualgen.attention.dispatch import run_kernel
 from visualgen.attention.sparse import AttentionContext
+from visualgen.compare.report import LEAST_GAIN
 from visualgen.config import AttentionConfig
 from visualgen.config.attention import HOPPER_RECIPE, RECIPES
 from visualgen.engine.runner import ModelRunner
@@ -22,15 +23,15 @@ from visualgen.kernels.measure import device_name, find_error
 from visualgen.models.outputs import Step
 from visualgen.models.state import Observer
 from visualgen.request.plan import Plan
-from visualgen.tune.compare import (
-    LEAST_GAIN,
+from visualgen.tune.report import Choice, RecipeRecord, RecipeReport
+from visualgen.tune.variants import (
+    Measurement,
     OnProgress,
     compare_variants,
     describe_setting,
     describe_shortfall,
     is_timed,
 )
-from visualgen.tune.report import RecipeRecord, RecipeReport
 
 NOISE_FLOOR = "noise floor"  # the name of the variant that is dense, but sums in another order
 QK_BITS = {"bf16": 16, "int8": 8, "fp8": 8, "mxfp8": 8, "nvfp4": 4}
@@ -210,7 +211,19 @@ def choose_recipe(results: Sequence[RecipeRecord], min_psnr: float) -> tuple[str
     if gain < LEAST_GAIN:
         fastest = f"the fastest recipe within {min_psnr:g} dB, {best.recipe}, runs at {describe_shortfall(gain)}"
         return None, f"Dense wins: {fastest}, under the {LEAST_GAIN}x that a recipe must reach."
-    return best.recipe, f"{best.recipe} wins: {gain:.2f}x as fast as dense, at {min(best.psnr):.1f} dB or better."
+    return best.recipe, f"{best.recipe} wins: denoising is {gain:.2f}x as fast as with dense attention."
+
+
+def recipe_choices(report: RecipeReport) -> Iterator[Choice]:
+    """Yield the winner, then the recipe that would win without it, and so on until dense attention would."""
+    left = {result.recipe: result for result in report.results}
+    while True:
+        winner, why = choose_recipe(list(left.values()), report.min_psnr)
+        if winner is None:
+            return
+        result = left.pop(winner)
+        sections = {"attention_config": result.attention_config}
+        yield Choice(winner, sections, why, winner=winner, emulated=result.speed_up is None)
 
 
 # All of it together.
@@ -249,8 +262,11 @@ def tune_recipes(
     *,
     gpu: Gpu | None = None,
     all_recipes: bool = False,
-) -> RecipeReport:
-    """Measure the recipes for the runner's device, or for `gpu`. One that is not in this machine is emulated."""
+) -> tuple[RecipeReport, Measurement]:
+    """Measure the recipes for the runner's device, or for `gpu`. One that is not in this machine is emulated.
+
+    Also returns the runs with dense attention.
+    """
     execution = dense.execution
     setting = describe_setting(execution, plans)
     target = execution.device
@@ -283,7 +299,7 @@ def tune_recipes(
             result.speed_up = measurement.speed_up_over(comparison.baseline)
 
     winner, verdict = choose_recipe(results, min_psnr)
-    return RecipeReport(
+    report = RecipeReport(
         setting=setting,
         min_psnr=min_psnr,
         verdict=verdict,
@@ -294,3 +310,4 @@ def tune_recipes(
         noise_floor=noise_floor.psnr,
         dense_seconds=comparison.baseline.seconds,
     )
+    return report, comparison.baseline

@@ -3,6 +3,9 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
+from torch import Tensor
+
+from visualgen.compare.report import IDENTICAL_DB, LEAST_GAIN
 from visualgen.engine.executor import Generation
 from visualgen.engine.runner import ModelRunner
 from visualgen.errors import GenerationError
@@ -12,11 +15,9 @@ from visualgen.media.compare import psnr
 from visualgen.request.plan import Plan
 from visualgen.request.receipt import Receipt
 from visualgen.request.warm_up import warm_up_steps
-from visualgen.tune.report import IDENTICAL_DB
 
 OnProgress = Callable[[int, int], object]  # gets the runs that are done, and the runs in all
 
-LEAST_GAIN = 1.05  # a smaller speed-up may be the clock's noise, and is not worth any loss
 UNTIMED_KERNELS = ("emulated", "sdpa-reversed")  # they show only quality, so their speed means nothing
 
 
@@ -26,6 +27,7 @@ class Measurement:
 
     receipts: list[Receipt] = field(default_factory=list)
     psnr: list[float] = field(default_factory=list)  # against the baseline
+    videos: list[Tensor] = field(default_factory=list)  # a variant keeps none
     failure: str = ""
 
     @property
@@ -70,22 +72,34 @@ def warm_up_requests(execution: ExecutionPlan, plans: Sequence[Plan]) -> list[Pl
     return [replace(plan, num_inference_steps=min(steps, plan.num_inference_steps)) for plan in by_prompt.values()]
 
 
-def variants_to_warm_up(baseline: ModelRunner, variants: Mapping[str, ModelRunner]) -> Iterator[str]:
-    """Name each timed variant that is the first to run its kernel. A cache or another threshold compiles nothing."""
-    warm = {(baseline.execution.attention, baseline.execution.sparse_method)}
+def kernels_of(runner: ModelRunner) -> tuple[object, ...]:
+    """List what a runner compiles. A cache or another threshold compiles nothing."""
+    return runner.execution.attention, runner.execution.sparse_method, runner.execution.linears
+
+
+def variants_to_warm_up(baseline: ModelRunner | Measurement, variants: Mapping[str, ModelRunner]) -> Iterator[str]:
+    """Name each timed variant that is the first to run its kernels."""
+    warm = {kernels_of(baseline)} if isinstance(baseline, ModelRunner) else set()
     for name, variant in variants.items():
-        kernel = (variant.execution.attention, variant.execution.sparse_method)
-        if is_timed(variant.execution) and kernel not in warm:
-            warm.add(kernel)
+        if is_timed(variant.execution) and kernels_of(variant) not in warm:
+            warm.add(kernels_of(variant))
             yield name
 
 
 def compare_variants(
-    baseline: ModelRunner, variants: Mapping[str, ModelRunner], plans: Sequence[Plan], on_progress: OnProgress
+    baseline: ModelRunner | Measurement,
+    variants: Mapping[str, ModelRunner],
+    plans: Sequence[Plan],
+    on_progress: OnProgress,
 ) -> Comparison:
-    """Warm up, and then run each request on the baseline and on every variant in turn, so that they share any noise."""
-    comparison = Comparison(Measurement(), {name: Measurement() for name in variants})
-    baseline_warm_ups = warm_up_requests(baseline.execution, plans)
+    """Warm up, and then run each request on the baseline and on every variant in turn, so that they share any noise.
+
+    A baseline that does not fit in memory beside the variants is given as its earlier measurement.
+    """
+    runner = baseline if isinstance(baseline, ModelRunner) else None
+    of_baseline = baseline if isinstance(baseline, Measurement) else Measurement()
+    comparison = Comparison(of_baseline, {name: Measurement() for name in variants})
+    baseline_warm_ups = warm_up_requests(runner.execution, plans) if runner else []
     variant_warm_ups = [
         (name, plan)
         for name in variants_to_warm_up(baseline, variants)
@@ -112,20 +126,23 @@ def compare_variants(
 
     on_progress(done, total)
     for plan in baseline_warm_ups:
-        baseline.run(plan)
+        assert runner
+        runner.run(plan)
         count_run()
     for name, plan in variant_warm_ups:
         try_variant(name, plan)
 
-    for plan in plans:
-        wanted = baseline.run(plan)
-        comparison.baseline.receipts.append(wanted.receipt)
+    for number, plan in enumerate(plans):
+        if runner:
+            outputs, receipt = runner.run(plan)
+            of_baseline.videos.append(outputs.video)
+            of_baseline.receipts.append(receipt)
         count_run()
         for name, measurement in comparison.variants.items():
             got = try_variant(name, plan)
             if got:
                 measurement.receipts.append(got.receipt)
-                measurement.psnr.append(min(psnr(got.outputs.video, wanted.outputs.video), IDENTICAL_DB))
+                measurement.psnr.append(min(psnr(got.outputs.video, of_baseline.videos[number]), IDENTICAL_DB))
     return comparison
 
 
