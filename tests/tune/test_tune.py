@@ -1,6 +1,7 @@
 import json
 import math
 from dataclasses import replace
+from itertools import takewhile
 
 import pytest
 import torch
@@ -126,13 +127,15 @@ def test_it_compiles_where_a_server_would(tune, runs, monkeypatch, fit):
 )
 def test_each_kernel_is_warm_for_each_prompt_before_any_is_timed(tune, runs, flags, kernels, variants):
     requests = ["--prompt", "a blue truck at night", "--seeds", "1", "--num_inference_steps", "3"]
-    tune(*flags, *requests, "--min_psnr", "0", model="pocket")
+    tune(*flags, *requests, "--min_psnr", "99", model="pocket")
 
     def what_compiles(runner, plan):
         return runner.execution.attention, runner.execution.sparse_method, plan.prompt
 
-    first_load = runs[0][0].pipeline
-    unobserved = [(runner, plan) for runner, plan in runs if runner.observer is None and runner.pipeline is first_load]
+    on_first_load = list(takewhile(lambda run: run[0].pipeline is runs[0][0].pipeline, runs))
+    if not flags:  # the weight formats come next, and begin by warming up the baseline for each prompt
+        del on_first_load[-2:]
+    unobserved = [(runner, plan) for runner, plan in on_first_load if runner.observer is None]
     warm_ups = unobserved[: 2 * kernels]
     timed = unobserved[2 * kernels :]
     needed = {
@@ -142,8 +145,16 @@ def test_each_kernel_is_warm_for_each_prompt_before_any_is_timed(tune, runs, fla
     assert all(plan.num_inference_steps == (3 if runner.execution.sparse_method else 2) for runner, plan in warm_ups)
     in_turns = [runner for runner, _ in timed[: 1 + variants]]
     assert [runner for runner, _ in timed] == in_turns * 2 and len(set(in_turns)) == 1 + variants
-    later = {runner.pipeline for runner, _ in runs if not runner.execution.linears} - {first_load}
-    assert len(later) <= 1  # only the written config is loaded afresh
+
+
+def test_a_weight_format_is_warm_and_takes_turns_with_plain_weights(tune, runs):
+    tune("--min_psnr", "99", "--num_inference_steps", "3", model="pocket")
+    *_, of_baseline = (runner for runner, _ in runs if runner.pipeline is runs[0][0].pipeline)
+    last_stage = runs[-8:-2]  # the written config's two runs follow it
+    order = [
+        (runner is of_baseline, bool(runner.execution.linears), plan.num_inference_steps) for runner, plan in last_stage
+    ]
+    assert order == [(True, False, 2), (False, True, 2)] + [(True, False, 3), (False, True, 3)] * 2
 
 
 def test_tuning_leaves_the_runner_as_it_was():

@@ -69,7 +69,7 @@ def try_thresholds(
     min_psnr: float,
     on_progress: OnProgress,
 ) -> tuple[FitReport, Measurement]:
-    """Put each threshold's keys in that section of the config, and compare it with `dense`. Also returns dense's runs."""
+    """Compare `dense` with each threshold's keys in that section of its config. Also returns `dense`'s own runs."""
     variants = {}
     for threshold, keys in keys_by_threshold.items():
         variants[str(threshold)] = dense.variant(dense.execution.with_config(**{section: keys}))
