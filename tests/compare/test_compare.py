@@ -329,7 +329,12 @@ def test_in_real_processes_each_side_has_its_own_memory_and_ranks_add_up():
     assert result.returncode == 0, result.stderr
     ranks, plain, fast = json.loads(result.stdout)["sides"]
     assert 1.5 * plain["peak_memory"]["host"] < ranks["peak_memory"]["host"] < 2.5 * plain["peak_memory"]["host"]
-    assert plain["peak_memory"]["gpu"] is None and plain["psnr"][0] > 60 and fast["fast"]
+    assert plain["peak_memory"]["gpu"] is None and plain["psnr"][0] > 60
+    assert (
+        plain["fast_choice"] is None
+        and fast["fast_choice"]["format"] == 1
+        and "fast chose" in Page("compare.html").text
+    )
     assert len(Page("compare.html").files("video")) == 3
 
 

@@ -92,6 +92,8 @@ def describe_report(report: "CompareReport") -> Iterator[str]:
             continue
         kernels = "".join(f", {part} {name}" for part, name in side.kernels.items())
         yield f"{side.name} ran in {side.dtype}{kernels}"
+        if side.fast_choice:
+            yield f"  fast chose {side.fast_choice}"
         if not side.interleaved:
             yield "  note: it was timed alone, and not in turns with the others"
         yield from (f"  warning: {warning}" for warning in side.warnings)

@@ -11,6 +11,8 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from visualgen.execution.fast import FastChoice
+
 FORMAT = 1
 IDENTICAL_DB = 100.0  # stands for an infinite PSNR, which JSON cannot hold
 LEAST_GAIN = 1.05  # a smaller speed-up may be the clock's noise, and is not worth any loss
@@ -51,6 +53,7 @@ class SideRecord(BaseModel):
     loading_memory: PeakMemory | None = None
     dtype: str | None = None
     kernels: dict[str, str] = {}
+    fast_choice: FastChoice | None = None
     warnings: list[str] = []
     notes: list[str] = []  # on keys that have no effect
 

@@ -53,6 +53,7 @@ def record_side(runs: SideRuns, reference: SideRuns | None) -> SideRecord:
     runtime = receipts[0].runtime
     assert runtime
     record.dtype = runtime.dtype
+    record.fast_choice = runtime.fast
     record.kernels = name_kernels(runs)
     record.warnings = list(dict.fromkeys(warning for receipt in receipts for warning in receipt.warnings))
     record.notes = runtime.config_notes
