@@ -8,7 +8,8 @@ import visualgen as vg
 from tests.helpers import QUICK, levels_apart
 from visualgen.errors import OutOfMemoryError
 from visualgen.models.tiles import cut_into_tiles
-from visualgen.models.vae import Autoencoder, adapt_to_gpu, to_bytes
+from visualgen.models.vae import Autoencoder, to_bytes
+from visualgen.models.vae_layers import adapt_to_gpu, save_arithmetic
 
 PUBLISHED = {"is_residual": True, "in_channels": 12, "out_channels": 12, "patch_size": 2}
 
@@ -52,6 +53,7 @@ def test_a_gpus_layout_gives_the_same_latents_and_pixels(folder):
     stock = AutoencoderKLWan.from_pretrained(folder).requires_grad_(False)
     ours = Autoencoder(folder, "cpu", torch.float32)
     adapt_to_gpu(ours.vae)
+    save_arithmetic(ours.vae)
     frames = torch.randint(256, (9, 32, 48, 3), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
     latents = stock.encode(frames.permute(3, 0, 1, 2)[None] / 127.5 - 1).latent_dist.mode()
     torch.testing.assert_close(ours.encode(frames), latents, atol=1e-4, rtol=0)

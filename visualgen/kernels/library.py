@@ -32,6 +32,11 @@ def usable_paths() -> tuple[str, ...]:
     return tuple(name for number, name in enumerate(PATHS) if library.visualgen_can_take(number))
 
 
+def has_vnni() -> bool:
+    """Say whether this CPU adds 8-bit products up in 32 bits, by x86's instructions for that."""
+    return any(name.endswith("vnni") for name in usable_paths())
+
+
 def instruction_set() -> str | None:
     """Name the path that will run here, or None if the kernel was not built. VISUALGEN_CPU_ISA forces one."""
     usable = usable_paths()
@@ -41,3 +46,15 @@ def instruction_set() -> str | None:
     if chosen not in usable:
         raise ValueError(f"VISUALGEN_CPU_ISA is {chosen!r}, but this CPU can run only {' or '.join(usable)}")
     return chosen
+
+
+def require() -> ctypes.CDLL:
+    loaded = load()
+    if loaded is None:
+        raise ValueError(NOT_BUILT)
+    return loaded
+
+
+def path_number() -> int:
+    """Return the path that will run here, as the C++ counts them."""
+    return PATHS.index(instruction_set())

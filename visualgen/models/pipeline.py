@@ -58,7 +58,12 @@ class Pipeline(ABC):
         execution = self.load_plan
         dtype = getattr(torch, execution.vae_dtype)
         autoencoder = Autoencoder(
-            self.folder / "vae", self.device, dtype, int8=execution.vae_int8, compiled=execution.compiled
+            self.folder / "vae",
+            self.device,
+            dtype,
+            int8=execution.vae_int8,
+            compiled=execution.compiled,
+            plain_weights=bool(execution.vae) or any("vae" in stage for stage in execution.offload),
         )
         self.vae_kernel = autoencoder.kernel
         self.warnings += autoencoder.warnings

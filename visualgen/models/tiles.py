@@ -113,9 +113,10 @@ class Strips:
         """Attach the neighbours' edges to a convolution's input, and to the earlier frames that a causal one kept."""
         return tuple(self.with_edges(x) if isinstance(x, Tensor) else x for x in inputs)
 
-    def crop(self, conv: nn.Module, inputs: object, out: Tensor) -> Tensor:
-        """Take the borrowed edges off a convolution's output."""
-        return out.narrow(self.axis, self.before, out.shape[self.axis] - self.before - self.after)
+    def crop(self, conv: nn.Module, inputs: tuple[Any, ...], out: Tensor) -> Tensor:
+        """Take the borrowed edges off a convolution's output. One that doubles the picture has doubled them too."""
+        growth = out.shape[self.axis] // inputs[0].shape[self.axis]
+        return out.narrow(self.axis, growth * self.before, out.shape[self.axis] - growth * (self.before + self.after))
 
     def keep_own(self, block: nn.Module, inputs: object, out: Tensor) -> Tensor:
         return self.group.own(out, self.axis, self.sizes)

@@ -1,25 +1,31 @@
 """Wan's VAE, which Cosmos3 shares: between uint8 pixels and the normalised float32 latents that denoisers work on."""
 
+import gc
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from diffusers import AutoencoderKLWan
-from diffusers.models.autoencoders.autoencoder_kl_wan import WanCausalConv3d, WanRMS_norm, WanUpsample, unpatchify
+from diffusers.models.autoencoders.autoencoder_kl_wan import unpatchify
 from einops import rearrange
-from torch import Tensor, nn
+from torch import Tensor
 
 from visualgen.device import is_out_of_memory
 from visualgen.errors import GenerationError
 from visualgen.execution.memory import MOST_TILES
+from visualgen.media.compare import psnr
 from visualgen.models.tiles import Strips, Tile, cut_into_tiles
-from visualgen.models.weights import activate_in_place, load_whole
+from visualgen.models.vae_layers import adapt_to_cpu, adapt_to_gpu, compile_decoder, pack_decoder, save_arithmetic
+from visualgen.models.weights import load_whole
+from visualgen.optimize.onednn import can_pack
 
 NO_CONVOLUTION_PLAN = "unable to find an engine"  # what torch says when none of cuDNN's plans gets its workspace
+# On a CPU, a narrower decoder keeps diffusers' order of sums. That holds the pocket models' pixels as they are.
+LEAST_WIDTH = 32
+CHECKED_GRID = (2, 3, 3)  # of the latents in the self-test: frames, rows and columns
+LEAST_PSNR = 40
 
 
 def to_bytes(pixels: Tensor) -> Tensor:
@@ -31,21 +37,74 @@ def to_bytes(pixels: Tensor) -> Tensor:
 
 
 class Autoencoder:
-    """Loads and runs the VAE. It leaves the weights on the CPU, for its owner to place."""
+    """Loads and runs the VAE. It leaves the weights on the CPU, for its owner to place.
+
+    `int8` rounds a CPU decoder's main convolutions, and `compiled` compiles a GPU decoder. With `plain_weights`, every
+    weight stays an ordinary tensor, which can be offloaded or quantized.
+    """
 
     def __init__(
-        self, folder: Path, device: str, dtype: torch.dtype, *, int8: bool = False, compiled: bool = False
+        self,
+        folder: Path,
+        device: str,
+        dtype: torch.dtype,
+        *,
+        int8: bool = False,
+        compiled: bool = False,
+        plain_weights: bool = False,
     ) -> None:
-        self.vae = load_whole(AutoencoderKLWan, folder, dtype)
-        self.kernel: str | None = None  # for the receipt, if the convolutions are not plain ones in `dtype`
+        self.folder = folder
+        self.device = device
+        self.plain_weights = plain_weights
         self.warnings: list[str] = []
+        if device == "cpu" and (int8 or dtype != torch.float32):
+            self.load_checked(dtype, int8)
+        else:
+            self.load(dtype, int8=False)
+        if compiled and device == "cuda":
+            compile_decoder(self.vae.decoder)
+
+    def load(self, dtype: torch.dtype, int8: bool) -> None:
+        """Read the weights, and put in the layers that suit the device."""
+        self.vae: Any = None  # any earlier copy goes first
+        gc.collect()
+        self.vae = load_whole(AutoencoderKLWan, self.folder, dtype)
         self.dtype = dtype
-        self.mean = torch.tensor(self.vae.config.latents_mean, device=device).view(-1, 1, 1, 1)
-        self.std = torch.tensor(self.vae.config.latents_std, device=device).view(-1, 1, 1, 1)
-        if device == "cuda":
+        self.kernel: str | None = None  # for the receipt, if the convolutions are not plain ones in the planned dtype
+        config = self.vae.config
+        self.mean = torch.tensor(config.latents_mean, device=self.device).view(-1, 1, 1, 1)
+        self.std = torch.tensor(config.latents_std, device=self.device).view(-1, 1, 1, 1)
+        if self.device == "cuda":
             adapt_to_gpu(self.vae)
-        elif device == "cpu" and dtype == torch.float32 and torch.backends.mkldnn.is_available():
+            save_arithmetic(self.vae)
+            return
+        if can_pack(dtype):
             adapt_to_cpu(self.vae)
+        if (config.decoder_base_dim or config.base_dim) < LEAST_WIDTH:
+            return
+        save_arithmetic(self.vae)
+        if can_pack(dtype) and not self.plain_weights:
+            pack_decoder(self.vae.decoder, int8)
+            self.kernel = "int8" if int8 else None
+
+    def load_checked(self, dtype: torch.dtype, int8: bool) -> None:
+        """Load a narrow format, and keep it only if it decodes a few latents as float32 does."""
+        self.load(torch.float32, int8=False)
+        latents = torch.randn(1, len(self.mean), *CHECKED_GRID, generator=torch.Generator().manual_seed(0))
+        wanted = self.decode(latents)
+        try:
+            self.load(dtype, int8)
+            quality = psnr(self.decode(latents), wanted)
+            if quality >= LEAST_PSNR:
+                return
+            fault = f"it keeps {quality:.1f} dB of float32's picture, under {LEAST_PSNR}"
+        except (RuntimeError, GenerationError) as error:  # oneDNN has no such kernel for this CPU, or it gave NaN
+            fault = str(error).partition("\n")[0]
+        name = "int8" if int8 else str(dtype).removeprefix("torch.")
+        self.warnings.append(f"the VAE failed its self-test in {name}, so it runs in float32, which is slower: {fault}")
+        self.load(torch.float32, int8=False)
+        if dtype != torch.float32:
+            self.kernel = "float32"
 
     def encode(self, frames: Tensor) -> Tensor:
         """Encode (T, H, W, 3) frames as (1, C, t, h, w). The VAE is causal, so a first frame can be encoded alone."""
@@ -108,57 +167,3 @@ class Autoencoder:
         if on_tiles and len(tiles) > 1:
             on_tiles(len(tiles))
         return frames
-
-
-def convolve_fast(conv: nn.Conv3d, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """Convolve by oneDNN. For one short chunk of frames, torch picks a CPU kernel that is several times slower."""
-    x = x.contiguous(memory_format=torch.channels_last_3d)  # the norms over channels gain from it too
-    return torch.mkldnn_convolution(x, weight, bias, conv.padding, conv.stride, conv.dilation, conv.groups)  # type: ignore[arg-type]
-
-
-def norm_in_place(norm: Any, x: Tensor) -> Tensor:
-    """Do diffusers' own arithmetic in one new tensor. It makes four, and a CPU pays for every fresh page."""
-    return F.normalize(x, dim=1).mul_(norm.scale).mul_(norm.gamma).add_(norm.bias)
-
-
-def adapt_to_cpu(vae: nn.Module) -> None:
-    activate_in_place(vae)
-    for module in vae.modules():
-        if isinstance(module, nn.Conv3d):
-            vars(module)["_conv_forward"] = partial(convolve_fast, module)
-        elif isinstance(module, WanRMS_norm):
-            module.forward = partial(norm_in_place, module)
-
-
-def fused_norm(norm: Any, x: Tensor) -> Tensor:
-    """Take the norm over channels by one of torch's kernels. diffusers takes seven, and makes two float32 copies."""
-    channels = x.shape[1]
-    least = 1e-24 / channels  # diffusers divides by the length, or by 1e-12 if that is more
-    return F.rms_norm(x.movedim(1, -1), [channels], norm.gamma.flatten(), least).movedim(-1, 1)
-
-
-def causal_convolution(conv: Any, earlier_frames: int, x: Tensor, kept: Tensor | None = None) -> Tensor:
-    """Put the `kept` frames before `x`, or zeros where the clip has none yet. The convolution pads the sides itself."""
-    if kept is not None and earlier_frames:
-        x = torch.cat([kept, x], dim=2)
-        earlier_frames -= kept.shape[2]
-    if earlier_frames:
-        x = F.pad(x, (0, 0, 0, 0, earlier_frames, 0))
-    return conv._conv_forward(x, conv.weight, conv.bias)
-
-
-def adapt_to_gpu(vae: nn.Module) -> None:
-    """Put channels last, as tensor cores read them, and replace the layers that copy more than they must."""
-    module: Any
-    for module in vae.modules():
-        if isinstance(module, WanCausalConv3d):
-            module.weight.data = module.weight.data.contiguous(memory_format=torch.channels_last_3d)
-            columns, _, rows, _, earlier_frames, _ = module._padding
-            module.padding = (0, rows, columns)
-            module.forward = partial(causal_convolution, module, earlier_frames)
-        elif isinstance(module, nn.Conv2d):
-            module.weight.data = module.weight.data.contiguous(memory_format=torch.channels_last)
-        elif isinstance(module, WanRMS_norm):
-            module.forward = partial(fused_norm, module)
-        elif isinstance(module, WanUpsample):
-            module.forward = partial(nn.Upsample.forward, module)  # repeating a pixel needs no float32

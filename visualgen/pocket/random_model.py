@@ -1,5 +1,6 @@
 """Cosmos3 checkpoints of any size with random weights, stored as NVIDIA's are: for timing and for tests."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -48,14 +49,21 @@ def random_transformer(**config: Any) -> Any:
     return transformer
 
 
-def save_random_model(folder: Path, *, distilled: bool, max_shard_size: str = "5GB", **config: Any) -> Path:
+def save_random_model(
+    folder: Path,
+    *,
+    distilled: bool,
+    max_shard_size: str = "5GB",
+    make_vae: Callable[[], Any] = narrow_vae,
+    **config: Any,
+) -> Path:
     """Write a checkpoint whose transformer has this `config`.
 
     Its tokenizer makes a token of each word that the pocket model knows, however often it comes.
     """
     with torch.random.fork_rng():
         torch.manual_seed(0)
-        vae: Any = narrow_vae()
+        vae = make_vae()
         transformer = random_transformer(vocab_size=len(IDS), **config)
     save_checkpoint(folder, transformer.bfloat16(), vae.bfloat16(), distilled=distilled, max_shard_size=max_shard_size)
     tokenizer = build_tokenizer()
