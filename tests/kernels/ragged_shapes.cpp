@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <cstdio>
+#include <cstdlib>
 #include <memory>
 #include <random>
 #include <vector>
@@ -11,6 +12,7 @@
 
 extern "C" int visualgen_can_take(int path);
 extern "C" int visualgen_int8_attention(const Problem* problem, int path);
+extern "C" void visualgen_round(const Rounding* problem, int path);
 extern "C" int visualgen_int8_linear(const Linear* problem, int path);
 
 int64_t block_of(const Cuts& cuts, int64_t token) {
@@ -80,6 +82,12 @@ bool path_is_right(int path) {
   return true;
 }
 
+// Room for a rounded input, of exactly its size.
+std::unique_ptr<float, decltype(&std::free)> room_for(int64_t tokens, int64_t inputs) {
+  const int64_t padded = (tokens + kRoundedTokens - 1) / kRoundedTokens * kRoundedTokens;
+  return {(float*)std::aligned_alloc(64, padded * inputs / kRun * kRoundedRunBytes), std::free};
+}
+
 bool linear_is_right(int path) {
   std::mt19937 rng(0);
   for (int trial = 0; trial < 12; ++trial) {
@@ -88,13 +96,25 @@ bool linear_is_right(int path) {
     std::vector<int8_t> codes(outputs * inputs);
     for (float& value : x) value = trial ? int(rng() % 2001) / 1000.f - 1 : 1;
     for (int8_t& code : codes) code = trial ? int(rng() % 63) - 31 : 31;  // the first trial is the largest sum allowed
-    const Linear p = {x.data(), codes.data(), scales.data(), bias.data(), out.data(), tokens, inputs, outputs, 2};
+    const auto rounded = room_for(tokens, inputs);
+    const Rounding plain = {x.data(), nullptr, rounded.get(), tokens, inputs, 2, 0};
+    visualgen_round(&plain, path);
+    const Weights weights = {codes.data(), scales.data(), bias.data()};
+    const Linear p = {rounded.get(), weights, {}, out.data(), tokens, inputs, outputs, 2};
     if (visualgen_int8_linear(&p, path) != kDone) return false;
     for (int64_t cell = 0; cell < tokens * outputs; cell += 7) {
       double wanted = 1;
       for (int64_t i = 0; i < inputs; ++i) wanted += 0.01 * x[cell / outputs * inputs + i] * codes[cell % outputs * inputs + i];
       if (std::fabs(out[cell] - wanted) > 0.1 + 0.02 * std::fabs(wanted)) return false;
     }
+    if (outputs < kRun) continue;
+    // The norm and the gate run here for the sanitizers. test_int8_linear.py checks their values.
+    const std::vector<float> norm(inputs, 1);
+    const Rounding normed = {x.data(), norm.data(), rounded.get(), tokens, inputs, 2, 1e-6};
+    visualgen_round(&normed, path);
+    const auto hidden = room_for(tokens, outputs / kRun * kRun);
+    const Linear gated = {rounded.get(), weights, weights, hidden.get(), tokens, inputs, outputs / kRun * kRun, 2};
+    if (visualgen_int8_linear(&gated, path) != kDone) return false;
   }
   return true;
 }

@@ -96,8 +96,6 @@ def call_library(
     blocks: Blocks | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Run the C++ on float32 tensors whose shapes have been checked. Return the output and the log-sum-exp."""
-    loaded = library.load()
-    assert loaded is not None
     # The problem holds bare pointers, so each tensor must keep a name until the library returns.
     q, k, v = (x if x.stride(3) == 1 else x.contiguous() for x in (q, k, v))
     out, lse = empty_results(q, v)
@@ -134,7 +132,7 @@ def call_library(
             tail_bias = blocks.tail_bias.contiguous()
             problem.tail_bias = view(tail_bias)
             problem.tail_keys = tail_bias.shape[3]
-    status = loaded.visualgen_int8_attention(ctypes.byref(problem), library.PATHS.index(library.instruction_set()))
+    status = library.require().visualgen_int8_attention(ctypes.byref(problem), library.path_number())
     if status == OUT_OF_MEMORY:
         raise MemoryError(f"no memory for the quantized copy of {keys} keys")
     if status == NOT_FINITE:  # integer codes would turn NaN into plausible numbers

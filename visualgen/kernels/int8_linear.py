@@ -1,30 +1,74 @@
-"""A linear layer on INT8 weights, on a CPU. csrc/linear.h has the arithmetic."""
+"""Linear layers on INT8 weights, on a CPU. csrc/linear.h has the arithmetic."""
 
 import ctypes
+import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from visualgen.kernels import library
-from visualgen.kernels.library import LINEAR_RUN
+from visualgen.kernels.library import LINEAR_ROWS, LINEAR_RUN
 
 NORM_LIMIT = 178.0  # rounding 32 terms adds under 3, which leaves them within quantize.h's 181
+ROUNDED_RUN_BYTES = LINEAR_RUN + 4  # its codes, and their step
+ROUNDED_TOKENS = 32
+
+
+# These three mirror Rounding, Weights and Linear in csrc/problem.h. A field that is not given is zero.
+class RoundingProblem(ctypes.Structure):
+    _fields_ = (
+        ("x", ctypes.c_void_p),
+        ("norm", ctypes.c_void_p),
+        ("rounded", ctypes.c_void_p),
+        ("tokens", ctypes.c_int64),
+        ("inputs", ctypes.c_int64),
+        ("threads", ctypes.c_int64),
+        ("eps", ctypes.c_double),
+    )
+
+
+class WeightPointers(ctypes.Structure):
+    _fields_ = (("codes", ctypes.c_void_p), ("scales", ctypes.c_void_p), ("bias", ctypes.c_void_p))
 
 
 class LinearProblem(ctypes.Structure):
-    """Mirrors Linear in csrc/problem.h."""
-
     _fields_ = (
-        ("x", ctypes.c_void_p),
-        ("codes", ctypes.c_void_p),
-        ("scales", ctypes.c_void_p),
-        ("bias", ctypes.c_void_p),
+        ("rounded", ctypes.c_void_p),
+        ("weights", WeightPointers),
+        ("gate", WeightPointers),
         ("out", ctypes.c_void_p),
         ("tokens", ctypes.c_int64),
         ("inputs", ctypes.c_int64),
         ("outputs", ctypes.c_int64),
         ("threads", ctypes.c_int64),
     )
+
+
+class Int8Weights(NamedTuple):
+    codes: Tensor  # int8 (outputs, inputs), rounded at `row_scales`
+    scales: Tensor
+    bias: Tensor | None
+
+    def as_read(self) -> "Int8Weights":
+        """Return them contiguous, and with float32 beside the codes."""
+        bias = None if self.bias is None else self.bias.float().contiguous()
+        return Int8Weights(self.codes.contiguous(), self.scales.float().contiguous(), bias)
+
+    def pointers(self) -> WeightPointers:
+        return WeightPointers(*(None if tensor is None else tensor.data_ptr() for tensor in self))
+
+
+class RoundedInput(NamedTuple):
+    """A tensor in 8 bits, as the kernel reads it, with the shape and dtype that it had."""
+
+    data: Tensor
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+    @property
+    def tokens(self) -> int:
+        return math.prod(self.shape[:-1])
 
 
 def row_scales(weight: Tensor) -> Tensor:
@@ -37,36 +81,71 @@ def row_scales(weight: Tensor) -> Tensor:
     return largest * (squares.amax(1, keepdim=True).sqrt() / NORM_LIMIT).clamp(min=1 / 127)
 
 
-@torch.library.custom_op("visualgen::int8_linear", mutates_args=(), device_types="cpu")
-def int8_linear(x: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None) -> Tensor:
-    """Multiply float32 x by int8 codes (outputs, inputs), which were rounded at `row_scales`.
+def empty_rounded(shape: tuple[int, ...], dtype: torch.dtype) -> RoundedInput:
+    if shape[-1] % LINEAR_RUN:
+        raise ValueError(f"the INT8 kernel takes a multiple of {LINEAR_RUN} inputs, not {shape[-1]}")
+    tokens = math.ceil(math.prod(shape[:-1]) / ROUNDED_TOKENS) * ROUNDED_TOKENS
+    size = tokens * shape[-1] // LINEAR_RUN * ROUNDED_RUN_BYTES
+    return RoundedInput(torch.empty(size, dtype=torch.uint8), shape, dtype)  # torch aligns it to 64 bytes
 
-    The outputs must be a multiple of `LINEAR_ROWS`, and the inputs of `LINEAR_RUN`.
-    """
-    loaded = library.load()
-    if not (loaded and x.shape[-1] == codes.shape[1] and x.dtype == torch.float32):
-        raise ValueError(f"the INT8 kernel cannot multiply {x.dtype} {tuple(x.shape)} by {tuple(codes.shape)}")
-    out = x.new_empty(*x.shape[:-1], len(codes))
+
+def round_input(x: Tensor, norm_weight: Tensor | None = None, eps: float = 0.0) -> RoundedInput:
+    """Round a linear layer's input. With `norm_weight`, round its RMS norm instead, in the same pass."""
+    rounded = empty_rounded(tuple(x.shape), x.dtype)
     # The problem holds bare pointers, so each tensor must keep a name until the library returns.
-    x = x.contiguous()
-    codes = codes.contiguous()
-    scales = scales.contiguous()
-    bias = None if bias is None else bias.contiguous()
-    problem = LinearProblem(
+    x = x.float().contiguous()
+    norm_weight = None if norm_weight is None else norm_weight.float().expand(x.shape[-1]).contiguous()
+    problem = RoundingProblem(
         x=x.data_ptr(),
-        codes=codes.data_ptr(),
-        scales=scales.data_ptr(),
-        bias=None if bias is None else bias.data_ptr(),
-        out=out.data_ptr(),
-        tokens=x.numel() // x.shape[-1],
+        norm=None if norm_weight is None else norm_weight.data_ptr(),
+        rounded=rounded.data.data_ptr(),
+        tokens=rounded.tokens,
         inputs=x.shape[-1],
-        outputs=len(codes),
+        threads=torch.get_num_threads(),
+        eps=eps,
+    )
+    library.require().visualgen_round(ctypes.byref(problem), library.path_number())
+    return rounded
+
+
+def multiply_into(out: Tensor, x: RoundedInput, weights: Int8Weights, gate: Int8Weights | None = None) -> None:
+    outputs, inputs = weights.codes.shape
+    if inputs != x.shape[-1] or outputs % LINEAR_ROWS or (gate and gate.codes.shape != weights.codes.shape):
+        raise ValueError(f"the INT8 kernel cannot multiply {x.shape} by {(outputs, inputs)}")
+    weights = weights.as_read()
+    gate = gate and gate.as_read()
+    problem = LinearProblem(
+        rounded=x.data.data_ptr(),
+        weights=weights.pointers(),
+        gate=gate.pointers() if gate else WeightPointers(),
+        out=out.data_ptr(),
+        tokens=x.tokens,
+        inputs=inputs,
+        outputs=outputs,
         threads=torch.get_num_threads(),
     )
-    failed = loaded.visualgen_int8_linear(ctypes.byref(problem), library.PATHS.index(library.instruction_set()))
-    if failed:
-        raise MemoryError(f"no memory for the quantized copy of {tuple(x.shape)} activations")
+    if library.require().visualgen_int8_linear(ctypes.byref(problem), library.path_number()):
+        raise MemoryError(f"no memory for the sums of {(outputs, inputs)} weights")
+
+
+def multiply(x: RoundedInput, weights: Int8Weights) -> Tensor:
+    """Run a linear layer on its rounded input."""
+    out = torch.empty(*x.shape[:-1], len(weights.codes), dtype=torch.float32)
+    multiply_into(out, x, weights)
+    return out.to(x.dtype)
+
+
+def multiply_gated(x: RoundedInput, up: Int8Weights, gate: Int8Weights) -> RoundedInput:
+    """Compute silu(gate(x)) * up(x), and round it for the next layer. No float of it is ever stored."""
+    out = empty_rounded((*x.shape[:-1], len(up.codes)), x.dtype)
+    multiply_into(out.data, x, up, gate)
     return out
+
+
+@torch.library.custom_op("visualgen::int8_linear", mutates_args=(), device_types="cpu")
+def int8_linear(x: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None) -> Tensor:
+    """Round x and multiply it, as one operator, which `torch.compile` can keep in its graph."""
+    return multiply(round_input(x), Int8Weights(codes, scales, bias))
 
 
 @int8_linear.register_fake

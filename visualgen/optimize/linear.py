@@ -15,6 +15,7 @@ from visualgen.execution.kernels import LinearKernel, can_compile_linear, choose
 from visualgen.kernels import int8_linear
 from visualgen.kernels.arithmetic import E4M3_MAX
 from visualgen.kernels.formats import NV_RANGE
+from visualgen.kernels.int8_linear import Int8Weights, RoundedInput
 from visualgen.kernels.measure import find_error
 from visualgen.optimize import tensor_cores
 from visualgen.optimize.weight_formats import FORMATS, Packed, largest, unpack
@@ -120,6 +121,10 @@ class QuantizedLinear(nn.Module):
     def packed(self) -> Packed:
         return Packed(self.weight, self.weight_scale, self.weight_scale_2)
 
+    @property
+    def int8_weights(self) -> Int8Weights:
+        return Int8Weights(self.weight, self.weight_scale, self.bias)
+
     def run(self, rows: Tensor, weights: Packed, input_scale: Tensor | None, bias: Tensor | None) -> Tensor:
         """Compute as this layer does, on the given tensors."""
         function: Callable[..., Tensor] = quantized_linear
@@ -130,7 +135,9 @@ class QuantizedLinear(nn.Module):
         implementation = "weights" if self.exact_inputs else self.implementation
         return function(self.algo, implementation, rows, weights, input_scale, bias)
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor | RoundedInput) -> Tensor:
+        if isinstance(x, RoundedInput):  # from a fused norm, which only the CPU's kernel gets
+            return int8_linear.multiply(x, self.int8_weights)
         out = self.run(x.reshape(-1, x.shape[-1]), self.packed, self.input_scale, self.bias)
         return out.unflatten(0, x.shape[:-1]) if x.ndim > 1 else out[0]
 

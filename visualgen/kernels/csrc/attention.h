@@ -125,6 +125,7 @@ inline bool attend_queries(const Problem& p, const KeyValues& kv, const Task& t)
 
 inline Status attend(const Problem& p) {
   KeyValues kv(p);
+  ask_for_large_pages(p.out.data, sizeof(float) * p.batch * p.heads * p.queries * p.value_dim);
   std::atomic<bool> finite{true};
   const int64_t kv_heads = p.batch * p.kv_heads, tasks = p.query_blocks.count;
   parallel_for(2 * kv_heads, p.threads, [&](int64_t task) { kv.find_mean(task / 2, task % 2); });

@@ -28,6 +28,7 @@ inline Ints widen(Sums sums) { return (Ints)_mm256_madd_epi16((__m256i)sums, _mm
 #include "ymm.h"
 #include "attention.h"
 #include "linear.h"
+#include "peak.h"
 
 }  // namespace
 
@@ -35,5 +36,5 @@ inline Ints widen(Sums sums) { return (Ints)_mm256_madd_epi16((__m256i)sums, _mm
 #pragma clang attribute pop
 #endif
 
-const Kernels kAvx2Kernels = {attend, apply};
+const Kernels kAvx2Kernels = {attend, round_tokens, apply, spin};
 #endif

@@ -26,6 +26,7 @@ inline Ints widen(Sums sums) { return (Ints)_mm512_madd_epi16((__m512i)sums, _mm
 #include "zmm.h"
 #include "attention.h"
 #include "linear.h"
+#include "peak.h"
 
 }  // namespace
 
@@ -33,5 +34,5 @@ inline Ints widen(Sums sums) { return (Ints)_mm512_madd_epi16((__m512i)sums, _mm
 #pragma clang attribute pop
 #endif
 
-const Kernels kAvx512Kernels = {attend, apply};
+const Kernels kAvx512Kernels = {attend, round_tokens, apply, spin};
 #endif

@@ -26,6 +26,7 @@ inline Ints widen(Sums sums) { return sums; }
 #include "ymm.h"
 #include "attention.h"
 #include "linear.h"
+#include "peak.h"
 
 }  // namespace
 
@@ -33,5 +34,5 @@ inline Ints widen(Sums sums) { return sums; }
 #pragma clang attribute pop
 #endif
 
-const Kernels kAvxVnniKernels = {attend, apply};
+const Kernels kAvxVnniKernels = {attend, round_tokens, apply, spin};
 #endif

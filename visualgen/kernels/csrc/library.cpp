@@ -54,8 +54,14 @@ extern "C" int visualgen_int8_attention(const Problem* problem, int path) try {
   return kOutOfMemory;
 }
 
+extern "C" void visualgen_round(const Rounding* problem, int path) { kernels_of(path).round(*problem); }
+
 extern "C" int visualgen_int8_linear(const Linear* problem, int path) try {
   return kernels_of(path).linear(*problem);
 } catch (const std::bad_alloc&) {
   return kOutOfMemory;
+}
+
+extern "C" int64_t visualgen_spin(int in_int8, int rounds, int threads, int path) {
+  return kernels_of(path).spin(in_int8, rounds, threads);
 }

@@ -34,6 +34,7 @@ inline void transpose(Floats* rows) {
 
 #include "attention.h"
 #include "linear.h"
+#include "peak.h"
 
 }  // namespace
 
@@ -41,5 +42,5 @@ inline void transpose(Floats* rows) {
 #pragma clang attribute pop
 #endif
 
-const Kernels kNeonKernels = {attend, apply};
+const Kernels kNeonKernels = {attend, round_tokens, apply, spin};
 #endif

@@ -1,5 +1,6 @@
 // The kernel for any CPU: the same integer arithmetic as avx2.cpp, without intrinsics.
 #define LANES 8
+#define PORTABLE
 #include "support.h"
 
 namespace {
@@ -32,7 +33,8 @@ inline void transpose(Floats* rows) {
 
 #include "attention.h"
 #include "linear.h"
+#include "peak.h"
 
 }  // namespace
 
-const Kernels kPortableKernels = {attend, apply};
+const Kernels kPortableKernels = {attend, round_tokens, apply, spin};

@@ -34,13 +34,29 @@ struct Problem {
   double skip_below;  // if positive, a pair whose weights are all under this share of their rows' peaks leaves `computed`
 };
 
-constexpr int kRun = 64;
+// A linear layer's input is rounded in runs of kRun channels. Each run of a token takes kRoundedRunBytes, the tokens
+// are padded to a multiple of kRoundedTokens, and the whole is aligned to 64 bytes. Only linear.h knows the order.
+constexpr int kRun = 64, kRoundedRunBytes = kRun + sizeof(float), kRoundedTokens = 32;
 
-// out = x (codes * scales)^T + bias. All are contiguous; inputs is a multiple of kRun, and outputs of 16.
-struct Linear {
-  const float* x;       // (tokens, inputs)
-  const int8_t* codes;  // (outputs, inputs)
+// Tensors are contiguous from here on, and `inputs` is a multiple of kRun.
+struct Rounding {
+  const float* x;     // (tokens, inputs)
+  const float* norm;  // (inputs): the weight of an RMS norm to apply first, or null
+  void* rounded;
+  int64_t tokens, inputs, threads;
+  double eps;  // of that norm
+};
+
+struct Weights {
+  const int8_t* codes;         // (outputs, inputs)
   const float *scales, *bias;  // (outputs); bias may be null
+};
+
+// out = x (codes * scales)^T + bias, where `outputs` is a multiple of 16. With a gate, that is multiplied by the SiLU
+// of the gate's own product, and written as a rounded input. `outputs` is then a multiple of kRun.
+struct Linear {
+  const void* rounded;
+  Weights weights, gate;  // gate.codes may be null
   float* out;
   int64_t tokens, inputs, outputs, threads;
 };
@@ -61,6 +77,8 @@ enum Path : int { kPortable, kNeon, kAvx2, kAvxVnni, kAvx512, kAvx512Vnni, kPath
 // What each instruction set's file provides.
 struct Kernels {
   Status (*attend)(const Problem&);
+  void (*round)(const Rounding&);
   Status (*linear)(const Linear&);
+  int64_t (*spin)(bool in_int8, int64_t rounds, int64_t threads);
 };
 extern const Kernels kPortableKernels, kNeonKernels, kAvx2Kernels, kAvxVnniKernels, kAvx512Kernels, kAvx512VnniKernels;

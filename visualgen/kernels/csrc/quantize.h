@@ -21,12 +21,15 @@ inline Quads splat_quad(uint32_t x) { return x + Quads{}; }
 inline Floats magnitude(Floats x) { return (Floats)((Quads)x & 0x7fffffff); }
 inline Floats to_floats(Sums sums) { return __builtin_convertvector(widen(sums), Floats); }
 
+inline Floats square_root(Floats x) {
+  for (int lane = 0; lane < kLanes; ++lane) x[lane] = __builtin_sqrtf(x[lane]);
+  return x;
+}
+
 // What to multiply a line by, given that its largest term is 1 and its worst sum of squares.
 inline Floats gain_for(Floats squares, float largest_code) {
   if (!kShortSums) return splat(largest_code);
-  Floats needed = maximum(squares * (1 / (kNormLimit * kNormLimit)), splat(1 / (largest_code * largest_code)));
-  for (int lane = 0; lane < kLanes; ++lane) needed[lane] = __builtin_sqrtf(needed[lane]);
-  return 1 / needed;
+  return 1 / square_root(maximum(squares * (1 / (kNormLimit * kNormLimit)), splat(1 / (largest_code * largest_code))));
 }
 
 inline Quads pack(const Floats* terms, Floats gain, float offset) {
@@ -79,8 +82,12 @@ inline void store(float* target, Floats x, int count) {
 inline void gather_rows(const float* first, int64_t stride, int64_t rows, int dim, const float* centre, Floats* terms) {
   for (int d = 0; d < dim; d += kLanes) {
     const Floats middle = load(centre + d, kLanes);
-    for (int row = 0; row < kLanes; ++row) {
-      terms[d + row] = row < rows ? load(first + row * stride + d, dim - d) - middle : Floats{};
+    if (rows >= kLanes && d + kLanes <= dim) {  // the usual case, without a branch for each row
+      for (int row = 0; row < kLanes; ++row) terms[d + row] = load(first + row * stride + d, kLanes) - middle;
+    } else {
+      for (int row = 0; row < kLanes; ++row) {
+        terms[d + row] = row < rows ? load(first + row * stride + d, dim - d) - middle : Floats{};
+      }
     }
     transpose(terms + d);
   }

@@ -12,6 +12,10 @@
 
 #include "problem.h"
 
+#if defined(__linux__)
+#include <sys/mman.h>
+#endif
+
 // Vectors of 32-bit lanes. Each instruction set's file says how many, and the compiler finds the registers.
 constexpr int kLanes = LANES;
 using Floats = float __attribute__((vector_size(4 * kLanes)));
@@ -21,11 +25,19 @@ using Pairs = uint16_t __attribute__((vector_size(4 * kLanes)));  // two 16-bit 
 
 constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
+// Fresh memory costs a fault for each page. With pages of 4 KB, that is a tenth of a linear layer's time.
+inline void ask_for_large_pages([[maybe_unused]] void* start, [[maybe_unused]] size_t bytes) {
+#if defined(MADV_HUGEPAGE)
+  constexpr size_t kPage = 2 << 20;
+  if (std::align(kPage, kPage, start, bytes)) madvise(start, bytes / kPage * kPage, MADV_HUGEPAGE);  // only advice
+#endif
+}
+
 // Uninitialised, and aligned to a whole vector even where the default target would not ask for that.
 template <typename Vector>
 class Buffer {
  public:
-  explicit Buffer(int64_t count) : cells_(new Cell[count]) {}
+  explicit Buffer(int64_t count) : cells_(new Cell[count]) { ask_for_large_pages(cells_.get(), count * sizeof(Cell)); }
   Vector* at(int64_t index) const { return reinterpret_cast<Vector*>(cells_.get() + index); }
 
  private:

@@ -30,6 +30,10 @@ class Cosmos3Pipeline(Pipeline):
         self.transformer = load_transformer(self)
         self.kept_prompts: dict[tuple[int, ...], list[KeyValue]] = {}  # by token ids, the most recently used last
         self.finish_loading(self.autoencoder.vae, self.transformer.generator)
+        weights = execution.denoisers["transformer"].weights
+        if weights and not weights.policy and not execution.compiled:  # the compiler joins steps in its own way
+            for block in self.transformer.generator:
+                block.fuse_rounding(sharded_tokens=self.mesh.tp.size > 1)  # type: ignore[operator]
 
     @torch.no_grad()
     def generate(self, request: RequestState) -> Outputs:

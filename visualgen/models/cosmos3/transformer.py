@@ -23,6 +23,7 @@ from visualgen.kernels.dense import dense_attention
 from visualgen.models.cosmos3.segments import Segment, patchify, token_counts, token_grid, token_positions, unpatchify
 from visualgen.models.state import Seams
 from visualgen.optimize.caches import HiddenStates
+from visualgen.optimize.fused_int8 import fuse_mlp, fuse_norm
 from visualgen.parallel.mesh import Group
 from visualgen.parallel.sharding import Sharding
 
@@ -61,8 +62,11 @@ def merge_heads(x: Tensor) -> Tensor:
 
 def rotate(x: Tensor, rope: Rope) -> Tensor:
     """Apply RoPE to (batch, tokens, heads, head size), and return it as attention takes it, with the heads first."""
-    low, high = x.chunk(2, dim=-1)
-    rotated = x * rope.cos + torch.cat([-high, low], dim=-1) * rope.sin
+    half = x.shape[-1] // 2
+    rotated = x * rope.cos
+    low, high = (x * rope.sin).chunk(2, dim=-1)  # both halves of the table are the same
+    rotated[..., :half].sub_(high)
+    rotated[..., half:].add_(low)
     return rotated.to(x.dtype).transpose(1, 2)
 
 
@@ -172,6 +176,13 @@ class GeneratorBlock(nn.Module):
 
     if TYPE_CHECKING:  # lets an editor go from a call of the module to `forward`
         __call__ = forward
+
+    def fuse_rounding(self, sharded_tokens: bool) -> None:
+        """Let the norms round for the INT8 layers behind them. With `sharded_tokens`, ranks swap the first's result."""
+        attn = self.self_attn
+        if not sharded_tokens:
+            fuse_norm(self.input_layernorm_moe_gen, attn.add_q_proj, attn.add_k_proj, attn.add_v_proj)
+        fuse_mlp(self.post_attention_layernorm_moe_gen, self.mlp_moe_gen)
 
     def compile(self, *args: Any, **options: Any) -> None:
         """Compile the three parts around attention, which stays outside so that a request can choose its kernel."""

@@ -1,0 +1,41 @@
+"""On a CPU, joins the steps around INT8 linear layers, which would otherwise take a quarter of a block's time.
+
+A norm rounds its result as it makes it, once for all the layers that read it. An MLP's activation goes straight into
+its last layer, in 8 bits. Each function takes the place of a module's `forward`.
+"""
+
+from functools import partial
+from typing import Any
+
+from torch import Tensor, nn
+
+from visualgen.kernels.int8_linear import RoundedInput, multiply_gated, round_input
+from visualgen.optimize.linear import QuantizedLinear
+
+
+def take_rounded_input(*layers: nn.Module) -> bool:
+    return all(isinstance(layer, QuantizedLinear) and layer.implementation == "cpu" for layer in layers)
+
+
+def norm_and_round(norm: Any, x: Tensor) -> RoundedInput:
+    return round_input(x, norm.weight, norm.eps)
+
+
+def norm_and_mlp(norm: Any, mlp: Any, x: Tensor) -> Tensor:
+    rounded = norm_and_round(norm, x)
+    if mlp.hidden_act != "silu":
+        return type(mlp).forward(mlp, rounded)
+    return mlp.down_proj(multiply_gated(rounded, mlp.up_proj.int8_weights, mlp.gate_proj.int8_weights))
+
+
+def fuse_norm(norm: nn.Module, *readers: nn.Module) -> None:
+    """Make an RMS norm round its result, if all that read it are layers of the INT8 kernel."""
+    if take_rounded_input(*readers):
+        norm.forward = partial(norm_and_round, norm)
+
+
+def fuse_mlp(norm: nn.Module, mlp: nn.Module) -> None:
+    """Move an RMS norm into the Cosmos3 MLP behind it, if all of that MLP's layers are the INT8 kernel's."""
+    if take_rounded_input(*(layer for name, layer in mlp.named_children() if name.endswith("_proj"))):
+        mlp.forward = partial(norm_and_mlp, norm, mlp)
+        norm.forward = nn.Identity().forward
