@@ -6,9 +6,17 @@ import numpy as np
 import pytest
 
 import visualgen as vg
+from tests.cookbooks.fast import check_fast
 from visualgen.media.compare import psnr
 
 EDITS = {"MIN_PSNR": 99, "GPU": "A100"}
+
+
+def check_the_switch(notebook):
+    choice = check_fast(notebook, notebook.value("exact.image[0]"))
+    is_long_enough = notebook.value("q.shape[2]") >= choice["dense_below"]
+    wanted = choice["attention"] if choice["attention"] and is_long_enough else "sdpa"
+    assert notebook.value("fast.receipt['kernels']['attention']") == wanted
 
 
 def check_formats(notebook):
@@ -63,7 +71,7 @@ def check_tune(notebook):
     assert report["min_psnr"] == 30 and "for B200" in report["setting"]
     assert {row["speed_up"] for row in report["results"]} == {None}
     (winner,) = (row for row in report["results"] if row["recipe"] == report["winner"])
-    assert min(winner["psnr"]) >= 30
+    assert min(winner["psnr"]) >= 30 and min(report["written"]["psnr"]) >= 30
     written = vg.VisualGenArgs.from_yaml(notebook.folder / "outputs/tuned_gpu.yaml")
     assert written.attention_config.model_dump(exclude_none=True) == winner["attention_config"]
 
@@ -76,6 +84,7 @@ def check_tune(notebook):
 
 
 def test_claims(notebook):
+    check_the_switch(notebook)
     check_formats(notebook)
     check_smoothing(notebook)
     check_the_mistake(notebook)

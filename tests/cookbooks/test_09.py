@@ -3,6 +3,7 @@ from statistics import median
 import pytest
 import torch
 
+from tests.cookbooks.fast import check_fast
 from tests.helpers import ROOT
 from visualgen.checkpoint.reader import open_checkpoint
 from visualgen.execution.devices import RESERVE
@@ -40,18 +41,22 @@ def check_lora(notebook):
     assert plain < half < whole
 
 
-def check_ladder(notebook):
-    rungs = notebook.value("rungs")
-    names = [rung["name"] for rung in rungs]
-    assert names == ["stock diffusers", "visualgen, dense", "+ INT8 attention", "+ INT8 linears"]
-    assert rungs[1]["largest_difference"] <= 1 and rungs[-1]["psnr"] > 30
+def check_comparison(notebook):
+    report = notebook.value("report")
+    default, fast, small = report["sides"]
+    assert report["verdict"] in notebook.text('"compare"')
+    assert default["psnr"] == [100] and fast["fast_choice"] and small["kernels"]["linear"] == "weights-w8a16"
+    peaks = [side["peak_memory"]["host"] for side in report["sides"]]
+    assert max(peaks) < 1.5 * min(peaks)
     plotted = notebook.value("speed_ups")
-    for rung in rungs:
-        assert len(plotted[rung["name"]]) == 3 and median(plotted[rung["name"]]) == rung["speed_up"]
+    for side in report["sides"]:
+        assert len(plotted[side["name"]]) == 5 and median(plotted[side["name"]]) == pytest.approx(side["speed_up"])
+    assert (notebook.folder / "outputs/compare.html").read_text().count("<video ") == 3
 
 
 def test_claims(notebook):
+    check_fast(notebook, notebook.value("original"))
     check_memory(notebook)
     check_formats(notebook)
     check_lora(notebook)
-    check_ladder(notebook)
+    check_comparison(notebook)
