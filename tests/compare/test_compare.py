@@ -16,7 +16,8 @@ from PIL import Image
 from typer.testing import CliRunner
 
 import visualgen as vg
-from tests.helpers import FIRST_FRAME, IMAGE, INT8, QUICK, plan_on_cpu, run_cli, write_lists
+from tests.browser import needs_browser, open_browser
+from tests.helpers import FIRST_FRAME, IMAGE, INT8, QUICK, plan_on_cpu, run_cli, wait_until, write_lists
 from visualgen.cli import app
 from visualgen.compare import memory, rounds
 from visualgen.compare.process import SideProcess, SideWorker
@@ -344,3 +345,23 @@ def test_another_family_is_compared_too(processes, family):
     report = report_of("float32", "bfloat16", *model, "--repeats", 1)
     assert [each["dtype"] for each in report["sides"]] == ["float32", "bfloat16"]
     assert report["requests"][0]["task"] == "text-to-image" and 10 < report["sides"][1]["psnr"][0] < 100
+
+
+@pytest.mark.slow
+@needs_browser
+def test_in_a_browser_the_clips_move_together_and_a_phone_needs_no_sideways_scrolling(processes):
+    name = "a_long_name_" * 8 + ".yaml"
+    Path("fp8.yaml").rename(name)
+    compare("default", name, *SMALL, "--repeats", 1)
+    with open_browser(viewport={"width": 360, "height": 2000}) as browser:
+        page = browser.new_page()
+        page.goto(Path("compare.html").absolute().as_uri())
+        assert page.evaluate("document.documentElement.scrollWidth") == 360
+        first, second = page.locator("video").all()
+        wait_until(
+            lambda: second.evaluate("clip => clip.currentTime > 0") and not first.evaluate("clip => clip.paused")
+        )
+        first.evaluate("clip => { clip.pause(); clip.currentTime = 0.5 }")
+        wait_until(lambda: second.evaluate("clip => clip.paused && clip.currentTime == 0.5"))
+        second.evaluate("clip => clip.play()")
+        wait_until(lambda: not first.evaluate("clip => clip.paused"))

@@ -50,7 +50,7 @@ def check_comparison(notebook):
     assert max(peaks) < 1.5 * min(peaks)
     plotted = notebook.value("speed_ups")
     for side in report["sides"]:
-        assert len(plotted[side["name"]]) == 5 and median(plotted[side["name"]]) == pytest.approx(side["speed_up"])
+        assert len(plotted[side["name"]]) == 3 and median(plotted[side["name"]]) == pytest.approx(side["speed_up"])
     assert (notebook.folder / "outputs/compare.html").read_text().count("<video ") == 3
 
 

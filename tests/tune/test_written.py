@@ -2,6 +2,7 @@
 
 import json
 import re
+import weakref
 from pathlib import Path
 
 import pytest
@@ -53,11 +54,15 @@ def comment_in(path):
 @pytest.mark.parametrize(
     ("keys", "flags"),
     [
-        pytest.param({}, [], id="weights and a recipe"),
+        pytest.param({}, [], id="weights and a recipe", marks=pytest.mark.slow),
         pytest.param(INT8_WEIGHTS, [], id="the user's weights"),
         pytest.param(CACHE, [], id="the user's cache"),
-        pytest.param({"attention_config": INT8_ATTENTION}, ["--fit", "teacache"], id="the user's recipe"),
-        pytest.param({}, ["--gpu", "A100"], id="a GPU whose kernel is not the recipe's emulation"),
+        pytest.param(
+            {"attention_config": INT8_ATTENTION}, ["--fit", "teacache"], id="the user's recipe", marks=pytest.mark.slow
+        ),
+        pytest.param(
+            {}, ["--gpu", "A100"], id="a GPU whose kernel is not the recipe's emulation", marks=pytest.mark.slow
+        ),
         pytest.param({}, ["--dtype", "bfloat16"], id="another dtype", marks=pytest.mark.slow),
         pytest.param({"parallel_config": {"ulysses_size": 2}}, [], id="two ranks", marks=pytest.mark.slow),
     ],
@@ -92,7 +97,18 @@ def test_a_weight_format_and_a_recipe_win_together_and_the_old_fields_keep_their
 
 def test_a_format_that_does_not_fit_beside_the_baseline_is_timed_after_it(tune, monkeypatch):
     monkeypatch.setattr(run, "fit_together", lambda executions, plans: False)
+    pipelines = weakref.WeakSet()
+    alive_at_each_load = []
+    load_pipeline = runner_module.load_pipeline
+
+    def count_and_load(execution, mesh):
+        alive_at_each_load.append(len(pipelines))
+        pipelines.add(pipeline := load_pipeline(execution, mesh))
+        return pipeline
+
+    monkeypatch.setattr(runner_module, "load_pipeline", count_and_load)
     result, report = tune("--min_psnr", "99", "--seeds", "1")
+    assert alive_at_each_load == [0, 0, 0]  # the baseline, the format, and the written config
     (record,) = report["weight_formats"]
     assert "not timed in turns" in result.stdout and report["weight_format"] is None
     assert record["psnr"] == [pytest.approx(psnr(still(QUICK | INT8_WEIGHTS), still(QUICK)))]

@@ -103,7 +103,7 @@ def describe_report(report: "CompareReport") -> Iterator[str]:
 
 
 def compare(
-    arguments: Annotated[list[str], typer.Argument(metavar="SIDE SIDE...", help=SIDES_HELP)],
+    arguments: Annotated[list[str], typer.Argument(metavar="SIDE", help=SIDES_HELP)],
     model: Annotated[str, typer.Option(help=MODEL_HELP)] = DEFAULT_MODEL,
     prompts: Annotated[
         list[str] | None, typer.Option("--prompt", help="Text, or a file with it or a request. Repeat it for more.")
