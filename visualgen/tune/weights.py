@@ -86,5 +86,6 @@ def weight_choices(report: RecipeReport) -> Iterator[Choice]:
         sections = {"quant_config": {"quant_algo": record.quant_algo}}
         if recipe and record.recipe:
             sections["attention_config"] = recipe.attention_config
-        why = f"{record.label} win: denoising is {record.speed_up:.2f}x as fast as with plain weights and attention."
+        speed = f"denoising is {record.speed_up:.2f}x as fast as with plain weights and dense attention"
+        why = f"The config of {record.label} wins: {speed}."
         yield Choice(record.label, sections, why, winner=record.recipe, weight_format=record.quant_algo)
