@@ -59,7 +59,7 @@ inline bool start_panel(const Problem& p, const KeyValues& kv, const float* k_me
     for (int i = 0; i < 4; ++i) shifts[i] += terms[4 * quad + i] * k_mean[4 * quad + i];
   }
   panel.shift = (shifts[0] + shifts[1] + shifts[2] + shifts[3]) * float(p.scale);
-  panel.peak = splat(kLowest);
+  panel.peak = panel.base = splat(kLowest);
   panel.total = Floats{};
   std::memset(panel.out, 0, sizeof(Floats) * kLanes * kv.v_panels);
   return !any_nan(panel.q_step);
@@ -75,7 +75,7 @@ inline bool finish_panel(const Problem& p, const float* v_mean, const Task& t, i
     for (int d = 0; d < p.value_dim; d += kLanes) {  // a row whose keys are all masked is zero, as in SDPA
       store(out + d, total > 0 ? panel.out[d + lane] * share + load(v_mean + d, kLanes) : Floats{}, p.value_dim - d);
     }
-    *p.lse.at(t.b, t.h, query + lane) = panel.peak[lane] / kLog2E + std::log(total) + panel.shift[lane];
+    *p.lse.at(t.b, t.h, query + lane) = panel.base[lane] / kLog2E + std::log(total) + panel.shift[lane];
   }
   return true;
 }

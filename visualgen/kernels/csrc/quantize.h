@@ -38,6 +38,13 @@ inline Quads pack(const Floats* terms, Floats gain, float offset) {
   return quad;
 }
 
+// The same for terms that are never negative. Then nothing lies above a code but 2^23's exponent, which shifts out.
+inline Quads pack_positive(const Floats* terms, Floats gain) {
+  Quads quad = (Quads)(terms[0] * gain + 8388608.f) & 0xff;
+  for (int i = 1; i < 4; ++i) quad |= (Quads)(terms[i] * gain + 8388608.f) << (8 * i);
+  return quad;
+}
+
 // Writes round(term / step) + offset, and returns each line's step: NaN if a term is not finite.
 inline Floats quantize(const Floats* terms, int quads, int run_quads, float largest_code, float offset, Quads* codes) {
   Floats largest = splat(1e-30f);

@@ -3,8 +3,9 @@
 constexpr int kTileQueries = 2 * kLanes;
 constexpr int kNarrow = kLanes == 16 ? 8 : 4;  // lines that meet a tile at once; their sums stay in registers
 constexpr float kLog2E = 1.44269504f, kLowest = -3e38f;
+constexpr float kMostLag = 4;  // the sums so far are scaled down only when a peak has risen by more
 
-// 2^x for x <= 0. The rough form errs by 0.2%, half a step of the largest code.
+// 2^x for x < 128. The rough form errs by 0.2%, half a step of the largest code.
 template <bool kRough>
 inline Floats exp2_of(Floats x) {
   x = maximum(x, splat(-60));
@@ -18,7 +19,7 @@ inline Floats exp2_of(Floats x) {
 // `narrow` points at the first of those. By default they are neighbouring lanes of a panel.
 inline void multiply(const Quads* left, const Quads* right, const uint32_t* narrow, int quads, Sums (&sums)[kNarrow][2],
                      int64_t quad_stride = kLanes, int64_t line_stride = 1) {
-#pragma GCC unroll 2
+#pragma GCC unroll 4
   for (int quad = 0; quad < quads; ++quad) {
 #pragma GCC unroll 8
     for (int i = 0; i < kNarrow; ++i) {
@@ -34,7 +35,8 @@ struct Panel {
   Quads q[kMaxDim / 4];
   Floats q_step;
   Floats shift;          // what centring K takes from every score
-  Floats peak, total;    // the largest score, and the sum of 2^(score - peak)
+  Floats peak;           // the largest score
+  Floats base, total;    // a score at most kMostLag below the peak, and the sum of 2^(score - base)
   Floats out[kMaxDim];   // V summed with those same weights
 };
 
@@ -58,7 +60,7 @@ inline void find_scores(const KeyValues& kv, const Block& block, const Panel* pa
       Sums sums[kNarrow][2];
       for (int i = 0; i < kNarrow; ++i) sums[i][0] = sums[i][1] = (Sums)splat_quad(block.k_undo[panel * kRuns + run][lane + i]);
       const uint32_t* codes = (const uint32_t*)(block.k + panel * kv.quads + start) + lane;
-      multiply(panels[0].q + start, panels[1].q + start, codes, std::min(kScoreQuads, kv.quads - start), sums);
+      multiply(panels[0].q + start, panels[1].q + start, codes, run + 1 < kRuns ? kScoreQuads : kv.quads - start, sums);
 #pragma GCC unroll 16
       for (int n = 0; n < 2 * kNarrow; ++n) {
         const int i = n / 2, side = n % 2;
@@ -91,22 +93,23 @@ inline void soften(int quads, int value_dim, Panel& panel, Scratch& s) {
       weights[i] = exp2_of<true>(s.scores[4 * quad + i] - block_peak);
       if (kShortSums) s.scores[4 * quad + i] = weights[i], squares[i / 2] += weights[i] * weights[i];
     }
-    if (!kShortSums) s.p[quad] = pack(weights, splat(kLargestPositive), 0);  // this gain is known beforehand
+    if (!kShortSums) s.p[quad] = pack_positive(weights, splat(kLargestPositive));  // this gain is known beforehand
   }
   const Floats gain = gain_for(maximum(squares[0], squares[1]), kLargestPositive);
   Sums total = {};  // of the rounded codes, so that the weights still add up to exactly one
   for (int quad = 0; quad < quads; ++quad) {
-    if (kShortSums) s.p[quad] = pack(s.scores + 4 * quad, gain, 0);
+    if (kShortSums) s.p[quad] = pack_positive(s.scores + 4 * quad, gain);
     total = add_products(total, s.p[quad], splat_quad(0x01010101));
   }
-  const Floats peak = maximum(panel.peak, block_peak);
-  if (std::memcmp(&peak, &panel.peak, sizeof peak) != 0) {
-    const Floats fade = exp2_of<false>(panel.peak - peak);
+  panel.peak = maximum(panel.peak, block_peak);
+  const Floats lag = maximum(panel.peak - panel.base, splat(kMostLag)), usual = splat(kMostLag);
+  if (std::memcmp(&lag, &usual, sizeof lag) != 0) {
+    const Floats fade = exp2_of<false>(panel.base - panel.peak);
     for (int d = 0; d < value_dim; ++d) panel.out[d] *= fade;
     panel.total *= fade;
-    panel.peak = peak;
+    panel.base = panel.peak;
   }
-  s.p_step = exp2_of<false>(block_peak - peak) / gain;
+  s.p_step = exp2_of<false>(block_peak - panel.base) / gain;
   panel.total += to_floats(total) * s.p_step;
 }
 
