@@ -17,7 +17,14 @@ from visualgen.errors import GenerationError
 from visualgen.execution.memory import MOST_TILES
 from visualgen.media.compare import psnr
 from visualgen.models.tiles import Strips, Tile, cut_into_tiles
-from visualgen.models.vae_layers import adapt_to_cpu, adapt_to_gpu, compile_decoder, pack_decoder, save_arithmetic
+from visualgen.models.vae_layers import (
+    adapt_to_cpu,
+    adapt_to_gpu,
+    compile_decoder,
+    pack_decoder,
+    round_decoder,
+    save_arithmetic,
+)
 from visualgen.models.weights import load_whole
 from visualgen.optimize.onednn import can_pack
 
@@ -83,9 +90,13 @@ class Autoencoder:
         if (config.decoder_base_dim or config.base_dim) < LEAST_WIDTH:
             return
         save_arithmetic(self.vae)
-        if can_pack(dtype) and not self.plain_weights:
-            pack_decoder(self.vae.decoder, int8)
-            self.kernel = "int8" if int8 else None
+        if self.plain_weights:
+            return
+        if int8:
+            round_decoder(self.vae.decoder)
+            self.kernel = "int8"
+        if can_pack(dtype):
+            pack_decoder(self.vae.decoder)
 
     def load_checked(self, dtype: torch.dtype, int8: bool) -> None:
         """Load a narrow format, and keep it only if it decodes a few latents as float32 does."""

@@ -131,22 +131,31 @@ def save_arithmetic(vae: nn.Module) -> None:
         conv.forward = partial(doubling_convolution, partial(convolve_plainly, conv))
 
 
-def pack_decoder(decoder: nn.Module, int8: bool) -> None:
-    """After `save_arithmetic`, hand a CPU decoder's convolutions to oneDNN, and drop their plain weights.
+def replace_convolution(conv: nn.Module, forward: Callable[..., Tensor]) -> None:
+    conv.forward = forward
+    conv.register_parameter("weight", None)  # `forward` has its own copy
 
-    Only those of the residual blocks are rounded to INT8. They do most of the work, and their inputs are normed.
+
+def round_decoder(decoder: nn.Module) -> None:
+    """After `save_arithmetic`, run a CPU decoder's residual blocks in INT8.
+
+    They do most of the work, and their inputs are normed, so the norm's weights tell how large each channel is.
     """
-    blocks = [module for module in decoder.modules() if isinstance(module, WanResidualBlock)]
-    rounded = {conv for block in blocks for conv in (block.conv1, block.conv2)} if int8 else set()
+    for block in decoder.modules():
+        if isinstance(block, WanResidualBlock):
+            for norm, conv in ((block.norm1, block.conv1), (block.norm2, block.conv2)):
+                replace_convolution(conv, CausalConvolution(conv, channel_sizes=norm.gamma.detach().flatten()))
+
+
+def pack_decoder(decoder: nn.Module) -> None:
+    """After `save_arithmetic`, hand a CPU decoder's convolutions to oneDNN, but for any that are rounded."""
     conv: Any
     for conv in decoder.modules():
-        if isinstance(conv, WanCausalConv3d):
-            conv.forward = CausalConvolution(conv, int8=conv in rounded)
-            conv.register_parameter("weight", None)
+        if isinstance(conv, WanCausalConv3d) and conv.weight is not None:
+            replace_convolution(conv, CausalConvolution(conv))
     for _, conv in upsamplers(decoder):
-        packed = FloatFilter(conv.weight.detach(), [1, 1])
-        conv.forward = partial(doubling_convolution, partial(convolve_packed, packed, conv.bias.detach()))
-        conv.register_parameter("weight", None)
+        convolve = partial(convolve_packed, FloatFilter(conv.weight.detach(), [1, 1]), conv.bias.detach())
+        replace_convolution(conv, partial(doubling_convolution, convolve))
 
 
 def norm_and_activate(pixels: Tensor, gamma: Tensor) -> Tensor:
@@ -162,7 +171,7 @@ def compiled_activation() -> Callable[[Tensor, Tensor], Tensor]:
 
 
 def compiled_norm(norm: Any, x: Tensor) -> Tensor:
-    channels_last = x.movedim(1, -1)
+    channels_last = x.movedim(1, -1).contiguous()
     gamma = norm.gamma.detach().flatten().float() * norm.scale
     # Detached, it is no view, whose base's shape would be compiled into the graph.
     out = compiled_activation()(channels_last.flatten(0, -2).detach(), gamma)

@@ -8,7 +8,8 @@ zeros are left out, no frames are joined, and the layout does not depend on thei
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -61,10 +62,14 @@ class RoundedPicture(NamedTuple):
 
 
 class Int8Filter:
-    """The same in 8 bits. The weights have a scale for each output channel, and each picture has one."""
+    """The same in 8 bits. The weights have a scale for each output channel, and each picture has one.
 
-    def __init__(self, weight: Tensor, padding: Sequence[int]) -> None:
-        weight = weight.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
+    Before they are rounded, a picture's channels are multiplied by `balance`, and their weights divided by it.
+    """
+
+    def __init__(self, weight: Tensor, padding: Sequence[int], balance: Tensor) -> None:
+        weight = (weight / balance.view(-1, 1, 1)).contiguous()
+        self.balance = balance
         self.padding = padding
         self.scales = torch.linalg.vector_norm(weight, math.inf, dim=(1, 2, 3)).clamp(min=1e-30) / 127
         codes = weight.div_(self.scales.view(-1, 1, 1, 1)).round_()
@@ -76,7 +81,7 @@ class Int8Filter:
         self.packed_for: torch.Size | None = None
 
     def prepare(self, picture: Tensor) -> RoundedPicture:
-        pixels = rearrange(picture, "1 c h w -> h w c")
+        pixels = rearrange(picture, "1 c h w -> h w c") * self.balance
         least, most = (bound.item() for bound in torch.aminmax(pixels))
         if not math.isfinite(most - least):
             return self.prepare(torch.zeros_like(picture))._replace(step=math.nan)
@@ -88,7 +93,7 @@ class Int8Filter:
         codes = torch.full((height + 2 * rows, width + 2 * columns, channels), zero, dtype=torch.uint8)
         # The copy cuts off fractions, so the half makes it round.
         offset = torch.tensor([zero + 0.5], dtype=torch.float32)
-        codes[rows : rows + height, columns : columns + width] = torch.add(offset, pixels, alpha=1 / step)
+        codes[rows : rows + height, columns : columns + width] = torch.add(offset, pixels, alpha=1 / step, out=pixels)
         return RoundedPicture(codes[None].movedim(-1, 1), zero, step)
 
     def add_to(self, out: Tensor, picture: RoundedPicture) -> None:
@@ -99,17 +104,29 @@ class Int8Filter:
             self.packed_for = shape
         weight = (self.packed, self.scales, torch.zeros(len(self.scales), dtype=torch.long))
         bias = -picture.zero * picture.step * self.sums  # oneDNN's own zero point costs it up to half of its speed
-        unscaled = (1.0, 0, torch.float32, "none", [], "")
+        unscaled: tuple[Any, ...] = (1.0, 0, torch.float32, "none", [], "")
         out += torch.ops.onednn.qconv_pointwise(picture.codes, picture.step, 0, *weight, bias, *geometry, *unscaled)
 
 
-class CausalConvolution:
-    """Takes the place of the `forward` of one of Wan's causal 3-D convolutions."""
+def find_balance(weight: Tensor, channel_sizes: Tensor) -> Tensor:
+    """Share out the unevenness of the input's channels equally between it and the weights, as SmoothQuant does."""
+    weight_sizes = torch.linalg.vector_norm(weight.transpose(0, 1), dim=(1, 2, 3, 4), dtype=torch.float32)
+    return (weight_sizes.clamp(min=1e-12) / channel_sizes.abs().clamp(min=1e-12)).sqrt()
 
-    def __init__(self, conv: Any, int8: bool) -> None:
-        kind = Int8Filter if int8 else FloatFilter
+
+class CausalConvolution:
+    """Takes the place of the `forward` of one of Wan's causal 3-D convolutions.
+
+    It runs in INT8 if it is given `channel_sizes`: how large each channel of its input is, beside the others.
+    """
+
+    def __init__(self, conv: Any, channel_sizes: Tensor | None = None) -> None:
+        weight = conv.weight.detach()
+        kind: Callable[..., Any] = FloatFilter
+        if channel_sizes is not None:
+            kind = partial(Int8Filter, balance=find_balance(weight, channel_sizes.float()))
         # The first sees the output's own frame, and each further one the frame before.
-        self.filters: list[Any] = [kind(each, conv.padding[1:]) for each in reversed(conv.weight.detach().unbind(2))]
+        self.filters = [kind(each, conv.padding[1:]) for each in reversed(weight.unbind(2))]
         self.bias = conv.bias.detach()
 
     def __call__(self, x: Tensor, kept: Tensor | None = None) -> Tensor:
