@@ -1,4 +1,4 @@
-"""The default model of `visualgen bench` on two single-thread ranks, beside one. They take turns.
+"""The default transformer of `visualgen bench` on two single-thread ranks, beside one. They take turns.
 
 python -m benchmarks.ranks [KEY ...], such as ring_size or tp_size. The default is ulysses_size.
 """
@@ -12,8 +12,9 @@ from pathlib import Path
 import torch
 
 import visualgen as vg
-from visualgen.bench.ladder import PROMPT, SHAPE, save_default_model
+from visualgen.bench.ladder import HEADS, MODEL, PROMPT, SHAPE
 from visualgen.kernels.measure import device_name, speed_up
+from visualgen.pocket.random_model import save_random_model
 
 ROUNDS = 1  # one takes minutes
 
@@ -27,7 +28,7 @@ def main(keys: list[str]) -> None:
     seconds: dict[str, list[float]] = {name: [] for name in layouts}
     videos = {}
     with tempfile.TemporaryDirectory(prefix="visualgen-") as folder, ExitStack() as stack:
-        model = save_default_model(Path(folder))
+        model = save_random_model(Path(folder), distilled=True, **MODEL, **HEADS)  # with a narrow VAE
         engines = {}
         for name, layout in layouts.items():
             config = {"parallel_config": layout, "compilation_config": {"skip_warmup": True}}

@@ -83,4 +83,7 @@ def test_the_ladder_starts_from_stocks_own_pixels(model):
         "ladder"
     ]
     assert stock["speed_up"] == 1 and dense["largest_difference"] <= 1
-    assert len(others) == 2 and all(rung["psnr"] > 20 and rung["seconds"]["denoise"] for rung in others)
+    assert dense["still_largest_difference"] <= 1 and all(rung["seconds"]["denoise"] for rung in others)
+    *rounding, fast = others
+    assert len(rounding) == 2 and all(rung["psnr"] > 20 for rung in rounding)
+    assert fast["name"] == "--fast" and (fast["psnr"] is None or fast["psnr"] > 20)  # it may choose to round nothing

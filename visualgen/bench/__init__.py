@@ -1,1 +1,1 @@
-"""`visualgen bench`: the attention kernel beside SDPA, and whole requests beside stock diffusers."""
+"""`visualgen bench`: the CPU kernels beside their peers, and whole requests beside stock diffusers."""

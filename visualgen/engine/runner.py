@@ -253,15 +253,20 @@ class ModelRunner(Executor):
                 raise WorkerLostError(f"rank {self.mesh.rank} failed, or lost another: {error}") from error
             raise
 
-    def fill_receipt(self, receipt: Receipt, request: RequestState) -> None:
-        """Write down how a finished request ran: by the execution plan, by the loaded model, and by its own notes."""
-        execution = request.execution
-        steps = request.plan.num_inference_steps
+    def name_kernels(self, execution: ExecutionPlan, steps: int) -> dict[str, str]:
+        """Name what a request of so many steps runs on: by its execution plan, and by the loaded model."""
         kernels = execution.name_kernels(steps, {layer.kernel for layer in self.pipeline.quantized})
         if self.pipeline.vae_kernel and not execution.vae:
             kernels["vae"] = self.pipeline.vae_kernel
         if self.pipeline.adapter_digest:
             kernels["lora"] = self.pipeline.adapter_digest
+        return kernels
+
+    def fill_receipt(self, receipt: Receipt, request: RequestState) -> None:
+        """Write down how a finished request ran: by the execution plan, by the loaded model, and by its own notes."""
+        execution = request.execution
+        steps = request.plan.num_inference_steps
+        kernels = self.name_kernels(execution, steps)
         if request.decoded_in_tiles:
             kernels["vae"] = f"{kernels['vae']}+tiled" if "vae" in kernels else "tiled"
         receipt.kernels = kernels

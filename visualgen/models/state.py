@@ -54,6 +54,8 @@ class Observer:
     on_sparse: OnSparse | None = None
     # Gets the denoiser's name, the branch's, the time embedding and the outputs of each forward pass.
     on_outputs: Callable[[str, str, Tensor, list[Tensor]], object] | None = None
+    # Gets Cosmos3's finished latents before they are decoded, and the seconds of each stage so far.
+    on_latents: Callable[[Tensor, dict[str, float]], object] | None = None
 
 
 class RankCounts(NamedTuple):

@@ -49,7 +49,10 @@ class Cosmos3Pipeline(Pipeline):
         assert request.prompt
         request.end_denoising(keys=request.prompt.tokens + sum(token_counts(targets, self.transformer.config)))
 
-        video = self.decode(result.segments[0].latents, request)
+        latents = result.segments[0].latents
+        if request.observer.on_latents:
+            request.observer.on_latents(latents, request.stopwatch.seconds)
+        video = self.decode(latents, request)
         request.stopwatch.lap("decode")
         return Outputs(video)
 
