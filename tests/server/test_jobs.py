@@ -195,6 +195,19 @@ def test_a_job_fails_if_the_model_has_changed(tmp_path, denoising):
             job.result()
 
 
+@pytest.mark.slow
+def test_a_job_that_a_server_with_other_flags_resumes_says_so(tmp_path, denoising):
+    with Process(tmp_path / "storage") as server:
+        job = held_job(server, denoising)
+        server.stop(signal.SIGKILL)
+        server.flags = ("--fast", "--dtype", "float32")
+        denoising.open()
+        server.start()
+        warning = "had neither --dtype nor --fast when it accepted this job, and has --dtype float32 --fast now"
+        assert warning in job.result().receipt["warnings"][-1]
+        assert "--fast" not in str(server.client.submit("a car", **QUICK).result().receipt["warnings"])
+
+
 def test_results_expire_but_unfinished_jobs_do_not(tmp_path, denoising):
     with Process(tmp_path / "storage", "--retention_hours", 0.5 / 3600) as server:
         server.post("/v1/images/generations")

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from rich.progress import Progress
 
@@ -12,6 +13,7 @@ from visualgen.batch.dataset import RETIRED, Manifest, ModelIdentity, write_over
 from visualgen.batch.dispatch import ChildEndpoint, Dispatcher, Endpoint, check_same_model, refusal_status
 from visualgen.batch.rows import BatchRow
 from visualgen.errors import RequestError, ServerError, printable
+from visualgen.execution.fast import PARTS
 from visualgen.request.service import Service
 from visualgen.server.wire import ImageBody, VideoBody, validate
 
@@ -25,6 +27,7 @@ class ServerPool:
     model: ModelIdentity
     check: Callable[[BatchRow], list[str] | None]  # gives a row's warnings, or None if it cannot tell
     start: Callable[[], contextlib.AbstractContextManager[list[Endpoint]]]
+    service: Service | None = None  # of the server that it starts itself
 
 
 def own_server(service: Service, start_child: Callable[[], ChildEndpoint]) -> ServerPool:
@@ -42,7 +45,7 @@ def own_server(service: Service, start_child: Callable[[], ChildEndpoint]) -> Se
         with contextlib.closing(start_child()) as endpoint:
             yield [endpoint]
 
-    return ServerPool(ModelIdentity(name=checkpoint.name, fingerprint=service.fingerprint()), check, start)
+    return ServerPool(ModelIdentity(name=checkpoint.name, fingerprint=service.fingerprint()), check, start, service)
 
 
 def running_servers(endpoints: list[Endpoint]) -> ServerPool:
@@ -60,6 +63,13 @@ def running_servers(endpoints: list[Endpoint]) -> ServerPool:
     for endpoint in others:
         check_same_model(models[endpoint], endpoint.url, models[first], f"{first.url} runs")
     return ServerPool(models[first], first.check, lambda: contextlib.nullcontext(endpoints))
+
+
+def describe_arithmetic(runtime: dict[str, Any]) -> str:
+    """Name the dtype in a receipt's `runtime`, and whatever `fast` chose, as in `float32 with weights INT8`."""
+    fast = runtime.get("fast") or {}
+    chosen = [f"{part} {fast[part]}" for part in PARTS if fast.get(part)]
+    return f"{runtime['dtype']} with {', '.join(chosen)}" if chosen else runtime["dtype"]
 
 
 class BatchRun:
@@ -101,6 +111,7 @@ class BatchRun:
         if len(bad) > SHOWN_PROBLEMS:
             self.say(f"And {len(bad) - SHOWN_PROBLEMS} more bad rows")
         self._report_warnings(warnings)
+        self._warn_of_changed_flags()
 
     def make(self, patience: float) -> None:
         """Make the pending rows. The manifest and the overview are written however this ends."""
@@ -112,6 +123,7 @@ class BatchRun:
             self.manifest.save()
             write_overview(self.manifest)
             self._report_warnings(self._receipt_warnings())
+            self._warn_of_mixture()
 
     def summary(self) -> str:
         """Count the rows by status and by flag, as in `5 rows: 4 done, 1 invalid, 1 flagged frozen`."""
@@ -145,6 +157,31 @@ class BatchRun:
     def _log_progress(self) -> None:
         if not self._bar.console.is_terminal:  # a bar shows nothing in a log file until it ends
             self.say(self.summary())
+
+    def _runtimes(self) -> list[dict[str, Any]]:
+        """List how each finished row was made. trtllm-serve tells nothing of it."""
+        receipts = [entry.receipt for entry in self.manifest.entries if entry.receipt]
+        return [receipt["runtime"] for receipt in receipts if receipt["runtime"]]
+
+    def _warn_of_changed_flags(self) -> None:
+        """Before any work, warn if the flags would have the rest made otherwise than the finished rows were."""
+        service = self._pool.service
+        if service is None or not self.pending():
+            return
+        unlike: Counter[str] = Counter()
+        for runtime in self._runtimes():
+            if service.dtype not in (None, runtime["dtype"]):
+                unlike[f"in {runtime['dtype']}"] += 1
+            if service.fast != bool(runtime.get("fast")):
+                unlike["without --fast" if service.fast else "with --fast"] += 1
+        for how, count in unlike.items():
+            self.say(f"Warning: {count} finished row(s) were made {how}, and the rest will not be")
+
+    def _warn_of_mixture(self) -> None:
+        counts = Counter(describe_arithmetic(runtime) for runtime in self._runtimes())
+        if len(counts) > 1:
+            ways = "; ".join(f"{count} in {arithmetic}" for arithmetic, count in counts.most_common())
+            self.say(f"Warning: the rows were not all computed alike: {ways}. Each row's receipt says which")
 
     def _receipt_warnings(self) -> Counter[str]:
         warnings: Counter[str] = Counter()

@@ -1,6 +1,7 @@
 """Checks a model and its configs, and reports their execution plan: on this CPU, or on the GPU that is named."""
 
 from pathlib import Path
+from typing import NamedTuple
 
 from visualgen.check.fit import check_memory, state_memory
 from visualgen.check.report import CheckResult, ExecutionRecord, format_bytes
@@ -10,11 +11,23 @@ from visualgen.checkpoint.reader import Checkpoint, open_checkpoint
 from visualgen.config import VisualGenArgs
 from visualgen.errors import CheckpointError, ConfigError
 from visualgen.execution.devices import Gpu, this_cpu
+from visualgen.execution.dtypes import ITEMSIZES, awaits_download, default_dtype
+from visualgen.execution.fast import FastChoice, list_candidates
 from visualgen.execution.memory import estimate_memory
 from visualgen.execution.plan import ExecutionPlan, plan_execution, plan_for_memory, refuse_incompatible
 from visualgen.execution.rules import idle_keys, refuse_unsupported
 from visualgen.request.resolve import defaults_for
 from visualgen.request.warm_up import plan_warm_up
+
+
+class RunFlags(NamedTuple):
+    """The flags of `generate` and `serve` that change how a model runs, and that no config holds."""
+
+    dtype: str | None = None
+    fast: bool = False
+
+
+NO_FLAGS = RunFlags()
 
 
 def record_execution(execution: ExecutionPlan) -> ExecutionRecord:
@@ -32,22 +45,46 @@ def record_execution(execution: ExecutionPlan) -> ExecutionRecord:
     )
 
 
-def report_plan(result: CheckResult, args: VisualGenArgs, checkpoint: Checkpoint, gpu: Gpu | None) -> ExecutionPlan:
+def report_fast(result: CheckResult, execution: ExecutionPlan, flags: RunFlags) -> None:
+    """List what `fast` would time. Which of those it takes is known only once it has measured them."""
+    candidates = list_candidates(
+        execution.args, execution.checkpoint, execution.device, execution.dtype, dtype_is_given=flags.dtype is not None
+    )
+    listed = [f"{part} {' or '.join(names)}" for part, names in candidates.names().items() if names]
+    if not listed:
+        result.facts.fast = "it has nothing to choose from here"
+        return
+    result.facts.fast = f"it would time {'; '.join(listed)}"
+    result.notes.append(
+        "what fast takes depends on timings and on the weights, so the kernels and any memory here are without it"
+    )
+
+
+def report_plan(
+    result: CheckResult, args: VisualGenArgs, checkpoint: Checkpoint, gpu: Gpu | None, flags: RunFlags
+) -> ExecutionPlan:
     """Plan as the engine would, and put that plan in the result. Raises what the engine would, in its order."""
     refuse_unsupported(args, "cuda" if gpu else "cpu")
     refuse_incompatible(args, checkpoint)
+    fast = FastChoice() if flags.fast else None
     if gpu is None:
-        execution = plan_execution(args, checkpoint, this_cpu())
+        execution = plan_execution(args, checkpoint, this_cpu(), dtype=flags.dtype, fast=fast)
         result.execution = record_execution(execution)
+        if flags.dtype is None and awaits_download(checkpoint, execution.device):
+            result.notes.append("its weights are not downloaded: if they are not bfloat16, it will run in float32")
     elif gpu.sm:
         try:
-            execution = plan_execution(args, checkpoint, gpu.as_device())
+            execution = plan_execution(args, checkpoint, gpu.as_device(), dtype=flags.dtype, fast=fast)
             result.execution = record_execution(execution)
         except ConfigError as error:  # we have no kernel for it there. trtllm-serve may, so the memory still matters
             report_refusal(result, error, gpu)
-            execution = plan_for_memory(args, checkpoint, gpu.as_device())
+            execution = plan_for_memory(args, checkpoint, gpu.as_device(), dtype=flags.dtype)
     else:  # a card's memory alone does not tell its kernels
-        execution = plan_for_memory(args, checkpoint)
+        execution = plan_for_memory(args, checkpoint, dtype=flags.dtype)
+    if flags.fast and result.execution:
+        report_fast(result, execution, flags)
+    elif flags.fast and gpu and not gpu.sm:
+        result.notes.append("name the --gpu to see what fast would time on it")
     result.notes += [f"visualgen on {execution.device.type}: {note}" for note in execution.notes]
     return execution
 
@@ -86,9 +123,11 @@ def describe_defaults(checkpoint: Checkpoint, output_type: str) -> str:
     return f"{defaults.shape}, {defaults.num_inference_steps} steps, guidance {defaults.guidance_scale}"
 
 
-def describe_weights(checkpoint: Checkpoint, shape: Shape) -> str:
-    on_gpu = estimate_memory(checkpoint, VisualGenArgs(), shape, itemsize=2).stages
-    on_cpu = estimate_memory(checkpoint, VisualGenArgs(), shape, itemsize=4).stages
+def describe_weights(checkpoint: Checkpoint, shape: Shape, dtype: str | None) -> str:
+    gpu_itemsize = ITEMSIZES[dtype or "bfloat16"]
+    cpu_itemsize = ITEMSIZES[dtype or default_dtype(this_cpu(), checkpoint)]
+    on_gpu = estimate_memory(checkpoint, VisualGenArgs(), shape, gpu_itemsize).stages
+    on_cpu = estimate_memory(checkpoint, VisualGenArgs(), shape, cpu_itemsize).stages
     return (
         f"{format_bytes(on_gpu['reasoner'] + on_gpu['generator'])} on a GPU "
         f"({format_bytes(on_gpu['reasoner'])} of it the reasoner), "
@@ -96,18 +135,21 @@ def describe_weights(checkpoint: Checkpoint, shape: Shape) -> str:
     )
 
 
-def check_model(checkpoint: Checkpoint, gpu: Gpu | None, shape: Shape, *, has_config: bool = False) -> CheckResult:
+def check_model(
+    checkpoint: Checkpoint, gpu: Gpu | None, shape: Shape, *, has_config: bool = False, flags: RunFlags = NO_FLAGS
+) -> CheckResult:
     """Describe a model. Unless a config is checked with it, say how it runs without one, and whether it fits."""
     result = describe_model(checkpoint)
     try:
         if checkpoint.is_cosmos3:
-            result.facts.transformer_weights = describe_weights(checkpoint, shape)
+            result.facts.transformer_weights = describe_weights(checkpoint, shape, flags.dtype)
         if not has_config:
-            execution = report_plan(result, VisualGenArgs(), checkpoint, gpu)
+            execution = report_plan(result, VisualGenArgs(), checkpoint, gpu, flags)
             if gpu:
                 check_memory(result, execution, shape, gpu)
         elif gpu and checkpoint.is_cosmos3:
-            state_memory(result, plan_for_memory(VisualGenArgs(), checkpoint, gpu.as_device()), shape)
+            execution = plan_for_memory(VisualGenArgs(), checkpoint, gpu.as_device(), dtype=flags.dtype)
+            state_memory(result, execution, shape)
             result.notes.append("that estimate is without any config: each config below has its own")
     except (ConfigError, CheckpointError) as error:
         report_refusal(result, error, gpu=None)  # no prediction of trtllm-serve follows, so it is a finding
@@ -130,10 +172,15 @@ def check_alone(result: CheckResult, args: VisualGenArgs, gpu: Gpu | None) -> No
 
 
 def check_with_model(
-    result: CheckResult, args: VisualGenArgs, checkpoint: Checkpoint, gpu: Gpu | None, shape: Shape | None
+    result: CheckResult,
+    args: VisualGenArgs,
+    checkpoint: Checkpoint,
+    gpu: Gpu | None,
+    shape: Shape | None,
+    flags: RunFlags,
 ) -> None:
     """Report the config's plan, the shapes that cannot be warmed up, and whether it fits the GPU."""
-    execution = report_plan(result, args, checkpoint, gpu)
+    execution = report_plan(result, args, checkpoint, gpu, flags)
     _plans, problems = plan_warm_up(args, checkpoint)
     for problem in problems:
         result.fail(f"compilation_config: cannot warm up {problem}")
@@ -141,7 +188,9 @@ def check_with_model(
         check_memory(result, execution, shape, gpu)
 
 
-def check_config(path: Path, checkpoint: Checkpoint | None, gpu: Gpu | None, shape: Shape | None) -> CheckResult:
+def check_config(
+    path: Path, checkpoint: Checkpoint | None, gpu: Gpu | None, shape: Shape | None, flags: RunFlags = NO_FLAGS
+) -> CheckResult:
     """Check a config file for visualgen and, with a GPU named, for trtllm-serve."""
     result = CheckResult(name=str(path), kind="config")
     try:
@@ -156,7 +205,7 @@ def check_config(path: Path, checkpoint: Checkpoint | None, gpu: Gpu | None, sha
 
     try:
         if checkpoint:
-            check_with_model(result, args, checkpoint, gpu, shape)
+            check_with_model(result, args, checkpoint, gpu, shape, flags)
         else:
             check_alone(result, args, gpu)
     except (ConfigError, CheckpointError) as error:

@@ -62,13 +62,15 @@ def list_remedies(gpu: Gpu, ranks: int) -> Iterator[ConfigKeys]:
         yield layout | weights | offload
 
 
-def find_fitting_config(checkpoint: Checkpoint, args: VisualGenArgs, shape: Shape, gpu: Gpu) -> ConfigKeys | None:
+def find_fitting_config(
+    checkpoint: Checkpoint, args: VisualGenArgs, shape: Shape, gpu: Gpu, dtype: str | None = None
+) -> ConfigKeys | None:
     """Change the user's config as little as makes it fit. Return None if nothing does."""
     given = json.loads(json.dumps(changed_keys(args), default=dict))  # as plain values, which YAML can write
     for remedy in list_remedies(gpu, args.parallel_config.ranks):
         config = given | remedy
         try:
-            execution = plan_for_memory(VisualGenArgs.from_dict(config), checkpoint, gpu.as_device())
+            execution = plan_for_memory(VisualGenArgs.from_dict(config), checkpoint, gpu.as_device(), dtype=dtype)
         except ConfigError:  # such as another format for weights that are stored in one
             continue
         if not fits(memory_needed(execution, shape), gpu):
@@ -83,14 +85,14 @@ def find_fitting_config(checkpoint: Checkpoint, args: VisualGenArgs, shape: Shap
 def suggest_config(result: CheckResult, execution: ExecutionPlan, shape: Shape, gpu: Gpu) -> None:
     """Report a config that fits, and what it takes."""
     checkpoint = execution.checkpoint
-    config = find_fitting_config(checkpoint, execution.args, shape, gpu)
+    config = find_fitting_config(checkpoint, execution.args, shape, gpu, execution.dtype)
     if config is None:
         result.notes.append(f"no config fits, even on {MOST_RANKS} such GPUs: try a smaller --size or --num_frames")
         return
     one_line = yaml.safe_dump(config, default_flow_style=True, sort_keys=False, width=10_000)
     result.facts.config_that_fits = one_line.strip()
 
-    fitting = plan_for_memory(VisualGenArgs.from_dict(config), checkpoint, gpu.as_device())
+    fitting = plan_for_memory(VisualGenArgs.from_dict(config), checkpoint, gpu.as_device(), dtype=execution.dtype)
     need = memory_needed(fitting, shape)
     ranks = fitting.args.parallel_config.ranks
     note = f"that config takes {format_bytes(need.total if gpu.holds(need.total) else need.least)}"

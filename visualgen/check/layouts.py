@@ -126,16 +126,17 @@ def plan_layouts(
 
 
 def check_layouts(
-    name: str, checkpoint: Checkpoint, args: VisualGenArgs, ranks: int, shape: Shape, gpu: Gpu | None
+    name: str, checkpoint: Checkpoint, args: VisualGenArgs, ranks: int, shape: Shape, gpu: Gpu | None, dtype: str | None
 ) -> CheckResult:
     """Report the layouts for so many ranks. Raises if the config is refused even on one."""
     result = CheckResult(name=name, kind="layouts")
     if not checkpoint.is_cosmos3:
         result.unknown.append(f"layouts are planned for Cosmos3 only; {checkpoint.family.name} takes ulysses_size")
         return result
-    on_one_rank = plan_for_memory(args.model_copy(update={"parallel_config": ParallelConfig()}), checkpoint)
+    one_rank = args.model_copy(update={"parallel_config": ParallelConfig()})
+    on_one_rank = plan_for_memory(one_rank, checkpoint, dtype=dtype)
     lines = {}
-    for layout in plan_layouts(checkpoint, ranks, shape, args=args):
+    for layout in plan_layouts(checkpoint, ranks, shape, on_one_rank.itemsize, args):
         line = f"holds {format_bytes(layout.memory)}, sends {format_bytes(layout.traffic)} a step"
         if gpu and gpu.memory_gb and not gpu.holds(layout.least_memory):
             line += f"; too much for one {gpu.name}"

@@ -30,6 +30,8 @@ class Facts(BaseModel):
     default_video: str = ""
     sizes: str = ""
     transformer_weights: str = ""
+    # Of a model or a config, with --fast.
+    fast: str = ""
     # Of a model or a config, on a GPU.
     estimated_memory: str = ""
     host_memory: str = ""

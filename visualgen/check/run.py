@@ -3,7 +3,7 @@
 from contextlib import suppress
 from pathlib import Path
 
-from visualgen.check.configs import at_revision, check_config, check_model
+from visualgen.check.configs import NO_FLAGS, RunFlags, at_revision, check_config, check_model
 from visualgen.check.inputs import PromptOptions, check_image, check_prompt
 from visualgen.check.layouts import check_layouts
 from visualgen.check.report import CheckResult
@@ -67,7 +67,7 @@ def largest_shape(prompts: list[Path], flags: VisualGenParams, checkpoint: Check
 
 
 def check_ranks(
-    configs: list[Path], checkpoint: Checkpoint, ranks: int, shape: Shape, gpu: Gpu | None
+    configs: list[Path], checkpoint: Checkpoint, ranks: int, shape: Shape, gpu: Gpu | None, dtype: str | None
 ) -> list[CheckResult]:
     """List the layouts under each config, or if none can run, under the defaults."""
     results = []
@@ -75,8 +75,8 @@ def check_ranks(
         with suppress(ConfigError, CheckpointError):  # the config's own result reports it
             args = VisualGenArgs.from_yaml(path)
             name = f"{ranks} ranks with {path}"
-            results.append(check_layouts(name, at_revision(checkpoint, args), args, ranks, shape, gpu))
-    return results or [check_layouts(f"{ranks} ranks", checkpoint, VisualGenArgs(), ranks, shape, gpu)]
+            results.append(check_layouts(name, at_revision(checkpoint, args), args, ranks, shape, gpu, dtype))
+    return results or [check_layouts(f"{ranks} ranks", checkpoint, VisualGenArgs(), ranks, shape, gpu, dtype)]
 
 
 def check_files(
@@ -86,6 +86,7 @@ def check_files(
     params: VisualGenParams,
     options: PromptOptions,
     ranks: int | None = None,
+    flags: RunFlags = NO_FLAGS,
 ) -> list[CheckResult]:
     """Check the model, its layouts and then each file. `params` hold the size that the flags ask for."""
     results = []
@@ -102,17 +103,17 @@ def check_files(
         prompts = [path for path, kind in kinds.items() if kind == "prompt"]
         shape = largest_shape(prompts, params, checkpoint) or plan.shape
 
-        model = check_model(checkpoint, gpu, shape, has_config=bool(configs))
+        model = check_model(checkpoint, gpu, shape, has_config=bool(configs), flags=flags)
         model.notes += plan.warnings
         if size_problem:
             model.fail(size_problem)
         results.append(model)
         if ranks:
-            results += check_ranks(configs, checkpoint, ranks, shape, gpu)
+            results += check_ranks(configs, checkpoint, ranks, shape, gpu, flags.dtype)
 
     for path, kind in kinds.items():
         if kind == "config":
-            results.append(check_config(path, checkpoint, gpu, shape))
+            results.append(check_config(path, checkpoint, gpu, shape, flags))
         elif kind == "prompt":
             results.append(check_prompt(path, options, checkpoint, params))
         else:

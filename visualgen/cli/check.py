@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from visualgen.cli.options import MODEL_HELP, Blocklist, Json, NumFrames, Size, parse_size
+from visualgen.cli.options import MODEL_HELP, Blocklist, Dtype, Json, NumFrames, Size, parse_size
 
 MOST_GPU_MEMORY = 2000  # GB; more is a figure in MiB, as nvidia-smi prints it
 
@@ -23,6 +23,8 @@ def check(
         float | None, typer.Option("--gpu_memory", metavar="GB", help="Its memory, if the name does not tell.")
     ] = None,
     ranks: Annotated[int | None, typer.Option(min=1, max=1024, help="List the layouts for this many GPUs.")] = None,
+    dtype: Dtype = None,
+    fast: Annotated[bool, typer.Option("--fast", help="List what --fast would choose from.")] = False,
     size: Size = None,
     num_frames: NumFrames = None,
     negative: Annotated[
@@ -33,12 +35,14 @@ def check(
     as_json: Json = False,
 ) -> None:
     """Find what would go wrong, without loading weights. Exit 0 clean, 1 findings, 2 wrong use, 3 could not tell."""
+    from visualgen.check.configs import RunFlags
     from visualgen.check.inputs import PromptOptions, choose_matcher
     from visualgen.check.report import WRONG_USE, exit_code, report_as_json
     from visualgen.check.run import check_files, kind_of
     from visualgen.checkpoint.reader import open_checkpoint
     from visualgen.errors import printable
     from visualgen.execution.devices import Gpu, find_gpu
+    from visualgen.execution.dtypes import check_dtype
     from visualgen.request.params import VisualGenParams
 
     try:
@@ -47,6 +51,9 @@ def check(
             raise ValueError("name a file to check, or a --model")
         if (size or num_frames or ranks) and not model:
             raise ValueError("--ranks, --size and --num_frames need a --model to check them against")
+        if (dtype or fast) and not model:
+            raise ValueError("--dtype and --fast need a --model to plan for")
+        flags = RunFlags(check_dtype(dtype), fast)
         if (nvidia or negative or fix or fix_positive) and "prompt" not in kinds.values():
             raise ValueError("--nvidia, --negative and --fix need a prompt file")
         if gpu and not model and "config" not in kinds.values():
@@ -64,7 +71,7 @@ def check(
         )
         params = VisualGenParams(**parse_size(size), num_frames=num_frames)
         checkpoint = open_checkpoint(model) if model else None
-        results = check_files(kinds, checkpoint, card, params, options, ranks)
+        results = check_files(kinds, checkpoint, card, params, options, ranks, flags)
     except (ValueError, OSError) as error:
         typer.echo(f"error: {error}", err=True)
         raise typer.Exit(WRONG_USE) from None

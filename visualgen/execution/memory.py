@@ -14,6 +14,7 @@ from visualgen.checkpoint.profile import Shape
 from visualgen.checkpoint.reader import Checkpoint
 from visualgen.config import CacheDiTConfig, ParallelConfig, VisualGenArgs
 from visualgen.config.quantization import BYTES_PER_WEIGHT, Scheme
+from visualgen.execution.dtypes import ITEMSIZES
 from visualgen.execution.layers import TIMESTEP_FEATURES, cosmos3_tower
 from visualgen.execution.plan import ExecutionPlan, plan_for_memory
 
@@ -66,6 +67,7 @@ def memory_needed(execution: ExecutionPlan, shape: Shape) -> Estimate:
     checkpoint = execution.checkpoint
     args = execution.args
     itemsize = execution.itemsize
+    vae_itemsize = ITEMSIZES[execution.vae_dtype]
     scheme = execution.denoisers["transformer"].weights
     moving = execution.offload
     transformer = DEFAULTS | checkpoint.files.transformer
@@ -73,7 +75,7 @@ def memory_needed(execution: ExecutionPlan, shape: Shape) -> Estimate:
     sizes = {
         "reasoner": tower_bytes(transformer, "reasoner", itemsize, scheme, parallel.tp_size),
         "generator": tower_bytes(transformer, "generator", itemsize, scheme, parallel.tp_size),
-        "vae": itemsize * VAE_WEIGHTS * (decoder_width(checkpoint.files.vae) / PUBLISHED_DECODER_WIDTH) ** 2,
+        "vae": vae_itemsize * VAE_WEIGHTS * (decoder_width(checkpoint.files.vae) / PUBLISHED_DECODER_WIDTH) ** 2,
     }
     weights = {name: resident_weights(sizes, moving, name) for name in sizes}
     key_values = key_value_width(transformer, parallel.tp_size)
@@ -87,11 +89,11 @@ def memory_needed(execution: ExecutionPlan, shape: Shape) -> Estimate:
     activations = {
         "reasoner": denoising_bytes(transformer, args, scheme, prompt_tokens, itemsize),
         "generator": denoising_bytes(transformer, args, scheme, tokens, itemsize) + cached,
-        "vae": decoding_bytes(checkpoint, shape, itemsize, strips=strips),
+        "vae": decoding_bytes(checkpoint, shape, vae_itemsize, strips=strips),
     }
     tiled = dict(activations)
     if strips == 1:  # ranks that decode together cannot start again
-        tiled["vae"] = decoding_bytes(checkpoint, shape, itemsize, tiles=MOST_TILES)
+        tiled["vae"] = decoding_bytes(checkpoint, shape, vae_itemsize, tiles=MOST_TILES)
 
     largest = max(sizes, key=lambda name: weights[name] + activations[name])
     return Estimate(

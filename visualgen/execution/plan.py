@@ -74,8 +74,7 @@ class ExecutionPlan:
     denoisers: Mapping[str, DenoiserPlan]  # by folder
     linears: tuple[LinearKernel, ...]  # one for each quantized layer
     vae: Scheme | None
-    vae_dtype: str
-    vae_int8: bool  # its wide convolutions run in INT8
+    decoder: str | None  # what `fast` chose for the VAE: int8, or a dtype
     compiled: bool
     cuda_graphs: bool
     offload: tuple[tuple[str, ...], ...]  # the groups of components that take turns on the device
@@ -85,6 +84,12 @@ class ExecutionPlan:
     @property
     def itemsize(self) -> int:
         return ITEMSIZES[self.dtype]
+
+    @property
+    def vae_dtype(self) -> str:
+        if self.decoder in ITEMSIZES:
+            return self.decoder
+        return usual_vae_dtype(self.checkpoint, self.dtype)
 
     @property
     def sparse_method(self) -> str | None:
@@ -133,7 +138,7 @@ class ExecutionPlan:
             "device": self.device,
             "dtype": self.dtype,
             "weight formats": [denoiser.weights for denoiser in self.denoisers.values()],
-            "VAE format": (self.vae, self.vae_dtype, self.vae_int8),
+            "VAE format": (self.vae, self.decoder),
             "adapter": self.args.runtime_lora_config,
             "VSA gates": self.sparse_method == "vsa" and not self.checkpoint.is_cosmos3,
             "ranks": self.args.parallel_config,
@@ -158,8 +163,8 @@ class ExecutionPlan:
             names["sparse"] = self.sparse_method
         if self.vae:
             names["vae"] = "emulated-nvfp4"
-        elif self.vae_dtype != usual_vae_dtype(self.checkpoint, self.dtype):
-            names["vae"] = self.vae_dtype
+        elif self.decoder in ITEMSIZES:
+            names["vae"] = self.decoder
         if linears is None:
             linears = self.linears
         if not linears:
@@ -377,8 +382,7 @@ def plan_execution(
         denoisers=denoisers,
         linears=tuple(linears),
         vae=vae_scheme(args.vae_config.quant_conv_config),
-        vae_dtype=chosen.decoder if chosen.decoder in ITEMSIZES else usual_vae_dtype(checkpoint, dtype),
-        vae_int8=chosen.decoder == "int8",
+        decoder=chosen.decoder,
         compiled=is_compiled,
         cuda_graphs=cuda_graphs,
         offload=offload,

@@ -32,6 +32,17 @@ def accepted_by(kind: Any, config: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in config.items() if key in parameters}
 
 
+def planned_autoencoder(execution: ExecutionPlan) -> Autoencoder:
+    return Autoencoder(
+        execution.checkpoint.location.with_weights() / "vae",
+        execution.device.type,
+        getattr(torch, execution.vae_dtype),
+        int8=execution.decoder == "int8",
+        compiled=execution.compiled,
+        plain_weights=bool(execution.vae) or any("vae" in stage for stage in execution.offload),
+    )
+
+
 class Pipeline(ABC):
     """A loaded model. Whatever belongs to one request, or may differ between variants, is in its `RequestState`."""
 
@@ -55,16 +66,7 @@ class Pipeline(ABC):
 
     def load_autoencoder(self) -> Autoencoder:
         """Load Wan's VAE with the planned arithmetic, and note what it really runs."""
-        execution = self.load_plan
-        dtype = getattr(torch, execution.vae_dtype)
-        autoencoder = Autoencoder(
-            self.folder / "vae",
-            self.device,
-            dtype,
-            int8=execution.vae_int8,
-            compiled=execution.compiled,
-            plain_weights=bool(execution.vae) or any("vae" in stage for stage in execution.offload),
-        )
+        autoencoder = planned_autoencoder(self.load_plan)
         self.vae_kernel = autoencoder.kernel
         self.warnings += autoencoder.warnings
         return autoencoder

@@ -42,6 +42,14 @@ class Service:
         launched = "TORCHELASTIC_RUN_ID" in os.environ and self.args.parallel_config.ranks > 1
         return int(os.environ["RANK"]) if launched else None
 
+    @property
+    def flags(self) -> str:
+        """The flags that change pixels and that no config holds, as they are typed. Most often there are none."""
+        flags = [f"--dtype {self.dtype}"] if self.dtype else []
+        if self.fast:
+            flags.append("--fast")
+        return " ".join(flags)
+
     def fingerprint(self) -> str:
         model = fingerprint(self.checkpoint.location)
         lora = self.args.runtime_lora_config

@@ -6,12 +6,13 @@ import logging
 import sqlite3
 import time
 from concurrent.futures import Future
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from visualgen.errors import CheckpointError, OutOfMemoryError, VisualGenError, WorkerLostError
-from visualgen.guardrail.policy import Policy
 from visualgen.request.plan import Plan
+from visualgen.request.service import Service
 from visualgen.server.replies import JobError, VideoJob
 from visualgen.server.settings import Settings
 from visualgen.server.storage import Storage, StorageError, insert_result, new_id, not_found
@@ -35,12 +36,13 @@ SELECT_JOBS = """SELECT id, status, jobs.created_at, completed_at, error, summar
 class JobManager:
     """Stores jobs, puts them in the queue, and records how they end."""
 
-    def __init__(self, storage: Storage, supervisor: Supervisor, policy: Policy, settings: Settings) -> None:
+    def __init__(self, storage: Storage, supervisor: Supervisor, service: Service, settings: Settings) -> None:
         self.unfinished: dict[str, QueuedRequest] = {}
         self._storage = storage
         self._queue = supervisor.queue
         self._fingerprint = supervisor.fingerprint
-        self._policy = policy
+        self._policy = service.policy
+        self._flags = service.flags
         self._settings = settings
         self._unsaved_failures: dict[str, dict[str, Any]] = {}  # columns for which the disk had no room, by job
 
@@ -59,7 +61,7 @@ class JobManager:
         """Store a job and queue it. Once this returns, the job and its media are on disk."""
         job_id = new_id("video")
         now = time.time()
-        stored_plan, media = dump_plan(request.plan)
+        stored_plan, media = dump_plan(request.plan, self._flags)
         self._storage.write_media(job_id, media)
         try:
             with self._storage.transaction(durable=True) as connection:
@@ -160,6 +162,7 @@ class JobManager:
         return WorkerRequest(plan, row["format"], self._settings.embed_receipt)
 
     def _read_plan(self, job_id: str, text: str) -> Plan:
+        """Read a stored plan. If this server computes otherwise than the one that accepted it, add a warning."""
         try:
             stored = StoredPlan.model_validate(json.loads(text))
         except ValueError:
@@ -167,11 +170,16 @@ class JobManager:
                 "the stored job is damaged, or a newer visualgen wrote it: send the request again"
             ) from None
         try:
-            return load_plan(stored, partial(self._storage.read_media, job_id))
+            plan = load_plan(stored, partial(self._storage.read_media, job_id))
         except StorageError:
             if self._storage.select_one("SELECT id FROM jobs WHERE id = ?", job_id) is None:
                 raise RequestCancelledError from None  # it was deleted just now, and its media went with it
             raise
+        if stored.server_flags == self._flags:
+            return plan
+        then, now = (flags or "neither --dtype nor --fast" for flags in (stored.server_flags, self._flags))
+        warning = f"the server had {then} when it accepted this job, and has {now} now, so pixels may differ"
+        return replace(plan, warnings=(*plan.warnings, warning))
 
     def _on_done(self, job_id: str, future: Future[WorkerOutput]) -> None:
         """Record how a run of a job has ended, or queue the job again if it was the worker that ended."""

@@ -47,7 +47,7 @@ class Serving:
         self.settings = settings
         self.supervisor = supervisor
         self.storage = storage
-        self.jobs = JobManager(storage, supervisor, service.policy, settings)
+        self.jobs = JobManager(storage, supervisor, service, settings)
         self._open_requests = 0
         self._check_slots = asyncio.Semaphore(MAX_CONCURRENT_CHECKS)
 

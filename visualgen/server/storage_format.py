@@ -113,9 +113,10 @@ class StoredPlan(StoredDocument):
     image: StoredImage | None
     warnings: tuple[str, ...]
     guardrail: tuple[dict[str, Any], ...]
+    server_flags: str = ""  # not the plan's: `Service.flags` of the server that accepted the job
 
 
-def dump_plan(plan: Plan) -> tuple[StoredPlan, JobMedia]:
+def dump_plan(plan: Plan, server_flags: str = "") -> tuple[StoredPlan, JobMedia]:
     """Split a plan into its document and its media."""
     media = {}
     image = None
@@ -155,6 +156,7 @@ def dump_plan(plan: Plan) -> tuple[StoredPlan, JobMedia]:
         image=image,
         warnings=plan.warnings,
         guardrail=plan.guardrail,
+        server_flags=server_flags,
     )
     return stored, media
 

@@ -69,7 +69,7 @@ def probe_winners(rankings: dict[str, Ranking], probe: Probe, weight_formats: li
         rankings["weights"] = Ranking()
         warning = (
             f"{probe.execution.checkpoint.name} does not fit in {probe.execution.dtype}, so fast took {algo} weights "
-            f"without a probe: they may be more than {LEAST_PSNR:g} dB from the exact result. "
+            f"without a probe: the result may keep less than {LEAST_PSNR:g} dB of the exact one. "
             "Set quant_config to choose them yourself"
         )
         choice = record_choice(rankings, back_off(rankings, probe.psnr))

@@ -91,7 +91,16 @@ class Probe:
     def make_reference(self, parts: Parts) -> None:
         """Make the result that the others are compared with. It has no parts, unless the model needs them to fit."""
         log.info("fast: probing with %s in %d steps", self.plan.shape, self.plan.num_inference_steps)
-        self.reference = self.generate(parts)
+        try:
+            self.reference = self.generate(parts)
+        except GenerationError as error:
+            raise GenerationError(
+                f"fast has nothing to compare with, as its probe failed without it: {error}"
+            ) from None
+        except torch.OutOfMemoryError as error:
+            if self.mesh.config.ranks > 1:  # the others may be waiting for this one
+                raise
+            raise NoRoomError(f"the weights leave no room on the GPU for even a small request: {error}") from None
         self.reference_parts = parts
 
     def psnr(self, parts: Parts) -> float:

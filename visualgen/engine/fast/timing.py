@@ -3,7 +3,7 @@
 import logging
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import NamedTuple
 
@@ -20,6 +20,8 @@ from visualgen.execution.fast import layers_to_quantize
 from visualgen.execution.kernels import SDPA, AttentionKernel
 from visualgen.execution.plan import ExecutionPlan
 from visualgen.kernels.measure import AttentionShape, draw, seconds, speed_up, time_in_turns
+from visualgen.models.pipeline import planned_autoencoder
+from visualgen.models.vae import Autoencoder
 from visualgen.optimize.linear import QuantizedLinear, find_fault
 from visualgen.optimize.weight_formats import FORMATS, pack_weight
 
@@ -167,34 +169,37 @@ def rank_weights(execution: ExecutionPlan, algos: list[str], shape: Shape) -> Ra
     return ranking
 
 
+def time_decoder(ranking: Ranking, execution: ExecutionPlan, usual: Autoencoder, name: str, shape: Shape) -> None:
+    """Load the VAE in one more format, and enter that in the ranking."""
+    device = execution.device.type
+    candidate = planned_autoencoder(replace(execution, decoder=name))
+    if candidate.warnings:
+        ranking.losers[name] = candidate.warnings[0]
+        return
+    if (candidate.kernel, candidate.dtype) == (usual.kernel, usual.dtype):
+        ranking.losers[name] = "it changes nothing in this VAE, as in any that is narrow or offloaded"
+        return
+    candidate.vae.to(device)
+    grid = execution.checkpoint.latent_grid(shape.num_frames, shape.height, shape.width)
+    latents = torch.randn(1, len(usual.mean), *grid, generator=torch.Generator().manual_seed(0)).to(device)
+    calls = {name: partial(candidate.decode, latents)}
+    ratios = measure_speed_ups(f"the decoder at {shape}", partial(usual.decode, latents), calls, device)
+    ranking.add(name, ratios[name])
+
+
 @torch.no_grad()
 def rank_decoders(execution: ExecutionPlan, formats: list[str], shape: Shape) -> Ranking:
     """Time the model's own VAE in each format, on a few latents. It is not compiled, which would take minutes."""
-    from visualgen.models.vae import Autoencoder  # diffusers takes seconds to import
-
     ranking = Ranking()
     if not formats:
         return ranking
-    checkpoint = execution.checkpoint
-    device = execution.device.type
-    folder = checkpoint.location.with_weights() / "vae"
-    usual = Autoencoder(folder, device, getattr(torch, execution.vae_dtype))
-    usual.vae.to(device)
-    small = shrink(shape, checkpoint, MOST_DECODER_PIXELS[device])
-    grid = checkpoint.latent_grid(small.num_frames, small.height, small.width)
-    latents = torch.randn(1, len(usual.mean), *grid, generator=torch.Generator().manual_seed(0)).to(device)
-
+    execution = replace(execution, compiled=False)
+    usual = planned_autoencoder(execution)
+    usual.vae.to(execution.device.type)
+    small = shrink(shape, execution.checkpoint, MOST_DECODER_PIXELS[execution.device.type])
     for name in formats:
-        dtype = getattr(torch, execution.vae_dtype if name == "int8" else name)
-        candidate = Autoencoder(folder, device, dtype, int8=name == "int8")
-        if (candidate.kernel, candidate.dtype) == (usual.kernel, usual.dtype) or candidate.warnings:
-            ranking.losers[name] = candidate.warnings[0] if candidate.warnings else "no layer of this VAE gains from it"
-            continue
         try:
-            candidate.vae.to(device)
-            calls = {name: partial(candidate.decode, latents)}
-            ratios = measure_speed_ups(f"the decoder at {small}", partial(usual.decode, latents), calls, device)
-            ranking.add(name, ratios[name])
+            time_decoder(ranking, execution, usual, name, small)
         except (RuntimeError, MemoryError) as error:
             cause = "memory was too short to time it" if is_out_of_memory(error) else f"it failed: {error}"
             ranking.losers[name] = cause
