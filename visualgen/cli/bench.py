@@ -48,6 +48,7 @@ def describe_quality(psnr: float | None, largest_difference: int) -> str:
 
 
 def ladder_table(rungs: list["RungResult"], in_turns: bool) -> Iterator[str]:
+    """Yield two tables, of seconds and of speed-ups, and the notes that go under them."""
     width = max(18, *(len(rung.name) for rung in rungs))
     yield f"{'seconds':{width}}  prompt  denoise   decode    still  {'clip against stock':22}still against stock"
     for rung in rungs:

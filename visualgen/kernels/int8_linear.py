@@ -109,6 +109,7 @@ def round_input(x: Tensor, norm_weight: Tensor | None = None, eps: float = 0.0) 
 
 
 def multiply_into(out: Tensor, x: RoundedInput, weights: Int8Weights, gate: Int8Weights | None = None) -> None:
+    """Call the C++. It fills `out` with float32, or if there is a gate, with a rounded input."""
     outputs, inputs = weights.codes.shape
     if inputs != x.shape[-1] or outputs % LINEAR_ROWS or (gate and gate.codes.shape != weights.codes.shape):
         raise ValueError(f"the INT8 kernel cannot multiply {x.shape} by {(outputs, inputs)}")

@@ -7,11 +7,13 @@ the picture itself.
 
 from collections.abc import Callable
 from functools import cache, partial
+from itertools import product
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from diffusers.models.autoencoders.autoencoder_kl_wan import (
+    DupUp3D,
     WanCausalConv3d,
     WanResample,
     WanResidualBlock,
@@ -110,6 +112,17 @@ def convolve_packed(packed: FloatFilter, bias: Tensor, x: Tensor) -> Tensor:
     return torch.cat([packed.convolve(packed.prepare(picture), bias) for picture in x.split(1)])
 
 
+def repeat_pixels(shortcut: Any, x: Tensor, first_chunk: bool = False) -> Tensor:
+    """Enlarge an up block's shortcut in one copy, with its channels last. diffusers takes two, and puts them first."""
+    pixels = rearrange(x, "1 (c group) t h w -> group t h w c", c=shortcut.out_channels)
+    _, frames, height, width, channels = pixels.shape
+    out = x.new_empty(frames, shortcut.factor_t, height, 2, width, 2, channels)
+    for place, (time, row, column) in enumerate(product(range(shortcut.factor_t), (0, 1), (0, 1))):
+        out[:, time, :, row, :, column] = pixels[place // shortcut.repeats]
+    clip = rearrange(out, "t time h row w column c -> 1 c (t time) (h row) (w column)")
+    return clip[:, :, shortcut.factor_t - 1 :] if first_chunk else clip
+
+
 def upsamplers(vae: nn.Module) -> list[nn.Sequential]:
     """Find each pair of a doubling and the convolution behind it."""
     pairs = [module.resample for module in vae.modules() if isinstance(module, WanResample)]
@@ -117,13 +130,16 @@ def upsamplers(vae: nn.Module) -> list[nn.Sequential]:
 
 
 def save_arithmetic(vae: nn.Module) -> None:
-    """Take the two savings. They change only the order of sums."""
+    """Take the two savings, which change only the order of sums, and spare some copies."""
     conv: Any
     for conv in vae.modules():
         if isinstance(conv, WanCausalConv3d):
             columns, _, rows, _, earlier_frames, _ = conv._padding
             conv.padding = (0, rows, columns)
             conv.forward = partial(causal_convolution, conv, earlier_frames)
+    for shortcut in vae.modules():
+        if isinstance(shortcut, DupUp3D) and shortcut.in_channels % shortcut.out_channels == 0:
+            shortcut.forward = partial(repeat_pixels, shortcut)
     for doubling, conv in upsamplers(vae):
         conv.weight.data = fold_doubling(conv.weight.data)
         conv.bias.data = conv.bias.data.repeat(4)

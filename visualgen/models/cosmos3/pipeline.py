@@ -37,6 +37,7 @@ class Cosmos3Pipeline(Pipeline):
 
     @torch.no_grad()
     def generate(self, request: RequestState) -> Outputs:
+        """Read the prompt, encode any image, denoise and decode."""
         branches = self.make_branches(request)
         self.mesh.sent.clear()  # a kept prompt sends nothing, and a receipt must not depend on that
         request.stopwatch.lap("read_prompt")
