@@ -16,12 +16,11 @@ from tests.gpu.stand_ins import triton_on
 from visualgen.attention.dispatch import Attention, run_kernel
 from visualgen.attention.sparse import AttentionContext
 from visualgen.config import SolAttentionConfig
-from visualgen.execution.kernels import SDPA, AttentionKernel, set_up_triton
+from visualgen.execution.kernels import SDPA, AttentionKernel, in_each_tile_shape, set_up_triton
 from visualgen.execution.plan import plan_sparsity
 from visualgen.kernels import measure
 from visualgen.kernels.__main__ import find_peers
 from visualgen.kernels.arithmetic import SAMPLES, WIDE, native
-from visualgen.kernels.gpu.launch import DENSE_TILINGS
 
 HEAD_SIZE = 128
 INT8 = SAMPLES[0]
@@ -84,8 +83,8 @@ def run(part: Part) -> None:
     checks = AttentionChecks(part)
     with triton_on(part.device) as gpu:
         int8 = set_up_triton(INT8, gpu)
-        for tiling in DENSE_TILINGS:
-            checks.check_dense(f"{int8.name}, in tiles of {tiling.queries}x{tiling.keys}", int8, tiling=tiling)
+        for kernel in in_each_tile_shape(int8):
+            checks.check_dense(kernel.name, kernel)
         for recipe in (INT8, WIDE):
             checks.check_sol(set_up_triton(recipe, gpu))
         for recipe in SAMPLES[1:]:

@@ -100,6 +100,7 @@ ON_ADA = ["triton-int8-fp8", "triton-fp8-fp8", "triton-bf16-fp8"]
         (gpu(75), 128, "bfloat16", []),
         (gpu(80), 128, "bfloat16", ["sdpa-cudnn", "triton-int8-fp16"]),
         (gpu(89), 128, "float32", ON_ADA),
+        (gpu(90), 128, "float32", [name + shape for name in ON_ADA for shape in ("", "-128x64")]),
         (gpu(89), 256, "bfloat16", []),
         (replace(gpu(90), has_triton=False), 128, "bfloat16", ["sdpa-cudnn"]),
         (gpu(120), 64, "bfloat16", ["sdpa-cudnn", *ON_ADA, "triton-mxfp8-fp8", "triton-nvfp4-fp8"]),

@@ -5,91 +5,15 @@ No GPU is needed. It is a program of its own because the other tests switch Trit
 
 import dataclasses
 import json
-import re
-import subprocess
 import sys
-import tempfile
-from pathlib import Path
-from types import SimpleNamespace
 
 import torch
-import triton
-from triton.backends.compiler import GPUTarget
 
-from visualgen.kernels.arithmetic import SAMPLES, WIDE, native
+from tests.kernels.ahead_of_time import compile_instead_of_running, describe
+from visualgen.kernels.arithmetic import KEY_TILE, SAMPLES, WIDE, native
 from visualgen.kernels.gpu.launch import triton_attention
 from visualgen.kernels.inputs import Blocks, cut
 from visualgen.tune.recipes import every_recipe
-
-
-def compile_instead_of_running(sm):
-    compiled, run, target = [], triton.JITFunction.run, GPUTarget("cuda", sm, 32)
-    driver = SimpleNamespace(
-        get_current_device=lambda: 0, get_current_stream=lambda device: 0, get_current_target=lambda: target
-    )
-    triton.runtime.driver.set_active(driver)
-
-    def compile_only(function, *args, **options):
-        for param in function.params:  # the interpreter takes None for a number, but a real launch does not
-            assert not (param.annotation_type and options.get(param.name, 0) is None), f"{param.name} is None"
-        compiled.append(run(function, *args, **options | {"warmup": True}))
-
-    triton.JITFunction.run = compile_only
-    return compiled
-
-
-def products_start_from_zero(ir):
-    """For each matrix product: is its accumulator a constant, rather than the running sum?"""
-    constants = re.findall(r"(%[\w.]+) = arith\.constant dense<0[.0e+]*>", ir)
-    return [start in constants for start in re.findall(r"tt\.dot %\S+, %\S+, (%[\w.]+)", ir)]
-
-
-def ptxas_complaints(kernel):
-    """Triton drops ptxas's remarks, so assemble again. Those of lost performance, such as C7515, are sm_90's."""
-    if kernel.metadata.target.arch != 90:
-        return []
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "kernel.ptx").write_text(kernel.asm["ptx"])
-        command = [triton.knobs.nvidia.ptxas.path, "-v", "--regAllocOptLevel=2", "--gpu-name=sm_90a", "kernel.ptx"]
-        log = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True).stderr
-    return [line for line in log.splitlines() if "Performance Loss" in line]
-
-
-def instructions_per_tile(code):
-    """What a warp issues in the first loop that multiplies, less the branches that a full tile jumps over."""
-    lines = re.findall(r"^\.L_x_\d+:|(?<=\*/) +[@A-Z].*;", code, re.MULTILINE)
-    labels = {line[:-1]: place for place, line in enumerate(lines) if line.endswith(":")}
-    targets = {place: re.search(r"BRA.*(\.L_x_\d+)", line) for place, line in enumerate(lines)}
-    jumps = [(place, labels[target[1]]) for place, target in targets.items() if target]
-
-    def multiplies(first, last):
-        return any("MMA" in line for line in lines[first:last])
-
-    end, start = next((place, target) for place, target in jumps if multiplies(target, place))
-    issued = set(range(start, end + 1)) - set(labels.values())
-    for place, target in jumps:
-        if start < place < target < end and not multiplies(place, target):
-            issued -= set(range(place + 1, target))
-    return len(issued)
-
-
-def describe(kernel, disassemble=True):
-    tools = triton.knobs.nvidia
-    with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
-        cubin.write(kernel.asm["cubin"])
-        cubin.flush()
-        usage = subprocess.check_output([tools.cuobjdump.path, "--dump-resource-usage", cubin.name], text=True)
-        command = [tools.nvdisasm.path, "--print-code", "--no-dataflow", cubin.name]
-        code = subprocess.check_output(command, text=True) if disassemble else ""
-    return {
-        "registers": int(re.search(r"REG:(\d+)", usage)[1]),
-        "spilled_bytes": int(re.search(r"STACK:(\d+)", usage)[1]),
-        "shared_bytes": kernel.metadata.shared,
-        "instructions": sorted(set(re.findall(r"\b[A-Z]+MMA[\w.]*", code))),
-        "issued_per_tile": kernel.metadata.num_warps * instructions_per_tile(code) if disassemble else None,
-        "complaints": ptxas_complaints(kernel) if disassemble else [],
-        "products_from_zero": products_start_from_zero(kernel.asm["ttir"]),
-    }
 
 
 def variants(sm):
@@ -103,6 +27,10 @@ def variants(sm):
             yield how, 64, False
     if sm == 90:
         yield WIDE, 128, False
+        yield native(SAMPLES[0], sm), 64, False
+        yield native(SAMPLES[0], sm), 128, "causal"
+        for how in filter(None, (native(how, sm) for how in SAMPLES)):  # the other tile shape
+            yield dataclasses.replace(how, key_tile=KEY_TILE), 128, False
 
 
 def sparse_variants(sm):
@@ -123,7 +51,8 @@ def main(sm):
     for how, dim, masked, sparse, blocks in (*((*each, None, None) for each in variants(sm)), *sparse_variants(sm)):
         q = torch.zeros(1, 300, 8, dim, dtype=torch.bfloat16).transpose(1, 2)
         k = torch.zeros(1, 2, 333, dim, dtype=torch.bfloat16)
-        triton_attention(q, k, k, how, attn_mask=torch.zeros(333) if masked else None, is_causal=masked, blocks=blocks)
+        mask = torch.zeros(333) if masked is True else None
+        triton_attention(q, k, k, how, attn_mask=mask, is_causal=bool(masked), blocks=blocks)
         kernels = {"quantize": describe(compiled[-2], disassemble=False), "attend": describe(compiled[-1])}
         report.append(dataclasses.asdict(how) | {"dim": dim, "masked": masked, "sparse": sparse} | kernels)
     print(json.dumps(report))

@@ -10,14 +10,15 @@ import sys
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 from tests.helpers import ROOT
 from tests.kernels.oracle import draw, exact, l1
-from visualgen.kernels.arithmetic import SAMPLES, WIDE, native
+from visualgen.kernels import measure
+from visualgen.kernels.arithmetic import KEY_TILE, SAMPLES, WIDE, native
 from visualgen.kernels.inputs import Blocks, cut
-from visualgen.kernels.measure import most_error
+from visualgen.kernels.measure import KINDS, AttentionShape, most_error
 from visualgen.kernels.reference import emulated_attention
 from visualgen.tune.recipes import every_recipe
 
@@ -25,8 +26,14 @@ pytestmark = [
     pytest.mark.skipif(sys.platform != "linux", reason="Triton has wheels for Linux only"),
     pytest.mark.filterwarnings("ignore::RuntimeWarning"),  # numpy's, of NaN and infinity that are meant
 ]
-KERNELS = list(dict.fromkeys(filter(None, (native(how, sm) for _, how in every_recipe() for sm in (80, 100, 120)))))
-each_format = pytest.mark.parametrize("how", [*SAMPLES, native(SAMPLES[0], 80)], ids=str)
+KERNELS = list(dict.fromkeys(filter(None, (native(how, sm) for _, how in every_recipe() for sm in (80, 90, 100, 120)))))
+ON_HOPPER = native(SAMPLES[0], 90)
+KERNELS.append(dataclasses.replace(ON_HOPPER, key_tile=KEY_TILE))  # its other tile shape
+each_format = pytest.mark.parametrize(
+    "how", [*SAMPLES, native(SAMPLES[0], 80), pytest.param(ON_HOPPER, id="hopper")], ids=str
+)
+RELEASE_1 = "1422f6d"
+RELEASE_1_INSTRUCTIONS = 13.4375  # a score, on sm_90, with Triton 3.7.1
 
 
 @pytest.fixture(scope="module")
@@ -53,7 +60,7 @@ def assert_matches(kernel, how, q, k, v, **options):
 
 @each_format
 def test_each_format_matches_its_reference_on_a_full_tile_and_a_ragged_one(kernel, how):
-    assert_matches(kernel, how, *draw(20, 70, heads=1, kv_heads=1))
+    assert_matches(kernel, how, *draw(20, how.key_tile + 6, heads=1, kv_heads=1))
 
 
 def test_masks_and_sparse_blocks_match_the_reference(kernel):
@@ -73,7 +80,7 @@ def test_every_kernel_matches_its_reference(kernel, how):
 
 @pytest.mark.slow
 @each_format
-@settings(max_examples=8)
+@settings(max_examples=8, phases=[Phase.generate])  # in the interpreter, shrinking a failure takes minutes
 @given(
     lengths=st.tuples(st.integers(1, 140), st.integers(1, 200)),
     dims=st.tuples(st.integers(8, 128), st.integers(1, 128)),
@@ -106,7 +113,7 @@ def test_masks_are_honoured(kernel, how):
 @pytest.mark.parametrize("which", range(4))
 @pytest.mark.parametrize("poison", [math.nan, math.inf])
 def test_nan_is_never_hidden(kernel, how, which, poison):
-    tensors = [*draw(20, 70, heads=1, kv_heads=1), torch.zeros(1, 1, 20, 70)]
+    tensors = [*draw(20, 134, heads=1, kv_heads=1), torch.zeros(1, 1, 20, 134)]
     tensors[which][0, 0, 15, 3] = poison
     assert not kernel(*tensors[:3], how, attn_mask=tensors[3] if which == 3 else None).isfinite().all()
 
@@ -115,20 +122,20 @@ def test_nan_is_never_hidden(kernel, how, which, poison):
 @each_format
 @pytest.mark.parametrize(("qk", "values"), [(0, 1), (1e-25, 6e4), (1, 0)])
 def test_degenerate_values(kernel, how, qk, values):
-    q, k, v = draw(20, 70, heads=1, kv_heads=1)
+    q, k, v = draw(20, how.key_tile + 6, heads=1, kv_heads=1)
     q, k, v = q * qk, k * qk, v.clamp(-1, 1) * values
     assert (kernel(q, k, v, how) - exact(q, k, v)[0]).abs().max() <= 0.02 * values
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("how", SAMPLES[:2], ids=str)
+@pytest.mark.parametrize("how", [*SAMPLES[:2], ON_HOPPER], ids=str)
 def test_error_does_not_grow_with_length(kernel, how):
     short, long = (l1(kernel(*x, how), exact(*x)[0]) for x in (draw(128, n, heads=1, kv_heads=1) for n in (256, 16384)))
     assert long < 1.15 * short
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("how", [*SAMPLES[:2], native(SAMPLES[0], 80), WIDE], ids=str)
+@pytest.mark.parametrize("how", [*SAMPLES[:2], native(SAMPLES[0], 80), ON_HOPPER, WIDE], ids=str)
 @pytest.mark.parametrize("tail", [False, True])
 @pytest.mark.parametrize(
     "options", [{}, {"scale": 0}, {"attn_mask": torch.arange(172) % 5 > 0}], ids=["plain", "flat", "masked"]
@@ -143,17 +150,29 @@ def test_ragged_blocks_match_the_reference(kernel, how, tail, options):
 
 
 @pytest.mark.slow
-def test_each_dense_tiling_matches_the_reference_with_its_tile_of_keys(kernel):
-    from visualgen.kernels.gpu.launch import DENSE_TILINGS
-
-    q, k, v = draw(140, 300, 128, heads=2, kv_heads=1)
-    for tiling in DENSE_TILINGS:
-        wanted = emulated_attention(q, k, v, dataclasses.replace(SAMPLES[0], key_tile=tiling.keys))
-        assert l1(kernel(q, k, v, SAMPLES[0], tiling=tiling), wanted) < 0.002
+@pytest.mark.parametrize("kind", KINDS)
+def test_hoppers_tiles_are_no_further_from_float64_than_release_1s_arithmetic(kernel, kind):
+    q, k, v = measure.draw(kind, AttentionShape(192, 1100, 128, heads=2, kv_heads=1))
+    wanted = exact(q, k, v)[0]
+    assert l1(kernel(q, k, v, ON_HOPPER), wanted) <= 1.01 * l1(emulated_attention(q, k, v, SAMPLES[0]), wanted)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("how", [*SAMPLES, WIDE], ids=str)
+@pytest.mark.parametrize("sparse", [False, True])
+def test_each_group_of_keys_gets_its_own_scale_and_passes_on_nan(kernel, sparse):
+    """Gaussian keys have such similar scales that one taken from the wrong group would hardly show."""
+    how = dataclasses.replace(ON_HOPPER, smooth_k=False)  # centring would spread the NaN by itself
+    q, k, v = draw(64, 256, heads=1, kv_heads=1)
+    places = torch.arange(256)
+    k = k * (0.2 + 0.4 * (places // 2 % 4) + 0.3 * (places // 64))[:, None]
+    blocks = Blocks([64], cut(256, 64), torch.ones(1, 1, 1, 4, dtype=torch.bool)) if sparse else None
+    assert_matches(kernel, how, q, k, v, blocks=blocks)
+    k[0, 0, 77, 3] = math.nan  # not the first of its group
+    assert kernel(q, k, v, how, blocks=blocks).isnan().all()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("how", [*SAMPLES, ON_HOPPER, WIDE], ids=str)
 def test_skip_softmax_drops_the_tiles_that_the_reference_drops(kernel, how):
     q, k, v = draw(150, 300, heads=2, kv_heads=1)
     q, k[:, :, 64:192] = q / 2 + 1, k[:, :, 64:192] - 1.5
@@ -186,12 +205,24 @@ TARGETS = {
 }
 
 
-@functools.cache
-def compiled_for(sm):
-    command = [sys.executable, "-m", "tests.kernels.compile_for_gpu", str(sm)]
-    result = subprocess.run(command, cwd=ROOT, env=os.environ | {"TRITON_INTERPRET": "0"}, capture_output=True)
+def run_compiler(*arguments, **variables):
+    environment = os.environ | {"TRITON_INTERPRET": "0"} | variables
+    result = subprocess.run([sys.executable, *arguments], cwd=ROOT, env=environment, capture_output=True)
     assert result.returncode == 0, result.stderr.decode()[-3000:]
     return json.loads(result.stdout)
+
+
+@functools.cache
+def compiled_for(sm):
+    return run_compiler("-m", "tests.kernels.compile_for_gpu", str(sm))
+
+
+def dense_on_hopper():
+    """The kernels that configs get on sm_90, at head size 128. Hopper's own INT8 recipe is first."""
+    rows = [row for row in compiled_for(90) if row["dim"] == 128 and row["key_tile"] == ON_HOPPER.key_tile]
+    rows = [row for row in rows if not row["masked"] and not row["sparse"]]
+    assert len(rows) == 9 and rows[0]["q_block"] == ON_HOPPER.q_block
+    return [row["attend"] for row in rows]
 
 
 @pytest.mark.slow
@@ -215,6 +246,28 @@ def test_ptxas_serializes_no_product_on_hopper():
 
 
 @pytest.mark.slow
+def test_two_blocks_of_each_dense_kernel_share_an_sm_on_hopper():
+    assert {attend["blocks_per_sm"] for attend in dense_on_hopper()} == {2}
+
+
+@pytest.mark.slow
+def test_a_score_takes_a_quarter_fewer_instructions_than_was_recorded_for_release_1():
+    assert 6 < dense_on_hopper()[0]["instructions_per_score"] <= 0.75 * RELEASE_1_INSTRUCTIONS
+
+
+@pytest.mark.slow
+def test_a_score_takes_a_quarter_fewer_instructions_than_release_1_compiles_to_now(tmp_path):
+    archive = subprocess.run(["git", "archive", RELEASE_1, "visualgen/kernels"], cwd=ROOT, capture_output=True)
+    if archive.returncode:
+        pytest.skip("this clone lacks release 1's commit")
+    subprocess.run(["tar", "-x"], input=archive.stdout, cwd=tmp_path, check=True)
+    (tmp_path / "visualgen/__init__.py").touch()
+    before = run_compiler("tests/kernels/ahead_of_time.py", PYTHONPATH=str(tmp_path))
+    assert before["source"].startswith(str(tmp_path)) and before["blocks_per_sm"] == 1
+    assert dense_on_hopper()[0]["instructions_per_score"] <= 0.75 * before["instructions_per_score"]
+
+
+@pytest.mark.slow
 def test_a_sparse_tile_costs_little_more_than_a_dense_one_on_hopper():
     def issued(row):
         return row["attend"]["issued_per_tile"]
@@ -223,6 +276,7 @@ def test_a_sparse_tile_costs_little_more_than_a_dense_one_on_hopper():
         return row["qk"], row["v"], row["q_block"]
 
     rows = [row for row in compiled_for(90) if row["dim"] == 128 and not row["masked"]]
-    dense = {recipe(row): issued(row) / 2 for row in rows if not row["sparse"]}  # its tile has twice the queries
+    alike = [row for row in rows if not row["sparse"] and row["key_tile"] == KEY_TILE]
+    dense = {recipe(row): issued(row) / 2 for row in alike}  # its tile has twice the queries
     ratios = [issued(row) / dense[recipe(row)] for row in rows if row["sparse"] in ("sol", "vsa")]
     assert len(ratios) >= 6 and all(1 < ratio < 1.3 for ratio in ratios), ratios

@@ -24,7 +24,7 @@ MOST_LSE_ERROR = 0.02  # of dense attention. The rows' own log-sum-exps differ b
 
 def error_on_ragged_blocks(kernel: AttentionKernel, q: Tensor, k: Tensor, v: Tensor, method: str) -> Error:
     """Compute two pairs of blocks in every three, as that sparse method would, and compare with float64."""
-    tile = kernel.recipe.key_tile if kernel.recipe and method == "skip_softmax" else 64
+    tile = kernel.recipe.short_key_tile if kernel.recipe and method == "skip_softmax" else 64
     rows = cut(QUERIES, 50)
     columns = [30, *cut(KEYS - 30, tile)]  # a GPU takes full tiles by another path than the first and the last
     pattern = (torch.arange(len(rows))[:, None] + torch.arange(len(columns))) % 3 > 0

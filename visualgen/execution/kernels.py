@@ -13,7 +13,7 @@ from visualgen.config.attention import HOPPER_RECIPE
 from visualgen.errors import ConfigError
 from visualgen.execution.devices import LEAST_SM, Device
 from visualgen.kernels import arithmetic, library
-from visualgen.kernels.arithmetic import SAMPLES, WIDE, Arithmetic
+from visualgen.kernels.arithmetic import KEY_TILE, LONG_KEY_TILE, SAMPLES, WIDE, Arithmetic
 
 TO_EMULATE = "--emulate (emulate=True in Python) shows its quality, slowly"
 SLOW_SPARSITY = (
@@ -155,6 +155,14 @@ def choose_attention(config: AttentionConfig, device: Device, head_size: int, em
     return entry.set_up(recipe, device)
 
 
+def in_each_tile_shape(kernel: AttentionKernel) -> list[AttentionKernel]:
+    """List a Triton kernel, and on sm_90 its twin with other GPUs' tiles of 128 queries by 64 keys."""
+    if kernel.recipe is None or kernel.recipe.key_tile != LONG_KEY_TILE:
+        return [kernel]
+    recipe = replace(kernel.recipe, key_tile=KEY_TILE)
+    return [kernel, replace(kernel, name=f"{kernel.name}-128x{KEY_TILE}", recipe=recipe)]
+
+
 def attention_choices(device: Device, head_size: int, dtype: str) -> list[AttentionKernel]:
     """List the kernels that can run dense attention on this device, SDPA first. None is emulated or a slow path.
 
@@ -171,7 +179,8 @@ def attention_choices(device: Device, head_size: int, dtype: str) -> list[Attent
     if head_size <= arithmetic.MAX_HEAD_SIZE:
         for recipe in SAMPLES:
             with suppress(ConfigError):  # this GPU is too old for it, or Triton is missing
-                choices.append(replace(set_up_triton(recipe, device), fallback=""))  # no config asked for FP8
+                kernel = replace(set_up_triton(recipe, device), fallback="")  # no config asked for FP8
+                choices += in_each_tile_shape(kernel)
     return choices
 
 

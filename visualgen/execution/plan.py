@@ -192,7 +192,7 @@ def plan_sparsity(config: SparseConfig, kernel: AttentionKernel, dense_layers: f
     """Size skip_softmax's tiles as the kernel's own: a GPU decides on one tile at a time, and emulation follows it."""
     key_tile = 128
     if kernel.recipe and kernel.implementation != "int8-cpu":
-        key_tile = kernel.recipe.key_tile
+        key_tile = kernel.recipe.short_key_tile
     query_tile = 64 if kernel.recipe == WIDE else 128
     return Sparsity(config, dense_layers, query_tile=query_tile, key_tile=key_tile)
 

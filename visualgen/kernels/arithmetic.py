@@ -8,6 +8,8 @@ E4M3_MAX = 448.0
 LARGEST_CODE = {"int8": 126.9, "fp8": E4M3_MAX}
 LEAST_AMAX = 1e-3  # of a group of tokens, or of V
 LEAST_TENSOR_AMAX = 1e-6  # of all of Q, or all of K
+KEY_TILE = 64
+LONG_KEY_TILE = 128  # on sm_90, for calls that are not masked, causal or sparse
 
 
 class Groups(NamedTuple):
@@ -16,6 +18,11 @@ class Groups(NamedTuple):
     repeats: int
     groups: int
     run: int
+
+
+# The queries, and the keys, whose scores one thread holds after a tensor-core product. They are not neighbours.
+THREAD_QUERIES = Groups(2, 8, 1)
+THREAD_KEYS = Groups(8, 4, 2)
 
 
 @dataclass(frozen=True)
@@ -30,7 +37,10 @@ class Arithmetic:
     smooth_k: bool = False
     balance: bool = False  # move each channel's range from Q to K before rounding
     peak_lag: int = 0  # how far, in powers of two, the softmax's running peak may trail the true one
-    key_tile: int = 64  # keys per softmax step; the weights are rounded against the peak so far
+    key_tile: int = KEY_TILE  # keys per softmax step; the weights are rounded against the peak so far
+    # Work on the scores where sm_90's threads hold them, which changes only last bits. On other GPUs, that reordering
+    # makes Triton split a row among warps, and spill registers.
+    hopper_layout: bool = False
 
     def __str__(self) -> str:
         return f"{self.qk}-{self.v}"
@@ -40,9 +50,14 @@ class Arithmetic:
         """Return which of Q's tokens, and which of K's, share a scale. None means all of the tensor."""
         if not self.q_block:
             return None, None
-        if self.q_block == 2:  # Hopper's recipe groups the tokens that one thread holds, which are not neighbours
-            return Groups(2, 8, 1), Groups(8, 4, 2)
+        if self.q_block == 2:  # Hopper's recipe
+            return THREAD_QUERIES, THREAD_KEYS
         return Groups(1, 1, self.q_block), Groups(1, 1, self.k_block)
+
+    @property
+    def short_key_tile(self) -> int:
+        """The keys per softmax step of a masked, causal or sparse call, which has fewer registers to spare."""
+        return min(self.key_tile, KEY_TILE)
 
     @property
     def p_gain(self) -> float:
@@ -77,6 +92,8 @@ def native(how: Arithmetic, sm: int) -> Arithmetic | None:
         return how if sm >= LEAST_SM["int8"] else None
     if how.v != "fp8" or sm < LEAST_SM[how.qk]:
         return None
+    if sm == 90:  # with half the queries to a tile, two programs share an SM, and each fills the other's waits
+        return replace(how, key_tile=LONG_KEY_TILE, hopper_layout=True)
     if how.qk in ("bf16", "mxfp8", "nvfp4") and not 90 <= sm < 120:
         # These GPUs keep Q in registers. Beside a wide Q, or its block scales, a full tile of scores would spill.
         return replace(how, key_tile=32)

@@ -88,7 +88,9 @@ def online_softmax(
     blocks: Blocks | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Compute softmax(q kᵀ + bias) v and its log-sum-exp, a tile of keys at a time. `how` rounds the weights."""
-    tile = how.key_tile if how else 256
+    tile = 256
+    if how:
+        tile = how.short_key_tile if bias is not None or is_causal else how.key_tile
     lag = how.peak_lag * math.log(2) if how else 0
     group = q.shape[1] // k.shape[1]
     rows = torch.arange(q.shape[2], device=q.device)

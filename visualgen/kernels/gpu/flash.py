@@ -118,6 +118,17 @@ def store_rows(target: tl.tensor, first_row: tl.tensor, tile: tl.tensor) -> None
     tl.store(target + rows[:, None] * tile.shape[1] + tl.arange(0, tile.shape[1])[None, :], tile)
 
 
+@triton.jit
+def in_operand_order(x: tl.tensor) -> tl.tensor:
+    """Reorder the columns, which are keys, within each 16. Doing so to both P and V leaves their product as it is.
+
+    Of 16 scores, thread t holds 2t, 2t+1, 2t+8 and 2t+9, but must hand an 8-bit product the four from 4t. In this
+    order those are the same four, so no thread has to fetch a weight from another.
+    """
+    split = tl.reshape(x, x.shape[0], x.shape[1] // 16, 2, 4, 2)
+    return tl.reshape(tl.permute(split, 0, 1, 3, 2, 4), x.shape)
+
+
 @triton.jit(do_not_specialize=["keys"])
 def quantize_key_values(
     k: tl.tensor,
@@ -140,6 +151,7 @@ def quantize_key_values(
     GROUPS: tl.constexpr,
     TILE: tl.constexpr,
     DIM: tl.constexpr,
+    REORDER: tl.constexpr,  # whether P and V have their keys `in_operand_order`; only if they are FP8
 ) -> None:
     """Round one tile of one KV head. The codes are padded with zeros to whole tiles, so reading them needs no mask."""
     tile = tl.program_id(0)
@@ -157,6 +169,7 @@ def quantize_key_values(
     codes, block_scales, scales = quantize_qk(x, tl.load(k_amax), FORMAT, GROUPS)
     store_rows(k_codes, place * TILE, codes)
     if k_scales is not None:
+        scales += tl.sum(scales * 0, 0)  # one key's scale may be read for its whole group, so each carries any NaN
         tl.store(k_scales + place * TILE + tl.arange(0, TILE), scales)
     if k_block_scales is not None:
         store_rows(k_block_scales, place * TILE, block_scales)
@@ -164,7 +177,10 @@ def quantize_key_values(
     x = load_tile(v, v_strides, b, h, rows, (rows < end)[:, None] & (channels < value_dim)[None, :])
     x = x / tl.load(v_scales + h * DIM + channels)[None, :]
     # 8-bit tensor cores want the summed axis contiguous, so each tile of V is stored transposed.
-    store_rows(v_codes, place * DIM, tl.trans(x.to(v_codes.dtype.element_ty)))
+    values = tl.trans(x.to(v_codes.dtype.element_ty))
+    if REORDER:
+        values = in_operand_order(values)
+    store_rows(v_codes, place * DIM, values)
 
 
 @triton.jit
@@ -174,9 +190,12 @@ def load_rows(source: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> t
 
 @triton.jit
 def find_scores(
-    query: tl.tuple, key: tl.tuple, place: tl.tensor, FORMAT: tl.constexpr, TILE: tl.constexpr
+    query: tl.tuple, key: tl.tuple, place: tl.tensor, FORMAT: tl.constexpr, TILE: tl.constexpr, RAW: tl.constexpr
 ) -> tl.tensor:
-    """Return the scores against one tile of keys. They are still to be multiplied by each query's scale."""
+    """Return the scores against one tile of keys. They are still to be multiplied by each query's scale.
+
+    `RAW` ones are the tensor cores' own sums, which lack the keys' scales too.
+    """
     q_codes, q_block_scales, q_scales = query
     k_codes, k_block_scales, k_scales = key
     WIDTH: tl.constexpr = q_codes.shape[1]
@@ -189,38 +208,86 @@ def find_scores(
         zeros = tl.broadcast_to(0 * q_scales[:, None], q_codes.shape[0], TILE)
         products = tl.dot_scaled(q_codes, q_block_scales, ELEMENT, codes, block_scales, ELEMENT, zeros)
     else:
-        products = tl.dot(q_codes, codes).to(tl.float32)
-    if k_scales is not None:
-        products *= tl.load(k_scales + place * TILE + tl.arange(0, TILE))[None, :]
+        products = tl.dot(q_codes, codes)
+    if not RAW:
+        products = products.to(tl.float32)
+        if k_scales is not None:
+            products *= tl.load(k_scales + place * TILE + tl.arange(0, TILE))[None, :]
     return products
 
 
 @triton.jit
-def add_values(
-    state: tl.tuple, scores: tl.tensor, unit: tl.tensor, v_codes: tl.tensor, LIFT: tl.constexpr, LAG: tl.constexpr
-) -> tl.tuple:
-    """Take one step of the online softmax, in powers of two, and return the new `state`.
-
-    If there is a `unit`, each row of `scores` is still to be multiplied by its positive number.
-    The weights are lifted by 2^LIFT. `out` and `total` both carry that, so it cancels in the end.
-    """
-    out, peak, total = state
-    highest = tl.max(scores, 1) if unit is None else tl.max(scores, 1) * unit
+def raise_peak(peak: tl.tensor, highest: tl.tensor, LAG: tl.constexpr) -> tl.tuple:
+    """Return each row's new peak, and the factor by which that fades its sums so far."""
     new_peak = tl.where(highest > peak + LAG, highest, peak)
-    fade = tl.exp2(peak - new_peak)
+    return new_peak, tl.exp2(peak - new_peak)
+
+
+@triton.jit
+def weigh(scores: tl.tensor, unit: tl.tensor, peak: tl.tensor, LIFT: tl.constexpr, LAG: tl.constexpr) -> tl.tuple:
+    """Return a tile's softmax weights, lifted by 2^LIFT, and then what `raise_peak` returns.
+
+    Scores are in powers of two. If there is a `unit`, each row is still to be multiplied by its positive number.
+    """
     if unit is None:  # a mask can make the peak so large that LIFT would be lost in its rounding
-        weights = tl.exp2((scores - new_peak[:, None]) + LIFT)
+        peak, fade = raise_peak(peak, tl.max(scores, 1), LAG)
+        exponents = (scores - peak[:, None]) + LIFT
     else:
-        weights = tl.exp2(scores * unit[:, None] + (LIFT - new_peak)[:, None])  # one multiply-add for each score
-    values = tl.trans(load_rows(v_codes, out.shape[1], scores.shape[1]))
+        peak, fade = raise_peak(peak, tl.max(scores, 1) * unit, LAG)
+        exponents = scores * unit[:, None] + (LIFT - peak)[:, None]  # one multiply-add for each score
+    return tl.exp2(exponents), peak, fade
+
+
+@triton.jit
+def weigh_groups(
+    raw: tl.tensor,
+    unit: tl.tensor,
+    k_scales: tl.tensor,
+    peak: tl.tensor,
+    LIFT: tl.constexpr,
+    LAG: tl.constexpr,
+    GROUPS: tl.constexpr,
+) -> tl.tuple:
+    """Do as `weigh` does for raw scores, where each of the keys' `GROUPS` lies within one thread.
+
+    A group's largest is found before it is scaled, and its scale joins the query's in the one multiply-add.
+    """
+    REPEATS: tl.constexpr = GROUPS[0]
+    COUNT: tl.constexpr = GROUPS[1]
+    RUN: tl.constexpr = GROUPS[2]
+    ROWS: tl.constexpr = raw.shape[0]
+    SPANS: tl.constexpr = raw.shape[1] // (REPEATS * COUNT * RUN)
+    by_group = tl.permute(tl.reshape(raw, ROWS, SPANS, REPEATS, COUNT, RUN), 0, 1, 3, 2, 4)
+    grouped = tl.reshape(by_group, ROWS, SPANS * COUNT, REPEATS * RUN)
+    groups = tl.arange(0, SPANS * COUNT)
+    first_keys = groups // COUNT * (REPEATS * COUNT * RUN) + groups % COUNT * RUN
+    factors = unit[:, None] * tl.load(k_scales + first_keys)[None, :]
+    peak, fade = raise_peak(peak, tl.max(tl.max(grouped, 2).to(tl.float32) * factors, 1), LAG)
+    weights = tl.exp2(grouped.to(tl.float32) * factors[:, :, None] + (LIFT - peak)[:, None, None])
+    return tl.reshape(tl.permute(tl.reshape(weights, by_group.shape), 0, 1, 3, 2, 4), raw.shape), peak, fade
+
+
+@triton.jit
+def add_values(state: tl.tuple, weighed: tl.tuple, v_codes: tl.tensor, REORDER: tl.constexpr) -> tl.tuple:
+    """Take one step of the online softmax, and return the new `state`.
+
+    `out` and `total` both carry the weights' lift, so it cancels in the end.
+    """
+    out, _, total = state
+    weights, peak, fade = weighed
+    values = tl.trans(load_rows(v_codes, out.shape[1], weights.shape[1]))
     # On sm_90, a narrow head's product would still be running as the next tile begins, which ptxas serializes.
     if values.dtype == tl.float16 and out.shape[1] > 64:
         out = tl.dot(weights.to(tl.float16), values, out * fade[:, None])
     else:
         # FP8 tensor cores keep only some 22 bits of a running sum, which would drift over a long sequence. So each
         # tile's product starts from zero. It is added by fma, as the compiler would fold a plain sum back in.
-        out = tl.fma(out, tl.broadcast_to(fade[:, None], out.shape), tl.dot(weights.to(values.dtype), values))
-    return out, new_peak, total * fade + tl.sum(weights, 1)
+        fades = tl.broadcast_to(fade[:, None], out.shape)
+        codes = weights.to(values.dtype)
+        if REORDER:
+            codes = in_operand_order(codes)
+        out = tl.fma(out, fades, tl.dot(codes, values))
+    return out, peak, total * fade + tl.sum(weights, 1)
 
 
 @triton.jit
@@ -281,8 +348,10 @@ def attend_tile(
     QUERY_TILE: tl.constexpr,
     FORMAT: tl.constexpr,
     GROUPS: tl.constexpr,
+    THREAD_GROUPS: tl.constexpr,  # the keys' groups, if each lies within one thread; otherwise None
     TILE: tl.constexpr,
     DIM: tl.constexpr,
+    REORDER: tl.constexpr,  # whether P and V have their keys `in_operand_order`
 ) -> None:
     """Take one tile of one head's queries through all the keys, or through the `chosen` tiles of them.
 
@@ -323,22 +392,31 @@ def attend_tile(
         WIDE: tl.constexpr = FORMAT == "bf16" and v_codes.dtype.element_ty == tl.float16
         if not WIDE or plain > 0:
             for tile in range(plain):
-                scores = find_scores(query, key, start + tile, FORMAT, TILE)
-                state = add_values(state, scores, unit, v_codes + (start + tile) * (DIM * TILE), LIFT, LAG)
+                place = start + tile
+                scores = find_scores(query, key, place, FORMAT, TILE, RAW=THREAD_GROUPS is not None)
+                values = v_codes + place * (DIM * TILE)
+                if THREAD_GROUPS is None:
+                    weighed = weigh(scores, unit, state[1], LIFT, LAG)
+                else:
+                    weighed = weigh_groups(scores, unit, k_scales + place * TILE, state[1], LIFT, LAG, THREAD_GROUPS)
+                state = add_values(state, weighed, values, REORDER)
         for tile in tl.range(plain, tiles, num_stages=1, disable_licm=True):  # hoisting from here only costs registers
-            scores = find_scores(query, key, start + tile, FORMAT, TILE) * unit[:, None]
+            scores = find_scores(query, key, start + tile, FORMAT, TILE, RAW=False) * unit[:, None]
             scores = hide_scores(scores, tile * TILE, keys, masks, CAUSAL)
-            state = add_values(state, scores, None, v_codes + (start + tile) * (DIM * TILE), LIFT, LAG)
+            values = v_codes + (start + tile) * (DIM * TILE)
+            state = add_values(state, weigh(scores, None, state[1], LIFT, LAG), values, REORDER)
     else:
         row = head * tl.num_programs(0) + tl.program_id(0)
         chosen += row * (1 + tiles)
         # With these, every tile is masked. The vote's registers leave sm_120 none for a second path.
         MASKED: tl.constexpr = CAUSAL or VOTING or bias is not None
+        RAW: tl.constexpr = THREAD_GROUPS is not None and not MASKED
         unit = tl.where(unit < LEAST_UNIT, LEAST_UNIT, unit)  # zero times a hidden score would be NaN
         for visit in tl.range(tl.load(chosen), disable_licm=True):
             tile = tl.load(chosen + 1 + visit)
             first_key, end_key = span_of(tile, key_starts, keys, TILE)
-            scores = find_scores(query, key, start + tile, FORMAT, TILE)
+            place = start + tile
+            scores = find_scores(query, key, place, FORMAT, TILE, RAW).to(tl.float32)
             if MASKED:
                 scores *= unit[:, None]
             # Otherwise only a ragged tile or one of the tail is, and `unit` waits for the softmax's multiply-add.
@@ -347,6 +425,8 @@ def attend_tile(
                     places = first_key - (keys - tail_keys) + tl.arange(0, TILE)
                     inside = (places >= 0) & (places < tail_keys)
                     added = tl.load(tail_bias + row * tail_keys + places, inside, other=0.0)[None, :] * LOG2_E
+                    if RAW:
+                        added /= tl.load(k_scales + place * TILE + tl.arange(0, TILE))[None, :]
                     scores += added if MASKED else added * (1 / unit)[:, None]
                 scores = hide_scores(scores, first_key, end_key, masks, CAUSAL)
             faint = False
@@ -357,8 +437,12 @@ def attend_tile(
             if faint:
                 tl.store(computed + row * tiles + tile, False)
             else:
-                values = v_codes + (start + tile) * (DIM * TILE)
-                state = add_values(state, scores, None if MASKED else unit, values, LIFT, LAG)
+                values = v_codes + place * (DIM * TILE)
+                if RAW:
+                    weighed = weigh_groups(scores, unit, k_scales + place * TILE, state[1], LIFT, LAG, THREAD_GROUPS)
+                else:
+                    weighed = weigh(scores, None if MASKED else unit, state[1], LIFT, LAG)
+                state = add_values(state, weighed, values, REORDER)
 
     out, peak, total = state
     out = out / tl.where(total == 0, 1.0, total)[:, None] * tl.load(v_scales + h // group * DIM + channels)[None, :]

@@ -8,7 +8,15 @@ import torch.nn.functional as F
 import triton
 from torch import Tensor
 
-from visualgen.kernels.arithmetic import LEAST_AMAX, LEAST_TENSOR_AMAX, MAX_HEAD_SIZE, Arithmetic
+from visualgen.kernels.arithmetic import (
+    KEY_TILE,
+    LEAST_AMAX,
+    LEAST_TENSOR_AMAX,
+    LONG_KEY_TILE,
+    MAX_HEAD_SIZE,
+    THREAD_KEYS,
+    Arithmetic,
+)
 from visualgen.kernels.formats import E4M3_MAX, MX_BLOCK, NV_BLOCK
 from visualgen.kernels.gpu.flash import attend_tile, quantize_key_values
 from visualgen.kernels.inputs import Blocks, as_bias, check_inputs, empty_results, refuse_gradients, starts_of
@@ -43,10 +51,6 @@ class Tiling(NamedTuple):
     keys: int
     warps: int  # each takes 16 queries. Warps beyond that repeat the others' scores, and share only P times V
     stages: int = 3  # tiles of keys in flight
-
-
-# The dense kernel's own shape, then one that lets two programs share an SM of sm_90. A GPU must say which is faster.
-DENSE_TILINGS = (Tiling(128, 64, warps=8), Tiling(64, 128, warps=4, stages=2))
 
 
 def amax(x: Tensor, dims: tuple[int, ...]) -> Tensor:
@@ -100,20 +104,23 @@ def sparse_arguments(blocks: Blocks | None, device: torch.device) -> dict[str, A
     }
 
 
-def choose_tiling(how: Arithmetic, biased: bool, blocks: Blocks | None) -> Tiling:
+def choose_tiling(how: Arithmetic, biased: bool, is_causal: bool, blocks: Blocks | None) -> Tiling:
     """Choose the shape of a program's work. In sparse attention, each block takes one tile."""
     if blocks is None:
+        if how.key_tile == LONG_KEY_TILE and not (biased or is_causal):
+            # With two stages, a tile is awaited as soon as it is asked for. But three of bf16 keys would fill the SM.
+            return Tiling(64, how.key_tile, warps=4, stages=2 if how.qk == "bf16" else 3)
         _, k_groups = how.token_groups
         if biased and k_groups:  # at 128 queries, a bias beside the keys' scales would spill registers
-            return Tiling(64, how.key_tile, warps=8)
-        return Tiling(128, how.key_tile, warps=8)
+            return Tiling(64, how.short_key_tile, warps=8)
+        return Tiling(128, how.short_key_tile, warps=8)
     queries = max(blocks.query_sizes)
     keys = max(blocks.key_sizes)
-    if keys > 64:
-        raise ValueError(f"this kernel takes blocks of up to 64 keys (got {keys})")
-    key_tile = how.key_tile if keys <= how.key_tile else 64
+    if keys > KEY_TILE:
+        raise ValueError(f"this kernel takes blocks of up to {KEY_TILE} keys (got {keys})")
+    key_tile = how.short_key_tile if keys <= how.short_key_tile else KEY_TILE
     # Of the GPUs with block scales, sm_100 is the one with 64 keys to a tile. Its product needs 128 rows.
-    if queries > 64 or (how.qk in BLOCK_SCALES and how.key_tile == 64):
+    if queries > 64 or (how.qk in BLOCK_SCALES and how.key_tile == KEY_TILE):
         return Tiling(128, key_tile, warps=8)
     return Tiling(64, key_tile, warps=4)
 
@@ -154,7 +161,6 @@ def launch_kernels(
     is_causal: bool,
     scale: float,
     blocks: Blocks | None,
-    tiling: Tiling,
 ) -> tuple[Tensor, Tensor]:
     """Round K and V with one kernel, and attend with the other. Return the output and the log-sum-exp."""
     out, lse = empty_results(q, v)
@@ -162,6 +168,7 @@ def launch_kernels(
     _, kv_heads, keys, value_dim = v.shape
     width = 64 if max(dim, value_dim) <= 64 else 128
     q_groups, k_groups = how.token_groups
+    tiling = choose_tiling(how, bias is not None, is_causal, blocks)
     query_tiles = len(blocks.query_sizes) if blocks else triton.cdiv(queries, tiling.queries)
     key_tiles = len(blocks.key_sizes) if blocks else triton.cdiv(keys, tiling.keys)
     stats = find_statistics(q, k, v, how, width)
@@ -178,6 +185,7 @@ def launch_kernels(
         "FORMAT": how.qk,
         "TILE": tiling.keys,
         "DIM": width,
+        "REORDER": how.hopper_layout,
         "enable_fp_fusion": True,
         **empty_key_values(k, how, key_tiles * tiling.keys, width),
     }
@@ -202,6 +210,7 @@ def launch_kernels(
         LAG=how.peak_lag,
         QUERY_TILE=tiling.queries,
         GROUPS=tuple(q_groups) if q_groups else None,
+        THREAD_GROUPS=tuple(THREAD_KEYS) if how.hopper_layout and k_groups == THREAD_KEYS else None,
         num_warps=tiling.warps,
         num_stages=tiling.stages,
         maxnreg=register_limit(how, tiling),
@@ -222,14 +231,8 @@ def triton_attention(
     scale: float | None = None,
     return_lse: bool = False,
     blocks: Blocks | None = None,
-    tiling: Tiling | None = None,
 ) -> Any:
-    """Compute `reference.emulated_attention` on tensor cores. `arithmetic.native` says which `how` a GPU can run.
-
-    `tiling` is for timing another shape of the dense kernel. Its `keys` then stand in for `how.key_tile`.
-    """
-    if tiling and blocks:
-        raise ValueError("tiling is for dense attention, as blocks set their own")
+    """Compute `reference.emulated_attention` on tensor cores. `arithmetic.native` says which `how` a GPU can run."""
     check_inputs(q, k, v, MAX_HEAD_SIZE)
     refuse_gradients(q, k, v)
     bias = as_bias(attn_mask, q, k)
@@ -238,8 +241,6 @@ def triton_attention(
         return (out, lse) if return_lse else out
     if scale is None:
         scale = q.shape[3] ** -0.5
-    if tiling is None:
-        tiling = choose_tiling(how, bias is not None, blocks)
     with torch.cuda.device_of(q):
-        out, lse = launch_kernels(q, k, v, how, bias, is_causal, float(scale), blocks, tiling)
+        out, lse = launch_kernels(q, k, v, how, bias, is_causal, float(scale), blocks)
     return (out, lse) if return_lse else out
