@@ -7,6 +7,7 @@ import torch
 
 from visualgen.errors import ConfigError
 from visualgen.execution.devices import Device, this_cpu
+from visualgen.execution.vendors import installed_vendors
 from visualgen.kernels.measure import sm_of
 
 SHORTAGES = ("can't allocate", "CUDA error: out of memory", "STATUS_ALLOC_FAILED", "ALLOCATION_FAILED")
@@ -34,6 +35,7 @@ def probe_device(device: torch.device | str) -> Device:
         sm_of(device),
         has_triton=importlib.util.find_spec("triton") is not None,
         shares_host_memory=bool(torch.cuda.get_device_properties(device).is_integrated),
+        vendors=installed_vendors(),
     )
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from visualgen.errors import ConfigError, quote, suggest
+from visualgen.execution.vendors import installed_vendors
 from visualgen.kernels import library
 
 RESERVE = 2e9  # bytes that no tensor gets: CUDA's context, the libraries' workspaces and the allocator's slack
@@ -29,6 +30,7 @@ class Device:
     compiler_problem: str = ""  # why torch.compile does not work on it
     shares_host_memory: bool = False
     has_bfloat16: bool = False  # of a CPU: whether it multiplies bfloat16 natively
+    vendors: frozenset[str] = frozenset()  # of a GPU: the other makers' attention kernels that are installed
 
 
 UNNAMED_GPU = Device("cuda", "GPU")
@@ -89,8 +91,10 @@ class Gpu(NamedTuple):
         return self.name == "GB10"
 
     def as_device(self) -> Device:
-        """Describe a machine with this GPU, on which Triton and torch.compile work."""
-        return Device("cuda", self.name, self.sm, shares_host_memory=self.shares_host_memory)
+        """Describe a machine with this GPU, on which Triton and torch.compile work, and with this one's packages."""
+        return Device(
+            "cuda", self.name, self.sm, shares_host_memory=self.shares_host_memory, vendors=installed_vendors()
+        )
 
     def holds(self, size: float) -> bool:
         """Say whether tensors of so many bytes fit beside what CUDA itself takes."""
