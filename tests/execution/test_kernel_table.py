@@ -19,10 +19,11 @@ INT8 = {"backend": "TRTLLM", "quant_attention_config": HOPPER_RECIPE._asdict()}
 FP8 = {"backend": "CUDNN", "quant_attention_config": {"qk_dtype": "fp8"}}
 NVFP4 = {"backend": "CUTEDSL", "quant_attention_config": {"qk_dtype": "nvfp4"}}
 SPARSE = {"backend": "TRTLLM", "sparse_attention_config": {"algorithm": "vsa"}}
+BOTH = ["flash-attn-4", "sageattention-2"]
 
 
-def gpu(sm):
-    return Device("cuda", f"sm_{sm}", sm)
+def gpu(sm, vendors=()):
+    return Device("cuda", f"sm_{sm}", sm, vendors=frozenset(vendors))
 
 
 def choose(config, device, head_size=128, emulate=False):
@@ -34,7 +35,12 @@ def choose(config, device, head_size=128, emulate=False):
     [
         ({}, AVX2, "sdpa", ""),
         ({}, gpu(90), "sdpa", ""),
-        ({"backend": "FA4"}, gpu(100), "sdpa", ""),
+        ({"backend": "FA4"}, gpu(100), "sdpa", "it is not installed (pip install --pre flash-attn-4)"),
+        ({"backend": "FA4"}, gpu(100, BOTH), "flash-attn-4", ""),
+        ({"backend": "FA4"}, gpu(75, BOTH), "sdpa", "no kernel for sm_75"),
+        ({"backend": "FA4"}, AVX2, "sdpa", ""),
+        ({}, gpu(90, BOTH), "sdpa", ""),
+        (INT8, gpu(90, BOTH), "triton-int8-fp8", ""),
         ({"backend": "CUDNN"}, gpu(90), "sdpa-cudnn", ""),
         ({"backend": "CUDNN"}, AVX2, "sdpa", ""),
         (INT8, AVX2, "int8-cpu-avx2", ""),
@@ -101,7 +107,11 @@ ON_ADA = ["triton-int8-fp8", "triton-fp8-fp8", "triton-bf16-fp8"]
         (gpu(80), 128, "bfloat16", ["sdpa-cudnn", "triton-int8-fp16"]),
         (gpu(89), 128, "float32", ON_ADA),
         (gpu(90), 128, "float32", [name + shape for name in ON_ADA for shape in ("", "-128x64")]),
-        (gpu(89), 256, "bfloat16", []),
+        (gpu(89, BOTH), 128, "bfloat16", ["sdpa-cudnn", *BOTH, *ON_ADA]),
+        (gpu(89, BOTH), 128, "float32", ON_ADA),
+        (gpu(89, BOTH), 100, "bfloat16", ON_ADA),
+        (replace(gpu(100, BOTH), has_triton=False), 128, "bfloat16", ["sdpa-cudnn", "flash-attn-4"]),
+        (gpu(89, BOTH), 256, "bfloat16", []),
         (replace(gpu(90), has_triton=False), 128, "bfloat16", ["sdpa-cudnn"]),
         (gpu(120), 64, "bfloat16", ["sdpa-cudnn", *ON_ADA, "triton-mxfp8-fp8", "triton-nvfp4-fp8"]),
     ],

@@ -4,12 +4,15 @@ import math
 import warnings
 from collections.abc import Mapping
 from dataclasses import fields
+from functools import cache
 from typing import Any
 
 from torch import Tensor
 
 from visualgen.attention.dispatch import Attention, run_kernel
+from visualgen.attention.self_test import verified_kernel
 from visualgen.attention.sparse import AttentionContext
+from visualgen.checkpoint.family import Heads
 from visualgen.config import AttentionConfig, SkipSoftmaxAttentionConfig
 from visualgen.config.args import load_config
 from visualgen.device import probe_device
@@ -17,6 +20,8 @@ from visualgen.errors import ConfigError, quote, suggest
 from visualgen.execution.kernels import choose_attention
 from visualgen.execution.plan import plan_sparsity
 from visualgen.kernels.inputs import check_inputs
+
+verified_once = cache(verified_kernel)
 
 
 def read_context(given: Mapping[str, Any], keys: int) -> AttentionContext:
@@ -58,7 +63,11 @@ def attend(
     if not isinstance(config, AttentionConfig):
         config = load_config({"attention_config": config}).attention_config
     check_inputs(q, k, v)
-    kernel = choose_attention(config, probe_device(q.device), max(q.shape[3], v.shape[3]), emulate)
+    head_size = max(q.shape[3], v.shape[3])
+    dtype = str(q.dtype).removeprefix("torch.")
+    kernel = choose_attention(config, probe_device(q.device), head_size, emulate, dtype=dtype)
+    if kernel.implementation == "vendor":
+        kernel = verified_once(kernel, Heads(head_size, q.shape[1], k.shape[1]), str(q.device), q.dtype)
     if kernel.name == "sdpa" and kernel.fallback and not emulate:
         warnings.warn(kernel.fallback, RuntimeWarning, stacklevel=2)
     options = {"attn_mask": attn_mask, "is_causal": is_causal, "scale": scale, "return_lse": return_lse}

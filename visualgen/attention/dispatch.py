@@ -15,6 +15,7 @@ from visualgen.kernels import int8
 from visualgen.kernels.arithmetic import WIDE
 from visualgen.kernels.dense import dense_attention, flash_gives_lse
 from visualgen.kernels.reference import emulated_attention
+from visualgen.kernels.vendors import unsupported_feature, vendor_attention
 
 OnAttention = Callable[[AttentionContext, Tensor, Tensor, Tensor, Tensor | None], object]  # gets q, k, v and the mask
 OnSparse = Callable[[AttentionContext, SparseResult], object]
@@ -31,6 +32,8 @@ def run_kernel(kernel: AttentionKernel, q: Tensor, k: Tensor, v: Tensor, **optio
             return dense_attention(q, k.flip(2), v.flip(2), **options)
         case "cudnn":
             return dense_attention(q, k, v, backend=SDPBackend.CUDNN_ATTENTION, **options)
+        case "vendor":
+            return vendor_attention(kernel.name, q, k, v, **options)
         case "int8-cpu" if kernel.recipe:
             return int8.in_blocks(q, k, v, smooth_k=kernel.recipe.smooth_k, **options)
         case "triton" if kernel.recipe == WIDE and "blocks" not in options:
@@ -56,6 +59,7 @@ class Attention:
     pairs: int = 0
     skipped_pairs: Tensor | int = 0  # stays on the device, so that no call waits for it
     ran_reference: bool = False  # for want of a fused kernel that gives the log-sum-exp
+    sent_to_sdpa: str = ""  # what a call had that a vendor's kernel cannot take
 
     def attend(self, context: AttentionContext, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Any:
         """Compute softmax(q kᵀ) v on (batch, heads, tokens, head size) tensors, with `run_kernel`'s options."""
@@ -63,6 +67,8 @@ class Attention:
             self.on_attention(context, q, k, v, options.get("attn_mask"))
         if options.get("return_lse") and self.kernel.implementation == "sdpa" and not flash_gives_lse(q, k, v):
             self.ran_reference = True
+        if self.kernel.implementation == "vendor" and not self.sent_to_sdpa:
+            self.sent_to_sdpa = unsupported_feature(self.kernel.name, q, k, v, **options)
         if self.sparsity is None:
             return run_kernel(self.kernel, q, k, v, **options)
 

@@ -103,7 +103,7 @@ SparseConfig = SkipSoftmaxAttentionConfig | VideoSparseAttentionConfig | SolAtte
 
 class AttentionConfig(Section):
     backend: Literal["VANILLA", "TRTLLM", "CUDNN", "FLASHINFER", "CUTEDSL", "FA4"] = "VANILLA"
-    """Selects the table of recipes. Dense attention is torch's SDPA under every name."""
+    """Selects the table of recipes. Without one, attention is torch's SDPA, but on a GPU FA4 runs flash-attn-4."""
     quant_attention_config: QuantAttentionConfig | None = None
     """Round Q, K and V by one of the backend's recipes."""
     sparse_attention_config: Annotated[SparseConfig, Field(discriminator="algorithm")] | None = None

@@ -29,6 +29,7 @@ def list_checks(device: str | None, picture: Path) -> list[Check]:
         Check("CPU kernel", partial(installation.check_cpu_kernel, device)),
         Check("Triton", partial(installation.check_triton, device)),
         Check("attention", partial(trials.check_attention, device)),
+        Check("vendors' attention", partial(trials.check_vendors, device)),
         Check("weights", partial(trials.check_weight_formats, device)),
         Check("picture", partial(trials.check_picture, device, picture)),
         Check("MP4", trials.check_video),

@@ -46,7 +46,7 @@ def list_attention_kernels(device: "Device") -> list["AttentionKernel"]:
 
     kernels = [SDPA]
     for entry in ATTENTION_KERNELS:
-        if entry.device_type != device.type:
+        if entry.device_type != device.type or entry.vendor:  # `check_vendors` has those
             continue
         if DENSE in entry.computes or SPARSE in entry.computes:
             with suppress(ConfigError):  # this GPU is too old for it, or Triton is missing, which its own line says
@@ -72,6 +72,29 @@ def check_attention(asked: str | None) -> Iterator[Diagnosis]:
                 yield attempt(f"attention {method}, 16 bits", trial)
             elif kernel.recipe and kernel.recipe.qk == "int8":
                 yield attempt(f"attention {method}", trial)
+
+
+def check_vendors(asked: str | None) -> Iterator[Diagnosis]:
+    """Test flash-attn-4 and SageAttention 2, or say why this machine does not use them."""
+    from visualgen.execution.kernels import ATTENTION_KERNELS
+    from visualgen.execution.plan import default_dtype
+
+    device = probe(asked)
+    for entry in ATTENTION_KERNELS:
+        vendor = entry.vendor
+        if vendor is None:
+            continue
+        name = f"attention {vendor.name}"
+        version = vendor.installed_version()
+        if device.type != entry.device_type:
+            yield Diagnosis("skip", name, "it needs a GPU")
+        elif version and not vendor.is_installed():
+            yield Diagnosis("skip", name, f"{vendor.package} {version} is another kernel ({vendor.how_to_install})")
+        elif obstacle := entry.obstacle(device, HEAD_SIZE, default_dtype(device)):
+            yield Diagnosis("skip", name, obstacle)
+        else:
+            found = attempt(name, partial(try_attention, entry.set_up(None, device), device))
+            yield found._replace(text=f"{version}, {found.text}")
 
 
 def try_weight_format(algo: str, device: "Device") -> str:

@@ -12,7 +12,7 @@ from typing import TypeVar
 
 import torch
 
-from visualgen.attention.self_test import self_test
+from visualgen.attention.self_test import verified_kernel
 from visualgen.config.args import changed_keys
 from visualgen.device import choose_device, compiler_problem, is_out_of_memory, probe_device
 from visualgen.engine.executor import Executor, Generation
@@ -75,12 +75,19 @@ def with_compiler_tried(execution: ExecutionPlan) -> ExecutionPlan:
     return replace(execution, device=replace(device, compiler_problem=compiler_problem(device.type)))
 
 
-def self_test_attention(execution: ExecutionPlan) -> None:
-    """Raise ConfigError unless the planned kernel agrees with dense attention. torch's own default is trusted."""
-    if execution.attention.name != "sdpa":
-        dtype = getattr(torch, execution.dtype)
-        heads = execution.checkpoint.heads
-        self_test(execution.attention, heads, execution.device.type, dtype, execution.sparse_method)
+def self_test_attention(execution: ExecutionPlan) -> ExecutionPlan:
+    """Raise ConfigError unless the planned kernel agrees with dense attention. torch's own default is trusted.
+
+    If a vendor's kernel fails, the plan that is returned has SDPA instead, and a warning that says why.
+    """
+    if execution.attention.name == "sdpa":
+        return execution
+    dtype = getattr(torch, execution.dtype)
+    heads = execution.checkpoint.heads
+    kernel = verified_kernel(execution.attention, heads, execution.device.type, dtype, execution.sparse_method)
+    if kernel == execution.attention:
+        return execution
+    return replace(execution, attention=kernel, warnings=(kernel.fallback, *execution.warnings))
 
 
 def check_room_on_all_ranks(execution: ExecutionPlan, mesh: Mesh) -> None:
@@ -129,11 +136,11 @@ class ModelRunner(Executor):
         self.observer: Observer | None = None
         self.fingerprint = service.fingerprint()
         self.refuse_unlike_ranks(service)
-        self_test_attention(self.execution)
+        self.execution = self_test_attention(self.execution)
         if service.fast and service.fast_choice is None:
             choice = choose_fast(service, with_compiler_tried(self.execution), self.mesh, load_pipeline)
             self.execution = plan_for_this_machine(replace(service, fast_choice=choice))
-            self_test_attention(self.execution)
+            self.execution = self_test_attention(self.execution)
         self.pipeline = load_pipeline(self.execution, self.mesh)
         self.mesh.wait_for_all()  # one machine may still be downloading
         if self.mesh.rank > 0:
@@ -185,8 +192,7 @@ class ModelRunner(Executor):
             changed = [name for name, value in execution.how_it_loads().items() if value != loaded[name]]
             if changed:
                 raise ConfigError(f"a variant shares the loaded weights, so it cannot change the {changed[0]}")
-            self_test_attention(execution)
-            variant.execution = execution
+            variant.execution = self_test_attention(execution)
         return variant
 
     def generate(self, plan: Plan, on_step: OnStep | None = None) -> Generation:

@@ -23,6 +23,8 @@ from visualgen.execution.kernels import (
     choose_linear,
 )
 from visualgen.execution.layers import LinearLayer, list_linear_layers
+from visualgen.execution.rules import pads_prompts
+from visualgen.execution.vendors import SAGE_ATTENTION_2
 
 LEAST_PSNR = 35.0  # dB, of the probe against the exact result
 PARTS = ("attention", "weights", "decoder")
@@ -154,6 +156,8 @@ def list_candidates(
     """List what `fast` would time for this model on this device."""
     left_alone = parts_left_alone(args, checkpoint)
     kernels = [kernel for kernel in attention_choices(device, checkpoint.heads.size, dtype) if kernel != SDPA]
+    if args.cuda_graph_config.enable and pads_prompts(checkpoint):  # a graph cannot capture it
+        kernels = [kernel for kernel in kernels if kernel.name != SAGE_ATTENTION_2.name]
     decoders = decoder_formats(device, usual_vae_dtype(checkpoint, dtype), dtype_is_given)
     return Candidates(
         attention=[] if "attention" in left_alone else kernels,

@@ -12,6 +12,7 @@ from visualgen.config import AttentionConfig
 from visualgen.config.attention import HOPPER_RECIPE
 from visualgen.errors import ConfigError
 from visualgen.execution.devices import LEAST_SM, Device
+from visualgen.execution.vendors import FLASH_ATTN_4, SAGE_ATTENTION_2, Vendor
 from visualgen.kernels import arithmetic, library
 from visualgen.kernels.arithmetic import KEY_TILE, LONG_KEY_TILE, SAMPLES, WIDE, Arithmetic
 
@@ -26,7 +27,6 @@ QUANTIZED = ("int8", "bf16", "fp8", "mxfp8", "nvfp4")
 DENSE = "dense"
 SPARSE = "sparse"
 
-HALVES = ("bfloat16", "float16")
 CUDNN_MAX_HEAD_SIZE = 128  # that it takes on every GPU
 
 
@@ -51,6 +51,20 @@ def set_up_sdpa(recipe: Arithmetic | None, device: Device) -> AttentionKernel:
 
 def set_up_cudnn(recipe: Arithmetic | None, device: Device) -> AttentionKernel:
     return AttentionKernel("sdpa-cudnn", "cudnn")
+
+
+def set_up_flash_attn_4(recipe: Arithmetic | None, device: Device) -> AttentionKernel:
+    return AttentionKernel(FLASH_ATTN_4.name, "vendor")
+
+
+def set_up_sage_attention_2(recipe: Arithmetic | None, device: Device) -> AttentionKernel:
+    """Its formats and groups vary with the GPU. Hopper's recipe is the nearest of ours, and sets its limit of error."""
+    return AttentionKernel(SAGE_ATTENTION_2.name, "vendor", SAMPLES[0])
+
+
+def sdpa_in_place_of(name: str, reason: str) -> AttentionKernel:
+    """Fall back from a vendor's kernel, and say why."""
+    return replace(SDPA, fallback=f"SDPA runs in place of {name}, as {reason}")
 
 
 def set_up_sparse_reference(recipe: Arithmetic | None, device: Device) -> AttentionKernel:
@@ -96,14 +110,22 @@ class AttentionEntry:
     device_type: str | None = None
     backend: str | None = None  # `attention_config.backend`
     max_head_size: int | None = None
+    vendor: Vendor | None = None  # whose package it needs
 
     def supports(self, wanted: str, backend: str, device: Device) -> bool:
         return wanted in self.computes and self.device_type in (None, device.type) and self.backend in (None, backend)
+
+    def obstacle(self, device: Device, head_size: int, dtype: str) -> str:
+        """Say why its vendor's package cannot run such a model on this device, or return ""."""
+        return self.vendor.obstacle(device.vendors, device.sm, head_size, dtype) if self.vendor else ""
 
 
 # The first entry that supports a config is chosen. Heads over its limit are refused: the next would only emulate.
 ATTENTION_KERNELS = (
     AttentionEntry("cuDNN", set_up_cudnn, (DENSE,), "cuda", backend="CUDNN"),
+    AttentionEntry("flash-attn-4", set_up_flash_attn_4, (DENSE,), "cuda", backend="FA4", vendor=FLASH_ATTN_4),
+    # No config can ask for it, as it computes none of upstream's recipes exactly. `fast` times it.
+    AttentionEntry("SageAttention 2", set_up_sage_attention_2, (), "cuda", vendor=SAGE_ATTENTION_2),
     AttentionEntry(
         "the GPU kernel", set_up_triton, (SPARSE, *QUANTIZED), "cuda", max_head_size=arithmetic.MAX_HEAD_SIZE
     ),
@@ -133,7 +155,9 @@ def recipe_of(config: AttentionConfig) -> Arithmetic | None:
     )
 
 
-def choose_attention(config: AttentionConfig, device: Device, head_size: int, emulate: bool = False) -> AttentionKernel:
+def choose_attention(
+    config: AttentionConfig, device: Device, head_size: int, emulate: bool = False, *, dtype: str = "bfloat16"
+) -> AttentionKernel:
     """Set up the first kernel of the table that supports the config on this device.
 
     With `emulate`, a recipe or a sparse method passes over the kernels that are built for one type of device.
@@ -152,6 +176,8 @@ def choose_attention(config: AttentionConfig, device: Device, head_size: int, em
     entry = entries[0]
     if entry.max_head_size and head_size > entry.max_head_size:
         raise ConfigError(f"{entry.title} takes head sizes up to {entry.max_head_size}, not {head_size}; {TO_EMULATE}")
+    if obstacle := entry.obstacle(device, head_size, dtype):
+        return sdpa_in_place_of(entry.title, obstacle)
     return entry.set_up(recipe, device)
 
 
@@ -174,8 +200,11 @@ def attention_choices(device: Device, head_size: int, dtype: str) -> list[Attent
         if device.instruction_set not in (None, "portable") and head_size <= library.MAX_HEAD_SIZE:
             choices.append(set_up_int8_cpu(SAMPLES[0], device))
         return choices
-    if device.sm >= LEAST_SM and dtype in HALVES and head_size % 8 == 0 and head_size <= CUDNN_MAX_HEAD_SIZE:
+    if device.sm >= LEAST_SM and dtype != "float32" and head_size % 8 == 0 and head_size <= CUDNN_MAX_HEAD_SIZE:
         choices.append(set_up_cudnn(None, device))
+    for entry in ATTENTION_KERNELS:
+        if entry.vendor and not entry.obstacle(device, head_size, dtype):
+            choices.append(entry.set_up(None, device))
     if head_size <= arithmetic.MAX_HEAD_SIZE:
         for recipe in SAMPLES:
             with suppress(ConfigError):  # this GPU is too old for it, or Triton is missing

@@ -344,7 +344,9 @@ def plan_execution(
 
     dtype = dtype or default_dtype(device, checkpoint)
     chosen = apply_choice(fast, args, checkpoint, device, dtype) if fast else FastParts()
-    attention = chosen.attention or choose_attention(args.attention_config, device, checkpoint.heads.size, emulate)
+    attention = chosen.attention or choose_attention(
+        args.attention_config, device, checkpoint.heads.size, emulate, dtype=dtype
+    )
     denoisers = {}
     linears = []
     for name in checkpoint.files.denoisers:

@@ -201,8 +201,8 @@ def idle_attention_keys(args: VisualGenArgs, device_type: str, emulate: bool) ->
     if not quant and not sparse:
         if emulate:
             yield "emulate is idle, as the config has no quant_attention_config"
-        runs_on_cudnn = backend == "CUDNN" and device_type == "cuda"
-        if backend != "VANILLA" and not runs_on_cudnn:
+        has_own_kernel = backend in ("CUDNN", "FA4") and device_type == "cuda"
+        if backend != "VANILLA" and not has_own_kernel:
             yield f"attention_config.backend: {backend} without a recipe runs as torch's dense SDPA"
     if sparse and {"threshold_scale_factor", "target_sparsity"} <= set(non_default(sparse)):
         yield "sparse_attention_config.target_sparsity is idle beside threshold_scale_factor"

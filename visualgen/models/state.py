@@ -200,6 +200,8 @@ class RequestState:
                 yield f"threshold_scale_factor is at least the {keys} keys, so even the heaviest tiles can be dropped"
             if attention.ran_reference:
                 yield f"ring_size and attn2d_size need each row's log-sum-exp: {SLOW_REFERENCE}"
+            if attention.sent_to_sdpa:
+                yield f"{attention.kernel.name} cannot take {attention.sent_to_sdpa}, so SDPA ran such calls"
 
     def note_tiles(self, count: int) -> None:
         self.decoded_in_tiles = True
