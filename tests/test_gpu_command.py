@@ -27,6 +27,9 @@ def test_every_part_passes_small_and_says_so(tmp_path):
     assert results["about"].startswith("NO GPU")
     assert list(results["parts"]) == ["kernels", "pocket", "blocks", "nano", "super_fp8"]
     assert results["parts"]["super_fp8"]["checks"]["memory"]["estimate_bytes"] > 0
+    kernels = results["parts"]["kernels"]["checks"]
+    shapes = [kernels[name]["speed_up"] for name in ("triton-int8-fp8", "triton-int8-fp8-128x64")]
+    assert (kernels["goal"]["speed_up"], kernels["goal"]["goal"], kernels["goal"]["met"]) == (max(shapes), 1.3, None)
 
 
 @pytest.mark.slow

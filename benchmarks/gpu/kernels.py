@@ -1,4 +1,4 @@
-"""The attention kernels on a whole clip's tokens: their error, and their time beside SDPA's fastest kernel.
+"""The attention kernels on a whole clip's tokens: their error, and their time beside the fastest bfloat16 kernel's.
 
 The small checks of every variant are in tests/gpu, where they compile side by side.
 """
@@ -16,14 +16,16 @@ from tests.gpu.stand_ins import triton_on
 from visualgen.attention.dispatch import Attention, run_kernel
 from visualgen.attention.sparse import AttentionContext
 from visualgen.config import SolAttentionConfig
-from visualgen.execution.kernels import SDPA, AttentionKernel, in_each_tile_shape, set_up_triton
+from visualgen.execution.devices import Device
+from visualgen.execution.kernels import SDPA, AttentionKernel, attention_choices, set_up_triton
 from visualgen.execution.plan import plan_sparsity
 from visualgen.kernels import measure
 from visualgen.kernels.__main__ import find_peers
-from visualgen.kernels.arithmetic import SAMPLES, WIDE, native
+from visualgen.kernels.arithmetic import SAMPLES, WIDE
 
 HEAD_SIZE = 128
 INT8 = SAMPLES[0]
+GOAL = 1.3  # on an H100: the INT8 kernel's speed, with its rounding, over the fastest bfloat16 kernel's
 
 
 class AttentionChecks:
@@ -39,27 +41,39 @@ class AttentionChecks:
         q, k, v = self.inputs
         self.exact = measure.exact_attention(measure.checked_rows(q), k, v)
         self.peers = find_peers(part.device, self.inputs)
+        self.speed_ups: dict[str, float] = {}  # of the kernels that are right
 
     def time(self, run: Callable[..., Tensor]) -> dict[str, Any]:
-        """Time `run` in turns with SDPA's kernels, and return the figures."""
+        """Time `run` in turns with the bfloat16 kernels, and return the figures."""
         calls = {name: partial(each, *self.inputs) for name, each in (self.peers | {"ours": run}).items()}
         taken = measure.time_in_turns(calls, self.part.size.rounds, self.part.device)
         fastest = min(self.peers, key=lambda name: statistics.median(taken[name]))
         return {
             "shape": self.shape._asdict(),
             "ms": {name: round(1000 * statistics.median(seconds), 2) for name, seconds in taken.items()},
-            "fastest_sdpa": fastest,
+            "fastest_bfloat16": fastest,
             "speed_up": round(measure.speed_up(taken[fastest], taken["ours"]), 3),
         }
 
-    def check_dense(self, name: str, kernel: AttentionKernel, **options: Any) -> None:
-        """Compare a kernel with float64, and time it."""
-        with self.part.check(name) as figures:
-            run = partial(run_kernel, kernel, **options)
+    def check_dense(self, kernel: AttentionKernel) -> None:
+        """Compare a kernel with float64, and time it. One that rounds nothing, and is right, becomes a peer."""
+        with self.part.check(kernel.name) as figures:
+            run = partial(run_kernel, kernel)
             error = measure.find_error(measure.checked_rows(run(*self.inputs)), self.exact)
             figures.update(error._asdict())
             figures.update(self.time(run))
             assert error.relative_l1 <= measure.most_error(kernel.recipe), f"against float64 it has {error}"
+            if kernel.recipe is None:
+                self.peers[kernel.name] = run
+            self.speed_ups[kernel.name] = figures["speed_up"]
+
+    def state_goal(self, gpu: Device) -> None:
+        """Record how the faster tile shape of INT8 stands to the goal. Missing it is a figure, and no failure."""
+        with self.part.check("goal") as figures:
+            int8 = {name: ratio for name, ratio in self.speed_ups.items() if name.startswith("triton-int8")}
+            best = max(int8, key=int8.__getitem__)
+            figures.update(kernel=best, speed_up=int8[best], peers=list(self.peers), goal=GOAL)
+            figures["met"] = int8[best] >= GOAL if self.part.device == "cuda" and gpu.sm == 90 else None
 
     def check_sol(self, kernel: AttentionKernel) -> None:
         """Compare SOL's first head with its float32 reference, and time it. On noise, dense attention is far off."""
@@ -79,15 +93,14 @@ class AttentionChecks:
 
 
 def run(part: Part) -> None:
-    """Check INT8 in each tile shape, SOL with INT8 and without, and every other recipe that this GPU has."""
+    """Check each kernel that `fast` could choose, and SOL with INT8 and without."""
     checks = AttentionChecks(part)
     with triton_on(part.device) as gpu:
-        int8 = set_up_triton(INT8, gpu)
-        for kernel in in_each_tile_shape(int8):
-            checks.check_dense(kernel.name, kernel)
+        choices = attention_choices(gpu, HEAD_SIZE, "bfloat16")
+        # SDPA's own kernels are peers already. flash-attn-4 comes before ours, so that it is one in time.
+        for kernel in choices:
+            if kernel.implementation in ("vendor", "triton"):
+                checks.check_dense(kernel)
+        checks.state_goal(gpu)
         for recipe in (INT8, WIDE):
             checks.check_sol(set_up_triton(recipe, gpu))
-        for recipe in SAMPLES[1:]:
-            if native(recipe, gpu.sm):
-                kernel = set_up_triton(recipe, gpu)
-                checks.check_dense(kernel.name, kernel)

@@ -1,6 +1,7 @@
 """What takes the place of Triton's and Inductor's code when there is no GPU."""
 
 from contextlib import contextmanager
+from dataclasses import replace
 
 import pytest
 import torch
@@ -19,7 +20,7 @@ def triton_on(device):
 
     with pytest.MonkeyPatch.context() as patch:
         mend(patch)
-        yield find_gpu("H100").as_device()
+        yield replace(find_gpu("H100").as_device(), vendors=frozenset())
 
 
 @contextmanager
