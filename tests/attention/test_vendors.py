@@ -19,9 +19,11 @@ from visualgen.attention.dispatch import Attention, run_kernel
 from visualgen.attention.self_test import self_test, verified_kernel
 from visualgen.attention.sparse import AttentionContext
 from visualgen.checkpoint.family import Heads
+from visualgen.checkpoint.reader import open_checkpoint
 from visualgen.doctor import trials
 from visualgen.execution import plan
 from visualgen.execution.devices import find_gpu
+from visualgen.execution.fast import list_candidates
 from visualgen.execution.kernels import attention_choices, choose_attention
 from visualgen.execution.vendors import installed_vendors
 from visualgen.kernels import vendors
@@ -187,6 +189,25 @@ def test_a_model_starts_and_its_receipt_says_what_ran(install, monkeypatch, stud
         assert got.receipt["kernels"]["attention"] == "sdpa" and "undefined symbol" in warnings[0] and not calls
     else:
         assert got.receipt["kernels"]["attention"] == "flash-attn-4" and not warnings and calls
+
+
+def test_the_receipt_warns_of_calls_that_went_to_sdpa(install, monkeypatch):
+    install("sageattention-2")
+    monkeypatch.setattr(plan, "choose_attention", lambda *arguments, **named: find_kernel("sageattention-2"))
+    with vg.VisualGen("pocket-4step", {"compilation_config": {"skip_warmup": True}}, dtype="bfloat16") as engine:
+        monkeypatch.setattr(vendors, "on_side_stream", lambda x: True)
+        warnings = engine.generate("a red car by day", STILL).receipt["warnings"]
+    assert "sageattention-2 cannot take a CUDA graph or stream, so SDPA ran such calls" in warnings
+
+
+@pytest.mark.parametrize("graphs", [False, True])
+def test_fast_times_both_packages_but_not_sage_attention_beside_cuda_graphs(install, family, graphs):
+    for name in PACKAGES:
+        install(name)
+    args = vg.VisualGenArgs.from_dict({"cuda_graph_config": {"enable": graphs}})
+    candidates = list_candidates(args, open_checkpoint(family("FLUX.1-dev")), h100(), "bfloat16", dtype_is_given=False)
+    timed = [name for name in candidates.names()["attention"] if name in PACKAGES]
+    assert timed == (["flash-attn-4"] if graphs else ["flash-attn-4", "sageattention-2"])
 
 
 def real_flash_attn_func(source, forward):

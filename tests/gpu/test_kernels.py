@@ -52,7 +52,7 @@ def test_a_sparse_kernel_passes_its_self_test(device, gpu, heads, how, algorithm
     assert error.relative_l1 <= most_error(how)
 
 
-@pytest.mark.parametrize("backend", ["VANILLA", "CUDNN"])
+@pytest.mark.parametrize("backend", ["VANILLA", "CUDNN", "FA4"])
 def test_dense_attention_and_its_log_sum_exp_pass_their_self_test(device, heads, backend):
     kernel = choose_attention(AttentionConfig(backend=backend), probe_device(device), HEAD_SIZE)
     assert self_test(kernel, heads, device, torch.bfloat16).relative_l1 <= most_error(None)

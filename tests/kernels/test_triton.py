@@ -151,7 +151,7 @@ def test_ragged_blocks_match_the_reference(kernel, how, tail, options):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
-def test_hoppers_tiles_are_no_further_from_float64_than_release_1s_arithmetic(kernel, kind):
+def test_hoppers_error_against_float64_is_release_1s_to_within_a_hundredth_of_it(kernel, kind):
     q, k, v = measure.draw(kind, AttentionShape(192, 1100, 128, heads=2, kv_heads=1))
     wanted = exact(q, k, v)[0]
     assert l1(kernel(q, k, v, ON_HOPPER), wanted) <= 1.01 * l1(emulated_attention(q, k, v, SAMPLES[0]), wanted)
