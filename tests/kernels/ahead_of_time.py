@@ -14,6 +14,7 @@ from types import SimpleNamespace
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
+from triton.backends.nvidia.compiler import get_ptxas
 
 # What one SM of sm_90 has. Each block also takes 1 KB of shared memory for itself, and registers go out in eights.
 HOPPER_REGISTERS = 65536
@@ -48,7 +49,7 @@ def ptxas_complaints(kernel):
         return []
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "kernel.ptx").write_text(kernel.asm["ptx"])
-        command = [triton.knobs.nvidia.ptxas.path, "-v", "--regAllocOptLevel=2", "--gpu-name=sm_90a", "kernel.ptx"]
+        command = [get_ptxas(90).path, "-v", "--regAllocOptLevel=2", "--gpu-name=sm_90a", "kernel.ptx"]
         log = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True).stderr
     return [line for line in log.splitlines() if "Performance Loss" in line]
 
