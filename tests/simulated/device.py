@@ -25,6 +25,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from visualgen.device import compiler_problem
+from visualgen.models.vae_layers import compiled_activation
 from visualgen.optimize.linear import compiled_linear
 
 aten = torch.ops.aten
@@ -299,7 +300,8 @@ def simulated_cuda(*, sm=90, memory_gb=1000, host_gb=1000, taken_gb=0, compiler=
     with ExitStack() as stack:
         for name, answer in answers.items():
             stack.enter_context(mock.patch(name, answer))
-        for remembered in (compiler_problem, compiled_linear):  # what they find must not outlive this device
+        # What these find must not outlive this device.
+        for remembered in (compiler_problem, compiled_linear, compiled_activation):
             remembered.cache_clear()
             stack.callback(remembered.cache_clear)
         stack.enter_context(gpu)

@@ -2,8 +2,9 @@
 
     python -m tests.simulated.inductor CASE...
 
-A case is PART:FORMAT:SM, such as block:NVFP4:100. `block` is the three compiled parts of the generator's block, and
-`layer` one quantized layer as it compiles itself. FORMAT is bf16 or a quant_algo, with +static for calibrated inputs,
+A case is PART:FORMAT:SM, such as block:NVFP4:100. `block` is the three compiled parts of the generator's block,
+`layer` one quantized layer as it compiles itself, and `decoder` the VAE's norm with its SiLU.
+FORMAT is bf16 or a quant_algo, with +static for calibrated inputs,
 or +exact for unrounded ones. It prints a line of JSON for each case. It needs a process of its own, as it tells torch
 for good that there is a GPU.
 """
@@ -32,6 +33,7 @@ from triton.backends.compiler import GPUTarget
 from tests.simulated.checkpoints import SIZES
 from visualgen.execution.devices import find_gpu
 from visualgen.models.cosmos3.transformer import GeneratorBlock, Rope
+from visualgen.models.vae_layers import compiled_activation
 from visualgen.optimize.linear import QuantizedLinear
 from visualgen.optimize.weight_formats import FORMATS, Packed
 from visualgen.parallel.sharding import Sharding
@@ -157,6 +159,8 @@ def lower(part, algo, inputs, device):
             lambda: block.after_attention(empty(1, TOKENS, width), attended, Sharding()),
             lambda: block.mlp_moe_gen(empty(1, TOKENS // 6, width)),
         ]
+    if part == "decoder":
+        calls = [lambda: compiled_activation()(empty(4 * 360 * 640, 256), empty(256))]
     with ExitStack() as stack:
         stack.enter_context(mock.patch.object(GraphLowering, "compile_to_module", compile_to_module))
         stack.enter_context(torch.no_grad())

@@ -20,7 +20,7 @@ MLP_INPUTS = 7360 * 25600  # values in one chunk's widest tensor
 MORE = {
     80: ["layer:W8A16"],
     89: [],
-    90: ["block:bf16", "block:FP8+static", "layer:FP8+exact", "layer:W8A16"],
+    90: ["block:bf16", "block:FP8+static", "layer:FP8+exact", "layer:W8A16", "decoder:bf16"],
     100: ["block:NVFP4", "layer:NVFP4+static"],
     120: [],
 }

@@ -176,9 +176,7 @@ def pack_decoder(decoder: nn.Module) -> None:
 
 def norm_and_activate(pixels: Tensor, gamma: Tensor) -> Tensor:
     """Take the RMS norm of each row of (pixels, channels), and then its SiLU."""
-    wide = pixels.float()
-    length = wide.square().sum(1, keepdim=True).sqrt().clamp(min=1e-12)
-    return F.silu(wide / length * gamma).to(pixels.dtype)
+    return F.silu(rms_norm(pixels, gamma), inplace=True)
 
 
 @cache
@@ -188,7 +186,7 @@ def compiled_activation() -> Callable[[Tensor, Tensor], Tensor]:
 
 def compiled_norm(norm: Any, x: Tensor) -> Tensor:
     channels_last = x.movedim(1, -1).contiguous()
-    gamma = norm.gamma.detach().flatten().float() * norm.scale
+    gamma = norm.gamma.detach().flatten()
     # Detached, it is no view, whose base's shape would be compiled into the graph.
     out = compiled_activation()(channels_last.flatten(0, -2).detach(), gamma)
     return out.view(channels_last.shape).movedim(-1, 1)
