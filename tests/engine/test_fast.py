@@ -16,6 +16,7 @@ import visualgen as vg
 from tests.helpers import QUICK, copy_model, run_cli
 from tests.models.test_families import params_for, pixels
 from tests.optimize.test_weight_formats import as_modelopt
+from tests.simulated.device import simulated_cuda
 from visualgen.attention import dispatch
 from visualgen.checkpoint.profile import Shape
 from visualgen.checkpoint.reader import open_checkpoint
@@ -27,8 +28,10 @@ from visualgen.errors import NoRoomError
 from visualgen.execution.devices import Device, find_gpu, this_cpu
 from visualgen.execution.fast import FastChoice, has_int8_decoder, list_candidates
 from visualgen.execution.plan import plan_execution
+from visualgen.guardrail.policy import make_policy
 from visualgen.media.compare import psnr
 from visualgen.pocket.random_model import random_vae
+from visualgen.request.service import open_service
 
 slow = pytest.mark.slow
 pytestmark = pytest.mark.skipif(this_cpu().instruction_set in (None, "portable"), reason="there is no INT8 kernel")
@@ -391,7 +394,10 @@ def test_a_damaged_or_foreign_file_is_passed_over_and_replaced(content, caplog):
     assert cache.read_choice(CONDITIONS) == choice
 
 
-def test_a_cache_that_cannot_be_written_costs_a_warning(tmp_path, caplog):
+@pytest.mark.parametrize("folder", ["cache", "~no-such-user/cache", "long" * 100])
+def test_a_cache_that_cannot_be_written_costs_a_warning(folder, tmp_path, caplog, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("VISUALGEN_CACHE", folder)
     (tmp_path / "cache").write_text("a file is in the way")
     cache.keep_choice(CONDITIONS, FastChoice())
     assert cache.read_choice(CONDITIONS) is None and "set VISUALGEN_CACHE" in caplog.text
@@ -470,6 +476,25 @@ def test_it_chooses_for_every_family(family, name, task, monkeypatch):
     assert fast.receipt["kernels"] == {"attention": KERNEL, "linear": "cpu-int8"}
     assert 35 < psnr(pixels(fast), pixels(exact)) < math.inf
     assert fast.receipt["warnings"] == exact.receipt["warnings"]
+
+
+@slow
+@pytest.mark.parametrize("name", ["distilled", "Wan2.1-T2V-1.3B"])
+def test_it_keeps_its_tensors_on_a_simulated_gpu(published, family, name, timings, monkeypatch):
+    """That device has no values, so every self-test passes, and the probe's verdict is made up too."""
+    pytest.importorskip("triton")
+    monkeypatch.setitem(timing.MOST_ATTENTION_TOKENS, "cuda", 64)
+    monkeypatch.setattr(probe, "psnr", lambda a, b: 40.0)
+    service = open_service(
+        published.get(name) or family(name), SHORT, "cuda", make_policy("off", None, False), fast=True
+    )
+    with simulated_cuda():
+        model = runner.ModelRunner(service, warm_up=False)
+        _, receipt = model.generate(service.admit("a red car", CLIP))
+    choice = receipt.runtime.fast
+    assert (choice.attention, choice.weights, choice.psnr) == ("sdpa-cudnn", "INT8", 40) and receipt.runtime.compiled
+    assert choice.decoder == ("bfloat16" if "Wan" in name else None) == receipt.kernels.get("vae")
+    assert "attention triton-int8-fp8: it is slower, at 2.00x" in choice.passed_over
 
 
 @slow

@@ -13,7 +13,7 @@ from visualgen.checkpoint.reader import Checkpoint
 from visualgen.config import VisualGenArgs
 from visualgen.config.args import changed_keys
 from visualgen.config.quantization import Scheme, stored_scheme
-from visualgen.errors import quote
+from visualgen.errors import printable, quote
 from visualgen.execution.devices import Device
 from visualgen.execution.kernels import (
     LINEAR_KERNELS,
@@ -196,7 +196,7 @@ def apply_choice(
         "decoder": ["float32", "bfloat16", "int8"] if has_int8_decoder(device) else ["float32", "bfloat16"],
     }
     usable = {}
-    warnings = list(choice.warnings)
+    warnings = [printable(warning) for warning in choice.warnings]  # a replay reads them from a file
     for part, name in wanted.items():
         if name in offered[part]:
             usable[part] = name

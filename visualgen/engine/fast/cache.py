@@ -63,16 +63,19 @@ def cache_path(conditions: dict[str, Any]) -> Path:
 
 def read_choice(conditions: dict[str, Any]) -> FastChoice | None:
     """Return the choice that was made under these conditions, or None if there is none that can be used."""
-    path = cache_path(conditions)
     try:
+        path = cache_path(conditions)
         if not path.exists():
             return None
+    except (OSError, RuntimeError):  # the folder cannot be searched, or the user has no home
+        return None
+    try:
         stored = json.loads(read_text(path))
         choice = FastChoice.model_validate(stored["choice"])
         is_offered = all(name in conditions["candidates"][part] for part, name in choice.by_part().items())
         if stored["conditions"] != conditions or not is_offered:
             raise ValueError
-    except (OSError, ValueError, LookupError, TypeError, RecursionError):
+    except (ValueError, LookupError, TypeError, RecursionError):
         log.warning("fast measures again, as %s is unreadable, or another version wrote it", path)
         return None
     log.info("fast: reading the choice in %s; delete that file to measure again", path)
@@ -81,11 +84,10 @@ def read_choice(conditions: dict[str, Any]) -> FastChoice | None:
 
 def keep_choice(conditions: dict[str, Any], choice: FastChoice) -> None:
     """Store a choice. Of two processes that do so at once, the later wins, and no reader sees half a file."""
-    path = cache_path(conditions)
     document = {"conditions": conditions, "choice": choice.model_dump(mode="json")}
     try:
-        write_atomically(path, json.dumps(document, indent=2).encode() + b"\n")
-    except OSError as error:
-        log.warning("fast will measure again next time, as it cannot write %s (%s): set VISUALGEN_CACHE", path, error)
+        path = write_atomically(cache_path(conditions), json.dumps(document, indent=2).encode() + b"\n")
+    except (OSError, RuntimeError) as error:
+        log.warning("fast will measure again next time, as it cannot keep its choice (%s): set VISUALGEN_CACHE", error)
         return
     log.info("fast: the choice is kept in %s", path)

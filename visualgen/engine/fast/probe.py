@@ -107,10 +107,11 @@ class Probe:
         """Measure how near the reference these parts stay, in dB. It is 0 if they fail."""
         key = frozenset(parts.items())
         if key not in self.results:
-            self.results[key] = self.compare(parts) if parts else math.inf
+            self.results[key] = self.mesh.from_leader(self.compare(parts) if parts else math.inf)
         return self.results[key]
 
     def compare(self, parts: Parts) -> float:
+        """Make the request with these parts, and compare it with the reference. Only rank 0's answer counts."""
         choice = FastChoice.model_validate(parts)
         try:
             video = self.generate({**self.reference_parts, **parts})
@@ -119,12 +120,14 @@ class Probe:
                 raise
             log.warning("fast: the probe failed with %s: %s", choice, error)
             return 0.0
-        level = self.mesh.from_leader(psnr(video, self.reference) if self.mesh.rank == 0 else None)
+        if self.mesh.rank > 0:  # it may have no frames
+            return math.nan
+        level = psnr(video, self.reference)
         log.info("fast: the probe gives %.1f dB with %s", level, choice)
         return level
 
     def can_go_on_after(self, error: Exception) -> bool:
-        """Say whether every rank has met this error, so that none is left waiting for another."""
+        """Say whether this error leaves no rank waiting for another in the middle of a request."""
         if self.mesh.config.ranks == 1:
             return True
         return isinstance(error, GenerationError | NoRoomError) and not isinstance(error, WorkerLostError)

@@ -119,7 +119,10 @@ def rank_attention(execution: ExecutionPlan, kernels: list[AttentionKernel], sha
     for tokens in attention_lengths(execution, shape):
         if not winning:
             break
-        ratios = time_attention(execution, winning, tokens)
+        try:
+            ratios = time_attention(execution, winning, tokens)
+        except torch.OutOfMemoryError:  # where SDPA has no fused kernel, it stores all of its scores
+            continue
         winning = [kernel for kernel in winning if ratios[kernel.name] >= MARGIN]
         for name, ratio in ratios.items():
             if ratio >= MARGIN:
