@@ -15,9 +15,13 @@ def test_with_every_candidate_forced_on_the_judges_verdict_changes_on_at_most_2_
     forced = ModelRunner(replace(service, fast_choice=every_candidate(exact)), warm_up=False)
     if not forced.pipeline.quantized:
         pytest.skip("there is no INT8 kernel")
-    outcomes = []
-    for task in TASKS:
-        outcomes += judge_all(service, exact, {"forced": forced}, task, 100)["forced"]
+    # The share is near 1.3%, which 300 prompts put over the limit one time in nine. Then a larger sample decides.
+    for count in (100, 500):
+        outcomes = []
+        for task in TASKS:
+            outcomes += judge_all(service, exact, {"forced": forced}, task, count)["forced"]
+        if count_changes(outcomes) <= 0.02 * len(outcomes):
+            break
     print(f"{count_changes(outcomes)} of {len(outcomes)} changed")
-    assert all(outcome.psnr < 99 for outcome in outcomes) and sum(outcome.was_right for outcome in outcomes) > 250
+    assert all(outcome.psnr < 99 for outcome in outcomes) and sum(outcome.was_right for outcome in outcomes) > 2.5 * count
     assert count_changes(outcomes) <= 0.02 * len(outcomes)

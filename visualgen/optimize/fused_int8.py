@@ -1,4 +1,4 @@
-"""On a CPU, joins the steps around INT8 linear layers, which would otherwise take a quarter of a block's time.
+"""On a CPU, joins the steps around INT8 linear layers to them, so that fewer tensors pass through memory.
 
 A norm rounds its result as it makes it, once for all the layers that read it. An MLP's activation goes straight into
 its last layer, in 8 bits. Each function takes the place of a module's `forward`.
