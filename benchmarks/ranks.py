@@ -8,6 +8,7 @@ import sys
 import tempfile
 from contextlib import ExitStack
 from pathlib import Path
+from statistics import median
 
 import torch
 
@@ -16,7 +17,7 @@ from visualgen.bench.ladder import HEADS, MODEL, PROMPT, SHAPE
 from visualgen.kernels.measure import device_name, speed_up
 from visualgen.pocket.random_model import save_random_model
 
-ROUNDS = 1  # one takes minutes
+ROUNDS = 3
 
 
 def main(keys: list[str]) -> None:
@@ -43,7 +44,7 @@ def main(keys: list[str]) -> None:
     for name in layouts:
         gain = speed_up(seconds["one rank"], seconds[name])
         levels = (videos[name].short() - videos["one rank"]).abs().max()
-        print(f"{name:20} {min(seconds[name]):5.1f} s  {gain:.2f}x  {levels} levels apart")
+        print(f"{name:20} {median(seconds[name]):5.1f} s  {gain:.2f}x  {levels} levels apart")
 
 
 if __name__ == "__main__":
