@@ -23,5 +23,6 @@ def test_with_every_candidate_forced_on_the_judges_verdict_changes_on_at_most_2_
         if count_changes(outcomes) <= 0.02 * len(outcomes):
             break
     print(f"{count_changes(outcomes)} of {len(outcomes)} changed")
-    assert all(outcome.psnr < 99 for outcome in outcomes) and sum(outcome.was_right for outcome in outcomes) > 2.5 * count
+    assert all(outcome.psnr < 99 for outcome in outcomes)
+    assert sum(outcome.was_right for outcome in outcomes) > 2.5 * count
     assert count_changes(outcomes) <= 0.02 * len(outcomes)
