@@ -132,6 +132,24 @@ def test_another_decoder_or_text_rule_is_named(tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("kernels", "warns"),
+    [
+        ({"attention": "sdpa"}, False),
+        ({"attention": "int8-cpu-avx2"}, True),
+        ({"attention": "triton-int8-fp8"}, True),
+        ({"attention": "sdpa", "linear": "cpu-int8+emulated-int8"}, True),
+    ],
+)
+def test_an_older_revision_of_our_kernels_is_named_if_they_ran(tmp_path, student, kernels, warns):
+    old = release_1_receipt(tmp_path) | {"kernels": kernels}
+    (tmp_path / "old.json").write_text(json.dumps(old))
+    revision = student.generate("a car", vg.VisualGenParams(extra_params=IMAGE)).receipt["runtime"]["kernel_revision"]
+    replayed = old | {"runtime": old["runtime"] | {"kernel_revision": revision}}
+    warnings = list(read_original(tmp_path / "old.json").differences(replayed))
+    assert ["another revision of our kernels" in each for each in warnings] == [True] * warns
+
+
+@pytest.mark.parametrize(
     ("part", "change", "warning"),
     [
         ("runtime", {"compiled": True}, "the execution mode was 'uncompiled' and is now 'compiled'"),

@@ -233,6 +233,7 @@ def test_a_file_may_have_a_plus_or_the_name_of_a_word():
         (["default", "typo.yaml"], "^typo.yaml: quant_confg: unknown key"),
         (["default", "ranks.yaml"], "^ranks.yaml: .*no negative pass"),
         (["default", "fast", "--size", "50x30"], "50"),
+        (["default", "fast", "--seed", str(2**64 - 1), "--seeds", "2"], "^2 seeds from .* would pass the largest"),
         (["default", "fast", "--prompt", "absent.txt"], "there is no file"),
         (["default", "fast", "--prompt", "a teapot", "--blocklist", "blocklist"], "guardrail blocked"),
         (

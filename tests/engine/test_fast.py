@@ -507,6 +507,9 @@ def test_an_adapter_is_fused_before_the_weights_are_rounded(model, tmp_path):
     )
     assert fast.receipt["runtime"]["fast"]["weights"] == "INT8" and "lora" in fast.receipt["kernels"]
     assert psnr(fast.video, adapted.video) > max(35, psnr(fast.video, plain.video) + 5)
+    kept = vg.VisualGen(model, config | {"quant_config": {"quant_algo": "NO_QUANT"}}, fast=True)
+    kernels = kept.generate(probe.PROMPT, CLIP).receipt["kernels"]
+    assert "lora" in kernels and "linear" not in kernels
 
 
 @slow
@@ -579,3 +582,6 @@ def test_a_batch_that_goes_on_with_other_flags_says_so(tmp_path):
     said = " ".join(run_cli(*command, "--fast", "--dtype", "bfloat16", cwd=tmp_path).stderr.split())
     assert "1 finished row(s) were made without --fast" in said and "1 finished row(s) were made in float32" in said
     assert "the rows were not all computed alike: 1 in float32; 1 in bfloat16" in said
+    (tmp_path / "table.csv").write_text("prompt\na red car\na blue car\na green car\n")
+    said = " ".join(run_cli(*command, cwd=tmp_path).stderr.split())  # both flags are forgotten
+    assert "1 finished row(s) were made with --fast" in said and "1 finished row(s) were made in bfloat16" in said

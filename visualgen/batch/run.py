@@ -13,6 +13,8 @@ from visualgen.batch.dataset import RETIRED, Manifest, ModelIdentity, write_over
 from visualgen.batch.dispatch import ChildEndpoint, Dispatcher, Endpoint, check_same_model, refusal_status
 from visualgen.batch.rows import BatchRow
 from visualgen.errors import RequestError, ServerError, printable
+from visualgen.execution.devices import UNNAMED_GPU, this_cpu
+from visualgen.execution.dtypes import default_dtype
 from visualgen.execution.fast import PARTS
 from visualgen.request.service import Service
 from visualgen.server.wire import ImageBody, VideoBody, validate
@@ -166,11 +168,15 @@ class BatchRun:
     def _warn_of_changed_flags(self) -> None:
         """Before any work, warn if the flags would have the rest made otherwise than the finished rows were."""
         service = self._pool.service
-        if service is None or not self.pending():
+        runtimes = self._runtimes()
+        if service is None or not runtimes or not self.pending():
             return
+        # Only torch knows whether there is a GPU. Unless a flag says, the device is taken to be the last row's.
+        on_cpu = (service.device or runtimes[-1]["device"]) == "cpu"
+        dtype = service.dtype or default_dtype(this_cpu() if on_cpu else UNNAMED_GPU, service.checkpoint)
         unlike: Counter[str] = Counter()
-        for runtime in self._runtimes():
-            if service.dtype not in (None, runtime["dtype"]):
+        for runtime in runtimes:
+            if runtime["dtype"] != dtype:
                 unlike[f"in {runtime['dtype']}"] += 1
             if service.fast != bool(runtime.get("fast")):
                 unlike["without --fast" if service.fast else "with --fast"] += 1

@@ -15,7 +15,7 @@ def params_for(
     request: "PromptFile", flags: dict[str, Any], image: Path | None, seeds: int, checkpoint: "Checkpoint"
 ) -> list["VisualGenParams"]:
     """Write the request once for each seed, counting up from its own or from 0. Flags win over a file's settings."""
-    from visualgen.request.params import MediaRef, VisualGenParams
+    from visualgen.request.params import SEED_LIMIT, MediaRef, VisualGenParams
 
     fields = request.under(flags)
     if flags["num_frames"] is None and request.output_type:
@@ -30,6 +30,8 @@ def params_for(
         fields["image_reference"] = MediaRef(str(first_frame), "path")
     try:
         first_seed = VisualGenParams(**fields).seed or 0
-        return [VisualGenParams(**fields | {"seed": first_seed + offset}) for offset in range(seeds)]
     except ValueError as error:
         raise RequestError(str(error)) from None
+    if first_seed + seeds > SEED_LIMIT:
+        raise RequestError(f"{seeds} seeds from {first_seed} on would pass the largest, which is {SEED_LIMIT - 1}")
+    return [VisualGenParams(**fields | {"seed": first_seed + offset}) for offset in range(seeds)]

@@ -101,7 +101,7 @@ class VisualGenArgs(Section):
             raise ValueError("cuda_graph_config.enable cannot be combined with cpu_offload_config.enable")
         if lora and len(set(lora.target_components)) < len(lora.target_components):
             raise ValueError("runtime_lora_config.target_components cannot name a component twice")
-        if lora and dict(self.quant_config).get("quant_algo"):
+        if lora and dict(self.quant_config).get("quant_algo") not in (None, "NO_QUANT"):
             raise ValueError("runtime_lora_config cannot be combined with quant_config.quant_algo")
         return self
 

@@ -35,7 +35,7 @@ from visualgen.models.pipeline import Pipeline
 from visualgen.models.state import Observer, RequestState
 from visualgen.parallel.mesh import Mesh
 from visualgen.request.plan import Plan
-from visualgen.request.receipt import Receipt, RuntimeRecord, Stopwatch, start_receipt
+from visualgen.request.receipt import KERNEL_REVISION, Receipt, RuntimeRecord, Stopwatch, start_receipt
 from visualgen.request.service import Service
 from visualgen.request.warm_up import plan_warm_up
 
@@ -294,6 +294,7 @@ class ModelRunner(Executor):
             config_notes=list(execution.notes),
             bytes_sent=dict(self.mesh.sent) if execution.checkpoint.is_cosmos3 else None,
             fast=execution.fast,
+            kernel_revision=KERNEL_REVISION,
         )
 
     def on_each_rank(self, function: Callable[["ModelRunner"], Result]) -> list[Result]:

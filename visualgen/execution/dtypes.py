@@ -8,7 +8,7 @@ from visualgen.errors import ConfigError, quote
 from visualgen.execution.devices import Device
 
 ITEMSIZES = {"bfloat16": 2, "float32": 4}
-SLOW_BFLOAT16 = "this CPU has no bfloat16 instructions, so bfloat16 is several times slower here than float32"
+SLOW_BFLOAT16 = "this CPU has no bfloat16 instructions, so bfloat16 is several times slower here than --dtype float32"
 
 
 def check_dtype(dtype: object) -> str | None:

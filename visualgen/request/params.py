@@ -12,7 +12,8 @@ from visualgen.files import read_bytes
 from visualgen.media.images import MAX_IMAGE_BYTES, fetch_image
 
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
-Seed = Annotated[int, Field(ge=0, lt=2**64)]
+SEED_LIMIT = 2**64
+Seed = Annotated[int, Field(ge=0, lt=SEED_LIMIT)]
 
 
 def path_as_text(content: Any) -> Any:

@@ -19,6 +19,7 @@ from visualgen.request.params import Positive
 from visualgen.request.plan import Plan
 
 FORMAT = 1
+KERNEL_REVISION = 2  # raise it whenever one of our kernels keeps its name, but rounds otherwise
 RECEIPT_HEADER = "X-Receipt-Id"
 ReceiptJson = dict[str, Any]
 
@@ -78,6 +79,7 @@ class RuntimeRecord(BaseModel):
     config_notes: list[str]
     bytes_sent: dict[str, int] | None = None
     fast: FastChoice | None = None
+    kernel_revision: int = 1  # release 1 wrote none
 
 
 class SkippedRecord(BaseModel):

@@ -29,6 +29,7 @@ FIELDS = {"negative_prompt", "width", "height", "seed", "num_inference_steps", "
 EXTRAS = {"output_type", "use_duration_template", "use_resolution_template", "use_system_prompt"}
 # The sections of a config that can change pixels under kernels of the same names, as a cache or a threshold does.
 PIXEL_SECTIONS = ("attention_config", "cache_config", "quant_config", "vae_config", "parallel_config")
+OUR_KERNELS = ("int8-cpu-", "cpu-int8", "triton-")  # parts of their names in a receipt
 
 
 class Original(Receipt):
@@ -105,6 +106,9 @@ class Original(Receipt):
             for section in PIXEL_SECTIONS:
                 if (config.get(section) or {}) != (self.runtime.config.get(section) or {}):
                     yield f"the {section} is not the original's, so pixels may differ"
+            is_revised = receipt["runtime"].get("kernel_revision", 1) != self.runtime.kernel_revision
+            if is_revised and any(ours in name for ours in OUR_KERNELS for name in self.kernels.values()):
+                yield "the original ran another revision of our kernels, which rounds otherwise, so pixels may differ"
 
         if from_our_engine and self.model.family == "Cosmos3":  # a server of an older release has an older rule
             request = RequestRecord.model_validate(receipt["request"])
