@@ -52,9 +52,9 @@ def adapt_to_cpu(vae: nn.Module) -> None:
 
 
 def rms_norm(x: Tensor, gamma: Tensor) -> Tensor:
-    channels = x.shape[-1]
-    least = 1e-24 / channels  # diffusers divides by the length, or by 1e-12 if that is more
-    return F.rms_norm(x, [channels], gamma, least)
+    # diffusers divides by the length, or by 1e-12 if that is more. This is that floor at 1,000 channels: one that
+    # followed the width would need a compiled graph for each.
+    return F.rms_norm(x, [x.shape[-1]], gamma, eps=1e-27)
 
 
 def fused_norm(norm: Any, x: Tensor) -> Tensor:
