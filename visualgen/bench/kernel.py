@@ -27,6 +27,7 @@ from visualgen.kernels.measure import (
     draw,
     exact_attention,
     find_error,
+    repeat,
     seconds,
     speed_up,
     time_in_turns,
@@ -103,11 +104,6 @@ def describe_machine() -> dict[str, str | int]:
 
 def native_dtypes() -> list[str]:
     return ["float32", "bfloat16"] if this_cpu().has_bfloat16 else ["float32"]
-
-
-def repeat(call: Callable[[], object], count: int) -> None:
-    for _ in range(count):
-        call()
 
 
 def race(

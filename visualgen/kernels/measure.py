@@ -87,6 +87,11 @@ def seconds(call: Callable[[], object], device: str) -> float:
     return time.perf_counter() - started
 
 
+def repeat(call: Callable[[], object], count: int) -> None:
+    for _ in range(count):
+        call()
+
+
 def time_in_turns(
     calls: Mapping[str, Callable[[], object]], rounds: int, device: str = "cpu"
 ) -> dict[str, list[float]]:

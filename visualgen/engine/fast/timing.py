@@ -19,7 +19,7 @@ from visualgen.errors import ConfigError
 from visualgen.execution.fast import layers_to_quantize
 from visualgen.execution.kernels import SDPA, AttentionKernel
 from visualgen.execution.plan import ExecutionPlan
-from visualgen.kernels.measure import AttentionShape, draw, seconds, speed_up, time_in_turns
+from visualgen.kernels.measure import AttentionShape, draw, repeat, seconds, speed_up, time_in_turns
 from visualgen.models.pipeline import planned_autoencoder
 from visualgen.models.vae import Autoencoder
 from visualgen.optimize.linear import QuantizedLinear, find_fault
@@ -63,11 +63,6 @@ class Ranking:
             return
         self.winners.append(Winner(name, round(ratio, 2), break_even))
         self.winners.sort(key=lambda winner: winner.speed_up, reverse=True)
-
-
-def repeat(call: Call, count: int) -> None:
-    for _ in range(count):
-        call()
 
 
 def measure_speed_ups(what: str, usual: Call, candidates: Mapping[str, Call], device: str) -> dict[str, float]:
