@@ -1,1 +1,1 @@
-"""Images and MP4 files, in and out. Pixels are uint8 RGB arrays: (H, W, 3), or (T, H, W, 3) for a clip."""
+"""Images, clips and sound, in and out. Pixels are uint8 RGB arrays: (H, W, 3), or (T, H, W, 3) for a clip."""

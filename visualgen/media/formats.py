@@ -1,19 +1,30 @@
 """The output formats: their names and media types, and encoding to and decoding from any of them."""
 
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 import safetensors.numpy
 
 from visualgen.errors import RequestError, quote
 from visualgen.files import PathLike
+from visualgen.media.frames import Frames, as_array
 from visualgen.media.images import encode_image, open_image
 
 STILLS = {"png": "image/png", "jpeg": "image/jpeg", "webp": "image/webp"}
 CLIPS = {"mp4": "video/mp4", "avi": "video/x-msvideo"}
 TENSORS = dict.fromkeys(("safetensors", "pt"), "application/octet-stream")
 MEDIA_TYPES = STILLS | CLIPS | TENSORS
+RATE_DTYPES = {"frame_rate": np.float32, "audio_sample_rate": np.int64}
 OTHER_NAMES = {"jpg": "jpeg", "auto": "mp4"}
+
+
+class SoundAndActions(NamedTuple):
+    """What a file holds besides its frames."""
+
+    audio: np.ndarray | None = None  # float32 (channels, samples)
+    sample_rate: int | None = None
+    action: np.ndarray | None = None  # float32 (steps, width)
 
 
 def check_format(name: str) -> str:
@@ -33,26 +44,80 @@ def format_of(path: PathLike) -> str:
 
 
 def encode(
-    frames: np.ndarray, format: str, frame_rate: float | None, quality: int = 95, note: str | None = None
+    frames: Frames,
+    format: str,
+    frame_rate: float | None,
+    quality: int = 95,
+    note: str | None = None,
+    *,
+    audio: np.ndarray | None = None,
+    sample_rate: int | None = None,
+    action: np.ndarray | None = None,
 ) -> bytes:
-    """Encode uint8 frames (T, H, W, 3). A still has no `frame_rate`. `note` is text for a PNG or an MP4 to carry."""
+    """Encode uint8 frames (T, H, W, 3). A still has no `frame_rate`. `note` is text for a PNG or an MP4 to carry.
+
+    MP4, AVI and safetensors hold the sound, and only safetensors holds the actions.
+    """
     if format in CLIPS:
         from visualgen.media.video import encode_avi, encode_mp4  # PyAV is slow to import
 
         if format == "mp4":
-            return encode_mp4(frames, frame_rate or 1, note)
-        return encode_avi(frames, frame_rate or 1)
+            return encode_mp4(frames, frame_rate or 1, note, audio=audio, sample_rate=sample_rate)
+        return encode_avi(frames, frame_rate or 1, audio=audio, sample_rate=sample_rate)
     if format == "pt":
         raise RequestError("only the model's own process writes the pt format: ask for it there, or use safetensors")
     if format == "safetensors":
-        frames = np.ascontiguousarray(frames)  # safetensors would write a view's memory in its own order
-        if frame_rate is None:
-            return safetensors.numpy.save({"image": frames[0]})
-        tensors = {"video": frames, "frame_rate": np.array(frame_rate, np.float32)}
-        return safetensors.numpy.save(tensors, {"frame_rate": str(frame_rate)})
+        return encode_tensors(tensors_of(frames, frame_rate, audio=audio, sample_rate=sample_rate, action=action))
     if len(frames) > 1:
         raise RequestError(f"a clip of {len(frames)} frames cannot be saved as {format}: use mp4")
     return encode_image(frames[0], format, quality, note)
+
+
+def tensors_of(
+    frames: Frames,
+    frame_rate: float | None,
+    *,
+    audio: np.ndarray | None = None,
+    sample_rate: int | None = None,
+    action: np.ndarray | None = None,
+) -> dict[str, Any]:
+    """Return what a tensor file holds, under upstream's keys: contiguous arrays, and the rates as plain numbers."""
+    if frame_rate is None:
+        return {"image": np.ascontiguousarray(frames[0])}
+    tensors: dict[str, Any] = {"video": as_array(frames), "frame_rate": frame_rate}
+    if audio is not None:
+        if not sample_rate:
+            raise RequestError(f"sound needs a positive sample rate (got {sample_rate})")
+        tensors["audio"] = np.ascontiguousarray(audio, np.float32)
+        tensors["audio_sample_rate"] = int(sample_rate)
+    if action is not None:
+        tensors["action"] = np.ascontiguousarray(action, np.float32)
+    return tensors
+
+
+def encode_tensors(tensors: dict[str, Any]) -> bytes:
+    """Write safetensors as upstream does, with each rate both as a tensor and as text in the header."""
+    rates = {name: tensors[name] for name in RATE_DTYPES if name in tensors}
+    arrays = tensors | {name: np.array(rate, RATE_DTYPES[name]) for name, rate in rates.items()}
+    return safetensors.numpy.save(arrays, {name: str(rate) for name, rate in rates.items()} or None)
+
+
+def decode_extras(data: bytes, format: str) -> SoundAndActions:
+    """Decode a file's sound and actions. Each is None if the file has none."""
+    if format in STILLS:
+        return SoundAndActions()
+    if format == "pt":
+        raise RequestError("reading the pt format takes torch: use torch.load on the saved file")
+    try:
+        if format in CLIPS:
+            from visualgen.media.sound import decode_sound
+
+            return SoundAndActions(*decode_sound(data) or ())
+        tensors = safetensors.numpy.load(data)
+        sample_rate = int(tensors["audio_sample_rate"]) if "audio_sample_rate" in tensors else None
+        return SoundAndActions(tensors.get("audio"), sample_rate, tensors.get("action"))
+    except Exception as error:  # decoders raise many kinds on broken files
+        raise RequestError(f"the {format} file could not be decoded: {error}") from None
 
 
 def decode(data: bytes, format: str) -> np.ndarray:

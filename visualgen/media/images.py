@@ -9,7 +9,7 @@ import struct
 import time
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from PIL import ExifTags, Image, ImageCms, PngImagePlugin, UnidentifiedImageError
 
@@ -164,29 +164,57 @@ def apply_profile(image: Image.Image, profile: bytes, steps: list[str]) -> Image
     return image
 
 
+class Covering(NamedTuple):
+    """A picture's size once it is scaled to cover an output, and the output's box within that."""
+
+    width: int
+    height: int
+    box: tuple[int, int, int, int]
+
+
+def plan_covering(size: tuple[int, int], width: int, height: int) -> Covering:
+    scale = max(width / size[0], height / size[1])
+    scaled_width = math.ceil(size[0] * scale)
+    scaled_height = math.ceil(size[1] * scale)
+    if scaled_width * scaled_height > MAX_IMAGE_PIXELS:
+        raise RequestError(f"the {size[0]}x{size[1]} image is too thin to cover {width}x{height}")
+    left = (scaled_width - width) // 2
+    top = (scaled_height - height) // 2
+    return Covering(scaled_width, scaled_height, (left, top, left + width, top + height))
+
+
+def cover(pixels: np.ndarray, width: int, height: int) -> np.ndarray:
+    """Scale uint8 RGB until it covers the output, and keep the centre, as upstream does. It is never stretched."""
+    import numpy as np
+
+    if pixels.shape[:2] == (height, width):
+        return pixels
+    image = Image.fromarray(pixels)
+    covering = plan_covering(image.size, width, height)
+    scaled = image.resize((covering.width, covering.height), Image.Resampling.LANCZOS)
+    return np.array(scaled.crop(covering.box))
+
+
+def cover_crop(size: tuple[int, int], width: int, height: int) -> tuple[int, int, int, int]:
+    """Return the left, top, right and bottom of the part that `cover` keeps of a picture of this (width, height)."""
+    covering = plan_covering(size, width, height)
+    left, top, right, bottom = covering.box
+    return (
+        round(left * size[0] / covering.width),
+        round(top * size[1] / covering.height),
+        round(right * size[0] / covering.width),
+        round(bottom * size[1] / covering.height),
+    )
+
+
 def load_image(data: bytes, width: int, height: int) -> InputImage:
-    """Scale the image until it covers the output, and keep the centre, as upstream does. It is never stretched."""
+    """Decode an image, and make it cover the output."""
     import numpy as np
 
     image, steps = to_rgb(open_image(data))
-    scale = max(width / image.width, height / image.height)
-    scaled_width = math.ceil(image.width * scale)
-    scaled_height = math.ceil(image.height * scale)
-    if scaled_width * scaled_height > MAX_IMAGE_PIXELS:
-        raise RequestError(f"the {image.width}x{image.height} image is too thin to cover {width}x{height}")
-    left = (scaled_width - width) // 2
-    top = (scaled_height - height) // 2
-    right = left + width
-    bottom = top + height
-    scaled = image.resize((scaled_width, scaled_height), Image.Resampling.LANCZOS)
-    pixels = np.array(scaled.crop((left, top, right, bottom)))
-    crop_in_original = (
-        round(left * image.width / scaled_width),
-        round(top * image.height / scaled_height),
-        round(right * image.width / scaled_width),
-        round(bottom * image.height / scaled_height),
-    )
-    return InputImage(pixels, hashlib.sha256(data).hexdigest(), image.size, crop_in_original, tuple(steps))
+    crop = cover_crop(image.size, width, height)
+    pixels = cover(np.array(image), width, height)
+    return InputImage(pixels, hashlib.sha256(data).hexdigest(), image.size, crop, tuple(steps))
 
 
 def encode_image(pixels: np.ndarray, format: str, quality: int = 95, note: str | None = None) -> bytes:

@@ -1,16 +1,22 @@
 """H.264 in MP4 and Motion JPEG in AVI, through PyAV's own FFmpeg libraries."""
 
 import io
+import shutil
 import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from fractions import Fraction
 from pathlib import Path
 
 import av
 import numpy as np
 import psutil
+from av.container import OutputContainer
 from av.video.reformatter import ColorRange, Colorspace, Interpolation
 
 from visualgen.errors import RequestError
+from visualgen.media.frames import Frames
+from visualgen.media.sound import SoundTrack
 
 # Limits on what is decoded. The server's largest clip is 7,200 frames of 4096x4096.
 MAX_VIDEO_FRAMES = 100_000
@@ -20,51 +26,124 @@ X264 = {
     "crf": "17",  # upstream's 23 visibly smears small frames
     "x264-params": "cpu-independent=1",  # on AVX-512 CPUs, the same frames otherwise give a new file each time
 }
+LOSSLESS_X264 = X264 | {"crf": "0", "preset": "veryfast"}
+UPLOAD_X264 = X264 | {"crf": "12", "preset": "veryfast"}
 BEST_JPEG = {"qmin": "2", "qmax": "2"}
 BT709 = 1
 # Without accurate rounding, swscale darkens every colour by a level or two.
 CAREFUL = Interpolation.BICUBIC | Interpolation.ACCURATE_RND | Interpolation.FULL_CHR_H_INT
 
 
-def encode_mp4(frames: np.ndarray, frame_rate: float, note: str | None = None) -> bytes:
+def encode_mp4(
+    frames: Frames,
+    frame_rate: float,
+    note: str | None = None,
+    *,
+    audio: np.ndarray | None = None,
+    sample_rate: int | None = None,
+) -> bytes:
     """Encode as yuv420p tagged BT.709, with the index first, so that browsers play it in the right colours."""
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder) / "clip.mp4"  # moving the index to the front needs a real file
-        with av.open(str(path), "w", options={"movflags": "+faststart"}) as container:
-            if note:
-                container.metadata["comment"] = note
-            stream = container.add_stream("libx264", Fraction(frame_rate).limit_denominator(1001), X264)
-            stream.height, stream.width = frames.shape[1:3]
-            stream.pix_fmt = "yuv420p"
-            codec = stream.codec_context
-            codec.colorspace = BT709
-            codec.color_primaries = BT709
-            codec.color_trc = BT709
-            codec.color_range = ColorRange.MPEG
-            for pixels in frames:
-                frame = av.VideoFrame.from_ndarray(pixels, format="rgb24").reformat(
-                    format="yuv420p",
-                    dst_colorspace=Colorspace.ITU709,
-                    dst_color_range=ColorRange.MPEG,
-                    interpolation=CAREFUL,
-                )
-                container.mux(stream.encode(frame))
-            container.mux(stream.encode())
-        return path.read_bytes()
+    height, width = frames.shape[1:3]
+    buffer = io.BytesIO()
+    with new_mp4(buffer) as container:
+        if note:
+            container.metadata["comment"] = note
+        stream = add_h264(container, (width, height), frame_rate, "yuv420p", X264)
+        sound = None if audio is None else SoundTrack(container, "aac", audio, sample_rate)
+        write_streams(container, stream, (to_bt709(pixels, "yuv420p") for pixels in frames), frame_rate, sound)
+    return buffer.getvalue()
 
 
-def encode_avi(frames: np.ndarray, frame_rate: float) -> bytes:
+def encode_for_upload(
+    frames: Iterable[np.ndarray], size: tuple[int, int], frame_rate: float, *, lossless: bool
+) -> bytes:
+    """Encode an MP4 for a model to read. It keeps an odd size, and a lossless one keeps every RGB value."""
+    buffer = io.BytesIO()
+    with new_mp4(buffer) as container:
+        if lossless:
+            stream = container.add_stream("libx264rgb", as_fraction(frame_rate), LOSSLESS_X264)
+            assert isinstance(stream, av.VideoStream)
+            stream.width, stream.height = size
+            stream.pix_fmt = "rgb24"
+            pictures = (av.VideoFrame.from_ndarray(pixels, format="rgb24") for pixels in frames)
+        else:
+            layout = "yuv444p" if size[0] % 2 or size[1] % 2 else "yuv420p"
+            stream = add_h264(container, size, frame_rate, layout, UPLOAD_X264)
+            pictures = (to_bt709(pixels, layout) for pixels in frames)
+        write_streams(container, stream, pictures, frame_rate, None)
+    return buffer.getvalue()
+
+
+def encode_avi(
+    frames: Frames, frame_rate: float, *, audio: np.ndarray | None = None, sample_rate: int | None = None
+) -> bytes:
+    """Encode as Motion JPEG, with any sound as 16-bit PCM."""
     buffer = io.BytesIO()
     with av.open(buffer, "w", format="avi") as container:
-        stream = container.add_stream("mjpeg", Fraction(frame_rate).limit_denominator(1001), BEST_JPEG)
+        stream = container.add_stream("mjpeg", as_fraction(frame_rate), BEST_JPEG)
         assert isinstance(stream, av.VideoStream)
         stream.height, stream.width = frames.shape[1:3]
         stream.pix_fmt = "yuvj420p"
-        for pixels in frames:
-            frame = av.VideoFrame.from_ndarray(pixels, format="rgb24")
-            container.mux(stream.encode(frame.reformat(format="yuvj420p", interpolation=CAREFUL)))
-        container.mux(stream.encode())
+        sound = None if audio is None else SoundTrack(container, "pcm_s16le", audio, sample_rate)
+        pictures = (
+            av.VideoFrame.from_ndarray(pixels, format="rgb24").reformat(format="yuvj420p", interpolation=CAREFUL)
+            for pixels in frames
+        )
+        write_streams(container, stream, pictures, frame_rate, sound)
     return buffer.getvalue()
+
+
+def as_fraction(frame_rate: float) -> Fraction:
+    return Fraction(frame_rate).limit_denominator(1001)
+
+
+@contextmanager
+def new_mp4(buffer: io.BytesIO) -> Iterator[OutputContainer]:
+    """Open an MP4 for writing, and put it in `buffer` once it is closed."""
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder) / "clip.mp4"  # moving the index to the front needs a real file
+        with av.open(str(path), "w", options={"movflags": "+faststart"}) as container:
+            yield container
+        with path.open("rb") as file:
+            shutil.copyfileobj(file, buffer)
+
+
+def add_h264(
+    container: OutputContainer, size: tuple[int, int], frame_rate: float, layout: str, options: dict[str, str]
+) -> av.VideoStream:
+    """Add an H.264 stream that is tagged as BT.709."""
+    stream = container.add_stream("libx264", as_fraction(frame_rate), options)
+    stream.width, stream.height = size
+    stream.pix_fmt = layout
+    codec = stream.codec_context
+    codec.colorspace = BT709
+    codec.color_primaries = BT709
+    codec.color_trc = BT709
+    codec.color_range = ColorRange.MPEG
+    return stream
+
+
+def to_bt709(pixels: np.ndarray, layout: str) -> av.VideoFrame:
+    return av.VideoFrame.from_ndarray(pixels, format="rgb24").reformat(
+        format=layout, dst_colorspace=Colorspace.ITU709, dst_color_range=ColorRange.MPEG, interpolation=CAREFUL
+    )
+
+
+def write_streams(
+    container: OutputContainer,
+    stream: av.VideoStream,
+    pictures: Iterable[av.VideoFrame],
+    frame_rate: float,
+    sound: SoundTrack | None,
+) -> None:
+    """Encode each picture, and then the sound that goes with it."""
+    for count, picture in enumerate(pictures, 1):
+        container.mux(stream.encode(picture))
+        if sound:
+            sound.write_until(count / frame_rate)
+    container.mux(stream.encode())
+    if sound:
+        sound.finish()
 
 
 def read_note(data: bytes) -> str | None:
