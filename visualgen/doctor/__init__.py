@@ -33,6 +33,7 @@ def list_checks(device: str | None, picture: Path) -> list[Check]:
         Check("weights", partial(trials.check_weight_formats, device)),
         Check("picture", partial(trials.check_picture, device, picture)),
         Check("MP4", trials.check_video),
+        Check("OpenCV", trials.check_opencv),
     ]
 
 

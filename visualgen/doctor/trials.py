@@ -1,5 +1,6 @@
 """Checks that compute something: the kernels' self-tests, a picture and a clip's encoding."""
 
+import importlib.util
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
@@ -164,3 +165,24 @@ def check_video() -> Iterator[Diagnosis]:
     frames = np.full((5, 64, 96, 3), (200, 60, 30), np.uint8)
     levels = np.abs(decode_video(encode_mp4(frames, 24)).astype(int) - frames).max()
     yield Diagnosis("ok" if levels <= 3 else "FAIL", "MP4", f"a flat colour comes back within {levels} of 255 levels")
+
+
+def check_opencv() -> Iterator[Diagnosis]:
+    """Find the one edge in a picture that is half white. Any of OpenCV's packages will do, so none is named."""
+    if not importlib.util.find_spec("cv2"):
+        yield Diagnosis(
+            "skip", "OpenCV", "it is not installed. Edge and blur hints need it: install the transfer extra"
+        )
+        return
+    import cv2
+    import numpy as np
+
+    from visualgen.media.hints import compute_hint
+
+    frame = np.zeros((16, 16, 3), np.uint8)
+    frame[:, 8:] = 255
+    _rows, columns = np.nonzero(compute_hint("edge", frame, "medium")[..., 0])
+    if set(columns) in ({7}, {8}):
+        yield Diagnosis("ok", "OpenCV", cv2.__version__)
+    else:
+        yield Diagnosis("FAIL", "OpenCV", f"{cv2.__version__} does not find a plain edge")

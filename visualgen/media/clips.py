@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     import numpy as np
 
 READABLE = "MP4, MOV, AVI, WebM, MKV, GIF, animated WebP or safetensors"
+DARK = 64
 FALLBACK_RATE = 24.0  # an MP4 must state a rate, and an array or a folder has none
 
 
@@ -62,14 +63,22 @@ def open_clip(data: bytes, name: str) -> InputClip:
         width, height = reader.size
         is_small = reader.num_frames <= SMALL_CLIP_FRAMES and reader.num_frames * width * height <= SMALL_CLIP_PIXELS
         reader.check_frames(reader.num_frames if is_small else 1)
+        conversions = tuple(dict.fromkeys([*reader.conversions, *describe_darkness(reader)]))
     except RequestError as error:
         raise RequestError(f"{name}: {error}", status=error.status) from None
-    conversions = tuple(dict.fromkeys(reader.conversions))
     clip = InputClip(
         data, hashlib.sha256(data).hexdigest(), reader.size, reader.num_frames, reader.frame_rate, conversions
     )
     READERS[clip] = reader
     return clip
+
+
+def describe_darkness(reader: Reader) -> Iterator[str]:
+    """Point out 16-bit frames that come out nearly black, as a depth camera's millimetres do."""
+    if "scaled from 16 bits to 8" in reader.conversions:
+        brightest = next(reader.frames(0, 1)).max()
+        if brightest < DARK:
+            yield f"its 16-bit values use little of their range: the first frame reaches only level {brightest} of 255"
 
 
 def make_reader(data: bytes) -> Reader:
@@ -97,7 +106,7 @@ def why_not_a_clip(data: bytes) -> str:
     if data.startswith(b"version https://git-lfs"):
         return "the file is a Git LFS pointer, not the video: run `git lfs pull`"
     try:
-        return f"the file is a {read_header(data).format} image, not a video: send {READABLE}"
+        return f"the file is an image ({read_header(data).format}), not a video: send {READABLE}"
     except (UnidentifiedImageError, OSError, ValueError):
         return f"the file could not be decoded, as it is not a recognized video: send {READABLE}"
 
@@ -156,6 +165,10 @@ def portable_clip(
     """Return the frames `[start:stop]` as a plain MP4, for a server that converts nothing.
 
     `frame_rate` relabels the frames, and drops none. An H.264 MP4 that needs no change goes as it is.
+
+    A lossless file is H.264 in RGB, which visualgen reads exactly. Do not send one to trtllm-serve: it decodes on the
+    GPU, and most GPUs read H.264 only as yuv420p. The other kind is that, at a quality near to lossless, and it
+    repeats the last row or column of an odd size.
     """
     from visualgen.media.readers.pixels import UNTAGGED
     from visualgen.media.readers.videos import VideoReader

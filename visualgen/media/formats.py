@@ -1,5 +1,6 @@
 """The output formats: their names and media types, and encoding to and decoding from any of them."""
 
+import json
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -99,7 +100,14 @@ def encode_tensors(tensors: dict[str, Any]) -> bytes:
     """Write safetensors as upstream does, with each rate both as a tensor and as text in the header."""
     rates = {name: tensors[name] for name in RATE_DTYPES if name in tensors}
     arrays = tensors | {name: np.array(rate, RATE_DTYPES[name]) for name, rate in rates.items()}
-    return safetensors.numpy.save(arrays, {name: str(rate) for name, rate in rates.items()} or None)
+    texts = {name: str(rate) for name, rate in rates.items()}
+    data = safetensors.numpy.save(arrays, texts or None)
+    if len(texts) < 2:
+        return data
+    # The library writes the two texts in a random order, and the same clip should give the same file.
+    in_order = json.dumps(texts, separators=(",", ":")).encode()
+    start = data.index(b"{", data.index(b'"__metadata__"'))
+    return b"".join((data[:start], in_order, memoryview(data)[start + len(in_order) :]))
 
 
 def decode_extras(data: bytes, format: str) -> SoundAndActions:

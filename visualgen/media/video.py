@@ -27,7 +27,7 @@ X264 = {
     "x264-params": "cpu-independent=1",  # on AVX-512 CPUs, the same frames otherwise give a new file each time
 }
 LOSSLESS_X264 = X264 | {"crf": "0", "preset": "veryfast"}
-UPLOAD_X264 = X264 | {"crf": "12", "preset": "veryfast"}
+UPLOAD_X264 = X264 | {"crf": "8", "preset": "veryfast"}
 BEST_JPEG = {"qmin": "2", "qmax": "2"}
 BT709 = 1
 # Without accurate rounding, swscale darkens every colour by a level or two.
@@ -48,16 +48,17 @@ def encode_mp4(
     with new_mp4(buffer) as container:
         if note:
             container.metadata["comment"] = note
-        stream = add_h264(container, (width, height), frame_rate, "yuv420p", X264)
+        stream = add_h264(container, (width, height), frame_rate, X264)
         sound = None if audio is None else SoundTrack(container, "aac", audio, sample_rate)
-        write_streams(container, stream, (to_bt709(pixels, "yuv420p") for pixels in frames), frame_rate, sound)
+        write_streams(container, stream, (to_yuv(pixels) for pixels in frames), frame_rate, sound)
     return buffer.getvalue()
 
 
 def encode_for_upload(
     frames: Iterable[np.ndarray], size: tuple[int, int], frame_rate: float, *, lossless: bool
 ) -> bytes:
-    """Encode an MP4 for a model to read. It keeps an odd size, and a lossless one keeps every RGB value."""
+    """Encode an MP4 for a model to read: RGB if it is lossless, or else yuv420p, which needs an even size."""
+    width, height = size
     buffer = io.BytesIO()
     with new_mp4(buffer) as container:
         if lossless:
@@ -67,9 +68,9 @@ def encode_for_upload(
             stream.pix_fmt = "rgb24"
             pictures = (av.VideoFrame.from_ndarray(pixels, format="rgb24") for pixels in frames)
         else:
-            layout = "yuv444p" if size[0] % 2 or size[1] % 2 else "yuv420p"
-            stream = add_h264(container, size, frame_rate, layout, UPLOAD_X264)
-            pictures = (to_bt709(pixels, layout) for pixels in frames)
+            stream = add_h264(container, (width + width % 2, height + height % 2), frame_rate, UPLOAD_X264)
+            padding = ((0, height % 2), (0, width % 2), (0, 0))
+            pictures = (to_yuv(np.pad(pixels, padding, "edge")) for pixels in frames)
         write_streams(container, stream, pictures, frame_rate, None)
     return buffer.getvalue()
 
@@ -109,12 +110,12 @@ def new_mp4(buffer: io.BytesIO) -> Iterator[OutputContainer]:
 
 
 def add_h264(
-    container: OutputContainer, size: tuple[int, int], frame_rate: float, layout: str, options: dict[str, str]
+    container: OutputContainer, size: tuple[int, int], frame_rate: float, options: dict[str, str]
 ) -> av.VideoStream:
     """Add an H.264 stream that is tagged as BT.709."""
     stream = container.add_stream("libx264", as_fraction(frame_rate), options)
     stream.width, stream.height = size
-    stream.pix_fmt = layout
+    stream.pix_fmt = "yuv420p"
     codec = stream.codec_context
     codec.colorspace = BT709
     codec.color_primaries = BT709
@@ -123,9 +124,9 @@ def add_h264(
     return stream
 
 
-def to_bt709(pixels: np.ndarray, layout: str) -> av.VideoFrame:
+def to_yuv(pixels: np.ndarray) -> av.VideoFrame:
     return av.VideoFrame.from_ndarray(pixels, format="rgb24").reformat(
-        format=layout, dst_colorspace=Colorspace.ITU709, dst_color_range=ColorRange.MPEG, interpolation=CAREFUL
+        format="yuv420p", dst_colorspace=Colorspace.ITU709, dst_color_range=ColorRange.MPEG, interpolation=CAREFUL
     )
 
 

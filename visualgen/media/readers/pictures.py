@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from decimal import Decimal
 from itertools import accumulate, islice
 from pathlib import Path
 
@@ -22,6 +23,7 @@ SHORTEST_DELAY = 11
 DEFAULT_DELAY = 100
 
 IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".tif", ".tiff", ".bmp", ".gif", ".avif")
+NUMBER = re.compile(r"([0-9]+)")
 FOLDER_KEY = "visualgen_folder"  # in a packed folder's metadata, with the version of that layout
 FOLDER_VERSION = "1"
 
@@ -117,10 +119,25 @@ class FolderReader:
             self.conversions += steps
 
 
-def natural_order(path: Path) -> list[str | int]:
-    """Return a key that sorts frame2 before frame10."""
-    parts = re.split(r"([0-9]+)", path.name.lower())
-    return [int(part) if index % 2 else part for index, part in enumerate(parts)]
+def natural_order(path: Path) -> list[str | Decimal]:
+    """Return a key that sorts frame2 before frame10, and a time such as 0.25.png before 0.5.png."""
+    if re.fullmatch(r"[0-9]+\.[0-9]+", path.stem):
+        return ["", Decimal(path.stem)]
+    parts = NUMBER.split(path.stem.lower())
+    return [Decimal(part) if index % 2 else part for index, part in enumerate(parts)]
+
+
+def refuse_two_sequences(paths: list[Path]) -> None:
+    """Refuse the likes of rgb_1, rgb_2, depth_1 and depth_2, which would play as one clip after the other."""
+    first_with: dict[tuple[int, ...], Path] = {}
+    for path in paths:
+        numbers = tuple(int(number) for number in NUMBER.findall(path.stem))
+        if numbers and numbers in first_with:
+            raise RequestError(
+                f"the frames {quote(first_with[numbers].name)} and {quote(path.name)} have the same number: "
+                "keep one sequence in the folder"
+            )
+        first_with[numbers] = path
 
 
 def list_frames(folder: Path) -> list[Path]:
@@ -129,6 +146,7 @@ def list_frames(folder: Path) -> list[Path]:
     images = [path for path in visible if path.suffix.lower() in IMAGE_SUFFIXES and not path.is_dir()]
     if not images:
         raise RequestError(f"the folder holds no frames: they must be {', '.join(IMAGE_SUFFIXES)} files")
+    refuse_two_sequences(images)
     return sorted(images, key=natural_order)
 
 

@@ -6,9 +6,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from visualgen.errors import RequestError
-from visualgen.media.readers.base import MAX_CLIP_FRAMES
+from visualgen.media.readers.base import MAX_CLIP_FRAMES, check_frame_count
 
 HIGHEST_CHOSEN_RATE = 120.0  # a screen recorder's bursts of frames would otherwise set the rate
+# How many frames early or late one may be shown. At exactly a half, jitter would drop and repeat frames by turns.
+SLACK = 0.65
 NEARLY_WHOLE = 0.02  # a measured rate is rounded to a whole number if that changes it by less than this share
 
 
@@ -43,8 +45,8 @@ def make_timeline(
         for rate in (declared_rate, whole_rate, ntsc_rate, mean_rate):
             if rate and distance_from_grid(edges, rate) < min(tick, 0.5 / rate):
                 return Timeline(rate, range(count))
-        for rate in (whole_rate, round(mean_rate, 3)):
-            if rate and distance_from_grid(edges, rate) < 0.5 / rate:
+        for rate in (round_rate(mean_rate), ntsc_rate, mean_rate):
+            if distance_from_grid(edges, rate) < 0.5 / rate and abs(rate - mean_rate) <= NEARLY_WHOLE * mean_rate:
                 phrase = f"slightly uneven frame times read as {rate:g} fps, with every frame kept"
                 return Timeline(rate, range(count), (phrase,))
     return resample(edges, count, tick)
@@ -61,14 +63,17 @@ def usual_rate(edges: np.ndarray, tick: float) -> float:
     gaps = gaps[gaps > tick / 2]
     median = np.quantile(gaps, 0.5, method="lower")
     usual_gaps = gaps[np.abs(gaps - median) < 0.4 * median]  # their mean undoes the rounding to ticks
-    rate = min(1 / float(usual_gaps.mean()), HIGHEST_CHOSEN_RATE)
+    return round_rate(min(1 / float(usual_gaps.mean()), HIGHEST_CHOSEN_RATE))
+
+
+def round_rate(rate: float) -> float:
     if abs(round(rate) - rate) < NEARLY_WHOLE * rate:
         return float(round(rate))
     return float(f"{rate:.4g}")
 
 
 def resample(edges: np.ndarray, count: int, tick: float) -> Timeline:
-    """Give each frame of a constant rate the picture that the file shows in the middle of its time."""
+    """Repeat and drop frames, so that each is shown within about half a frame of its time."""
     rate = usual_rate(edges, tick)
     seconds = float(edges[count]) if len(edges) > count else float(edges[-1]) + 1 / rate
     length = max(round(seconds * rate), 1)
@@ -77,8 +82,15 @@ def resample(edges: np.ndarray, count: int, tick: float) -> Timeline:
             f"the video lasts {seconds:,.0f} s, which at its usual {rate:g} fps is more than the limit of "
             f"{MAX_CLIP_FRAMES:,} frames"
         )
-    middles = (np.arange(length) + 0.5) / rate
-    sources = np.searchsorted(edges[:count], middles, side="right") - 1
-    kept = len(np.unique(sources))
-    phrase = f"variable frame rate made a constant {rate:g} fps ({length - kept} repeated, {count - kept} dropped)"
-    return Timeline(rate, sources.tolist(), (phrase,))
+    sources: list[int] = []
+    for frame, due in enumerate((edges[:count] * rate).tolist()):
+        if due - len(sources) > SLACK:
+            sources += [frame - 1] * round(due - len(sources))
+        if len(sources) - due <= SLACK:
+            sources.append(frame)
+    sources += [count - 1] * (length - len(sources))
+    check_frame_count(len(sources))
+    kept = len(set(sources))
+    repeated = len(sources) - kept
+    phrase = f"variable frame rate made a constant {rate:g} fps ({repeated} repeated, {count - kept} dropped)"
+    return Timeline(rate, sources, (phrase,))

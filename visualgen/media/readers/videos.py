@@ -8,7 +8,7 @@ place each frame of the clip takes.
 import io
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import chain
+from itertools import chain, dropwhile
 from typing import NamedTuple
 
 import av
@@ -26,6 +26,8 @@ from visualgen.media.readers.timing import make_timeline
 
 STRUCTURE_CHECKS = {"mp4": check_mp4, "avi": check_riff, "matroska": check_matroska}
 ALPHA_DECODERS = {"vp8": "libvpx", "vp9": "libvpx-vp9"}  # FFmpeg's own ignore a WebM's transparency
+LENGTH_SIZE_AT = {"h264": 4, "hevc": 21}  # the byte of the codec's set-up that says how long a length is, less one
+LONGEST_DELAY = 64  # a decoder that takes more packets than this and gives no frame is lost
 NOT_SHOWN = -1  # the place of a packet that is only there for others to predict from
 
 
@@ -50,6 +52,7 @@ class VideoReader:
         with self.open() as (file, stream):
             check_frame_size(stream.width, stream.height)
             self.codec = stream.codec_context.name
+            self.layout = stream.codec_context.pix_fmt
             self.packets = self.list_packets(file, stream)
             may_reorder = stream.codec_context.has_b_frames
             tick = float(stream.time_base or 1)
@@ -102,11 +105,14 @@ class VideoReader:
         """Go through the file without decoding, and check that it holds what its index lists."""
         indexed = 0 if self.container == "matroska" else len(stream.index_entries)  # Matroska lists only keyframes
         check_frame_count(indexed)
+        has_lengths = starts_packets_with_length(stream)
         packets: list[PacketInfo] = []
         try:
             for packet in file.demux(stream):
                 if packet.is_corrupt:
                     raise truncated(self.data)
+                if packet.size and has_lengths and not 0 < int.from_bytes(memoryview(packet)[:4]) < packet.size:
+                    raise damaged(len(packets), "its data is damaged or missing")
                 if packet.size:
                     packets.append(self.describe(packet))
                     check_frame_count(len(packets))
@@ -118,9 +124,13 @@ class VideoReader:
             raise RequestError("the video has no frames")
         return packets
 
-    def describe(self, packet: av.Packet) -> PacketInfo:
+    def time_of(self, packet: av.Packet) -> int:
+        """Return when a packet is shown. An AVI gives only the order of decoding, and FFmpeg guesses the rest."""
         time = packet.dts if self.container == "avi" or packet.pts is None else packet.pts
-        time = time or 0
+        return time or 0
+
+    def describe(self, packet: av.Packet) -> PacketInfo:
+        time = self.time_of(packet)
         seek_time = time if packet.dts is None else min(time, packet.dts)
         is_hidden = self.codec == "vp8" and not memoryview(packet)[0] & 0x10  # its show_frame bit
         is_shown = not (packet.is_discard or is_hidden)  # an MP4's edit list marks what was trimmed as discarded
@@ -141,9 +151,11 @@ class VideoReader:
         return sorted(shown, key=lambda number: self.packets[number].time)
 
     def is_plain_mp4(self) -> bool:
-        """Tell whether this is H.264 in an MP4 with nothing trimmed, which any reader takes as we do."""
+        """Tell whether this is H.264 in yuv420p, untrimmed, in an MP4 that can be read without seeking."""
         is_mp4 = self.data[4:8] == b"ftyp" and self.data[8:12] != b"qt  "
-        return is_mp4 and self.codec == "h264" and NOT_SHOWN not in self.places
+        is_index_first = self.data.find(b"moov") < self.data.find(b"mdat")
+        is_ordinary = self.codec == "h264" and self.layout == "yuv420p"
+        return is_mp4 and is_index_first and is_ordinary and NOT_SHOWN not in self.places
 
     def frames(self, start: int, stop: int) -> Iterator[np.ndarray]:
         scaler = VideoReformatter()
@@ -198,45 +210,68 @@ class VideoReader:
         """Decode from the keyframe at the place `entry`, and stop short at a frame that is damaged or missing."""
         place = entry
         keyframe = self.keyframes[entry]
+        for frame in self.run_decoder(keyframe):
+            number = frame.pts
+            if number is None or self.places[number] == NOT_SHOWN:
+                continue
+            if entry > 0 and place == entry and number != keyframe:
+                continue  # it is shown before the keyframe
+            if frame.is_corrupt or (self.knows_order and self.places[number] != place):
+                return
+            if not self.knows_order and place > 0 and self.packets[number].is_keyframe:
+                self.keyframes[place] = number
+            yield place, frame
+            place += 1
+
+    def run_decoder(self, keyframe: int) -> Iterator[av.VideoFrame]:
+        """Decode from the packet `keyframe` on. Each frame's `pts` is the number of its packet."""
         with self.open() as (file, stream):
             decoder = make_decoder(stream)
-            for packet in chain(self.packets_from(keyframe, file, stream), [None]):
-                for frame in decoder.decode(packet):
-                    number = frame.pts
-                    if number is None or self.places[number] == NOT_SHOWN:
-                        continue
-                    if place == entry and entry > 0 and number > keyframe and self.places[number] < entry:
-                        continue  # shown before the keyframe, and predicted in part from what was skipped
-                    if frame.is_corrupt or (self.knows_order and self.places[number] != place):
-                        return
-                    if not self.knows_order and place == entry and entry > 0 and number != keyframe:
-                        continue
-                    if not self.knows_order and place > 0 and self.packets[number].is_keyframe:
-                        self.keyframes[place] = number
-                    yield place, frame
-                    place += 1
+            waiting = 0
+            for number, packet in self.packets_from(keyframe, file, stream):
+                packet.pts = number
+                packet.dts = None
+                frames = decoder.decode(packet)
+                if frames:
+                    waiting = 0
+                elif self.places[number] != NOT_SHOWN:
+                    waiting += 1
+                if waiting > LONGEST_DELAY:
+                    return
+                yield from frames
+            yield from decoder.decode(None)
 
-    def packets_from(self, first: int, file: InputContainer, stream: av.VideoStream) -> Iterator[av.Packet]:
-        """Yield the packets from number `first` on, each with its number as its time, which its frame inherits."""
-        wanted = self.packets[first]
-        if first > 0:
-            file.seek(wanted.seek_time, stream=stream)
-        number = first
-        for packet in file.demux(stream):
-            if not packet.size or (number == first and self.describe(packet)[:2] != wanted[:2]):
-                continue
-            if number == len(self.packets):
-                return
-            packet.pts = number
-            packet.dts = None
-            yield packet
-            number += 1
+    def packets_from(
+        self, keyframe: int, file: InputContainer, stream: av.VideoStream
+    ) -> Iterator[tuple[int, av.Packet]]:
+        """Yield the packets from `keyframe` on, with their numbers."""
+        start = self.packets[keyframe]
+        if keyframe > 0:
+            file.seek(start.seek_time, stream=stream)
+        packets = (packet for packet in file.demux(stream) if packet.size)
+        from_start = dropwhile(lambda packet: (packet.pos, self.time_of(packet)) != (start.offset, start.time), packets)
+        is_leading = True  # frames that are stored after a keyframe but shown before it need what was skipped
+        for number, packet in zip(range(keyframe, len(self.packets)), from_start, strict=False):
+            if number > keyframe and self.packets[number].time >= start.time:
+                is_leading = False
+            if number == keyframe or not is_leading:
+                yield number, packet
 
 
 def video_streams(file: InputContainer) -> list[av.VideoStream]:
     """List a file's videos, without its cover art and thumbnails."""
     pictures = Disposition.attached_pic | Disposition.timed_thumbnails
     return [stream for stream in file.streams.video if not stream.disposition & pictures]
+
+
+def starts_packets_with_length(stream: av.VideoStream) -> bool:
+    """Tell whether each packet opens with the length of its first part, in 4 bytes, as H.264 and HEVC mostly do.
+
+    That shows, without decoding, most stretches of a file that were overwritten or never downloaded.
+    """
+    setup = stream.codec_context.extradata or b""
+    position = LENGTH_SIZE_AT.get(stream.codec_context.name)
+    return position is not None and len(setup) > position and setup[0] == 1 and setup[position] & 3 == 3
 
 
 def make_decoder(stream: av.VideoStream) -> av.VideoCodecContext:
