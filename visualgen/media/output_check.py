@@ -20,7 +20,7 @@ SAMPLED_ROWS = 64
 SILENT = 0.001  # the highest peak of a silent waveform: -60 dB
 FULL_SCALE = 0.999
 CLIPPED = 0.01  # the share of samples at full scale from which the distortion is plain to hear
-SAMPLES_AT_ONCE = 1 << 18
+SAMPLES_AT_ONCE = 1 << 15
 
 
 def find_flaw(frame: np.ndarray) -> str | None:

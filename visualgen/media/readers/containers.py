@@ -83,6 +83,22 @@ def check_riff(data: bytes) -> None:
             raise truncated(data, position)
 
 
+def check_avi(data: bytes) -> None:
+    """Check an AVI's length, and follow its top-level chunks: the header, the frames and the index."""
+    check_riff(data)
+    size = int.from_bytes(data[4:8], "little")
+    if size in UNKNOWN_RIFF_SIZES:
+        return
+    position = 12
+    for _ in range(MOST_PARTS):
+        if position >= size:
+            return
+        if not data[position : position + 3].isalnum():
+            raise broken_at(position)
+        length = int.from_bytes(data[position + 4 : position + 8], "little")
+        position += 8 + length + length % 2
+
+
 def check_matroska(data: bytes) -> None:
     """Follow the elements of a Matroska or WebM file, down to each frame's block.
 

@@ -12,6 +12,7 @@ from av.video.reformatter import ColorPrimaries, ColorRange, ColorTrc, Interpola
 from PIL import Image
 
 from visualgen.errors import RequestError
+from visualgen.media.images import to_rgb
 from visualgen.media.readers.base import check_frame_size
 from visualgen.media.video import CAREFUL
 
@@ -19,6 +20,7 @@ EXACT = CAREFUL | Interpolation.BITEXACT  # the same pixels on every CPU
 UNTAGGED = "its colours are untagged, so they were read as BT.601"
 UNSPECIFIED_MATRIX = 2
 
+Orientation = tuple[int, int, int, int]
 # What makes a frame upright, and the phrase for it, by the signs of (a, b, c, d) in its display matrix.
 TURNS = {
     (0, 1, -1, 0): (Image.Transpose.ROTATE_270, "turned 90 degrees clockwise"),
@@ -54,7 +56,7 @@ ROWS_AT_ONCE = 32  # keeps the float copies of a 4K frame small
 class FrameConverter:
     """Converts the frames of one video, in the way that its first frame calls for."""
 
-    def __init__(self, first: av.VideoFrame, pixel_aspect: Fraction | None) -> None:
+    def __init__(self, first: av.VideoFrame, pixel_aspect: Fraction | None, orientation: Orientation) -> None:
         self.stored_size = (first.width, first.height)
         self.conversions: list[str] = []
         width, height = self.stored_size
@@ -70,7 +72,6 @@ class FrameConverter:
             )
 
         self.turn = None
-        orientation = read_orientation(first)
         if orientation != UPRIGHT:
             self.turn, phrase = TURNS[orientation]
             self.conversions.append(f"{phrase}, as its display matrix asks")
@@ -86,6 +87,9 @@ class FrameConverter:
         if is_wide:
             deep = scaler.reformat(source, width, height, "rgb48le", interpolation=EXACT, threads=1).to_ndarray()
             image = Image.fromarray(to_bt709(deep, frame.color_trc, frame.color_primaries))
+        elif frame.format.name in ("gray16le", "gray16be"):  # FFmpeg's own conversion is up to a level too bright
+            deep = scaler.reformat(source, width, height, "gray16le", interpolation=EXACT, threads=1).to_ndarray()
+            image, _steps = to_rgb(Image.fromarray(deep))
         elif has_alpha(frame):
             rgba = scaler.reformat(source, width, height, "rgba", interpolation=EXACT, threads=1).to_ndarray()
             white = Image.new("RGBA", self.square_size, "white")
@@ -98,7 +102,7 @@ class FrameConverter:
         return np.array(image if self.turn is None else image.transpose(self.turn))
 
 
-def read_orientation(frame: av.VideoFrame) -> tuple[int, int, int, int]:
+def read_orientation(frame: av.VideoFrame) -> Orientation:
     """Return the signs of the four entries of the display matrix that turn and mirror."""
     matrix = frame.side_data.get(SideDataType.DISPLAYMATRIX)
     if matrix is None:

@@ -43,7 +43,7 @@ def make_timeline(
     gaps = np.diff(edges) * mean_rate  # in frames
     if gaps.min() > 0.5 and gaps.max() < 1.5:
         for rate in (declared_rate, whole_rate, ntsc_rate, mean_rate):
-            if rate and distance_from_grid(edges, rate) < min(tick, 0.5 / rate):
+            if rate and distance_from_grid(edges, rate) < min(tick + 1e-9, 0.5 / rate):
                 return Timeline(rate, range(count))
         for rate in (round_rate(mean_rate), ntsc_rate, mean_rate):
             if distance_from_grid(edges, rate) < 0.5 / rate and abs(rate - mean_rate) <= NEARLY_WHOLE * mean_rate:

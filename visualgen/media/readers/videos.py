@@ -9,7 +9,7 @@ import io
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import chain, dropwhile
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import av
 import numpy as np
@@ -18,15 +18,13 @@ from av.stream import Discard, Disposition
 from av.video.reformatter import VideoReformatter
 
 from visualgen.errors import RequestError
-from visualgen.media.readers import base
+from visualgen.media.readers import base, bitstream
 from visualgen.media.readers.base import check_frame_count, check_frame_size, damaged
-from visualgen.media.readers.containers import check_matroska, check_mp4, check_riff, truncated
-from visualgen.media.readers.pixels import FrameConverter
+from visualgen.media.readers.containers import check_avi, check_matroska, check_mp4, truncated
+from visualgen.media.readers.pixels import FrameConverter, Orientation, read_orientation
 from visualgen.media.readers.timing import make_timeline
 
-STRUCTURE_CHECKS = {"mp4": check_mp4, "avi": check_riff, "matroska": check_matroska}
-ALPHA_DECODERS = {"vp8": "libvpx", "vp9": "libvpx-vp9"}  # FFmpeg's own ignore a WebM's transparency
-LENGTH_SIZE_AT = {"h264": 4, "hevc": 21}  # the byte of the codec's set-up that says how long a length is, less one
+STRUCTURE_CHECKS = {"mp4": check_mp4, "avi": check_avi, "matroska": check_matroska}
 LONGEST_DELAY = 64  # a decoder that takes more packets than this and gives no frame is lost
 NOT_SHOWN = -1  # the place of a packet that is only there for others to predict from
 
@@ -49,11 +47,13 @@ class VideoReader:
         self.container = container
         self.conversions: list[str] = []
         STRUCTURE_CHECKS[container](data)
-        with self.open() as (file, stream):
+        with self.open(may_decode=False) as (file, stream):
             check_frame_size(stream.width, stream.height)
             self.codec = stream.codec_context.name
-            self.layout = stream.codec_context.pix_fmt
+            self.has_lengths = bitstream.has_lengths(stream)
             self.packets = self.list_packets(file, stream)
+        with self.open() as (file, stream):
+            self.layout = stream.codec_context.pix_fmt
             may_reorder = stream.codec_context.has_b_frames
             tick = float(stream.time_base or 1)
             declared_rate = float(stream.guessed_rate) if stream.guessed_rate else None
@@ -77,14 +77,20 @@ class VideoReader:
         self.sources = timeline.sources
         self.num_frames = len(timeline.sources)
         self.frame_rate = timeline.frame_rate
-        self.converter = FrameConverter(next(self.decoded_frames(0, 1)), pixel_aspect)
+        first = next(self.decoded_frames(0, 1))
+        self.converter = FrameConverter(first, pixel_aspect, self.find_orientation(first))
         self.size = self.converter.size
         self.conversions += [*timeline.conversions, *self.converter.conversions]
 
     @contextmanager
-    def open(self) -> Iterator[tuple[InputContainer, av.VideoStream]]:
-        """Open the file as the container that it starts as, so that FFmpeg never takes it for a playlist."""
+    def open(self, *, may_decode: bool = True) -> Iterator[tuple[InputContainer, av.VideoStream]]:
+        """Open the file as the container that it starts as, so that FFmpeg never takes it for a playlist.
+
+        FFmpeg decodes a few frames to learn what the header leaves out, unless `may_decode` is false.
+        """
         options = {"protocol_whitelist": "none", "max_pixels": str(base.MAX_CLIP_PIXELS)}
+        if not may_decode:
+            options = {"protocol_whitelist": "none", "codec_whitelist": "none"}
         try:
             file = av.open(io.BytesIO(self.data), "r", self.container, options, metadata_errors="replace")
         except (av.FFmpegError, OSError) as error:
@@ -105,13 +111,12 @@ class VideoReader:
         """Go through the file without decoding, and check that it holds what its index lists."""
         indexed = 0 if self.container == "matroska" else len(stream.index_entries)  # Matroska lists only keyframes
         check_frame_count(indexed)
-        has_lengths = starts_packets_with_length(stream)
         packets: list[PacketInfo] = []
         try:
             for packet in file.demux(stream):
                 if packet.is_corrupt:
                     raise truncated(self.data)
-                if packet.size and has_lengths and not 0 < int.from_bytes(memoryview(packet)[:4]) < packet.size:
+                if packet.size and self.has_lengths and not bitstream.starts_soundly(packet):
                     raise damaged(len(packets), "its data is damaged or missing")
                 if packet.size:
                     packets.append(self.describe(packet))
@@ -149,6 +154,18 @@ class VideoReader:
         if len(shown) < len(visible):  # it was cut from a longer stream, and these predict from frames that are gone
             self.conversions.append(f"{len(visible) - len(shown)} frames before its first keyframe left out")
         return sorted(shown, key=lambda number: self.packets[number].time)
+
+    def find_orientation(self, first: av.VideoFrame) -> Orientation:
+        """Read the display matrix, which PyAV shows only on frames from the stream's own decoder."""
+        if self.codec not in ("vp8", "vp9"):
+            return read_orientation(first)
+        with self.open() as (file, stream):
+            try:
+                packets = self.packets_from(self.keyframes[0], file, stream)
+                frames = (frame for _number, packet in packets for frame in stream.decode(packet))
+                return read_orientation(next(frames, first))
+            except av.FFmpegError as error:
+                raise damaged(0, f"its data is damaged ({error.strerror})") from None
 
     def is_plain_mp4(self) -> bool:
         """Tell whether this is H.264 in yuv420p, untrimmed, in an MP4 that can be read without seeking."""
@@ -229,6 +246,8 @@ class VideoReader:
             decoder = make_decoder(stream)
             waiting = 0
             for number, packet in self.packets_from(keyframe, file, stream):
+                if self.has_lengths and bitstream.has_hole(packet, self.codec):
+                    return
                 packet.pts = number
                 packet.dts = None
                 frames = decoder.decode(packet)
@@ -264,25 +283,25 @@ def video_streams(file: InputContainer) -> list[av.VideoStream]:
     return [stream for stream in file.streams.video if not stream.disposition & pictures]
 
 
-def starts_packets_with_length(stream: av.VideoStream) -> bool:
-    """Tell whether each packet opens with the length of its first part, in 4 bytes, as H.264 and HEVC mostly do.
-
-    That shows, without decoding, most stretches of a file that were overwritten or never downloaded.
-    """
-    setup = stream.codec_context.extradata or b""
-    position = LENGTH_SIZE_AT.get(stream.codec_context.name)
-    return position is not None and len(setup) > position and setup[0] == 1 and setup[position] & 3 == 3
+def better_decoder(stream: av.VideoStream) -> str | None:
+    """Name libvpx where it beats FFmpeg's own decoders, which ignore transparency and miss damage in VP9."""
+    tags = {key.lower(): value for key, value in stream.metadata.items()}
+    if stream.codec_context.name == "vp9":
+        return "libvpx-vp9"
+    if stream.codec_context.name == "vp8" and tags.get("alpha_mode") == "1":
+        return "libvpx"
+    return None
 
 
 def make_decoder(stream: av.VideoStream) -> av.VideoCodecContext:
     """Set up a decoder that reports damage, where by default it would paint over it."""
     decoder = stream.codec_context
-    tags = {key.lower(): value for key, value in stream.metadata.items()}
-    if tags.get("alpha_mode") == "1" and decoder.name in ALPHA_DECODERS:
-        with_alpha = av.CodecContext.create(ALPHA_DECODERS[decoder.name], "r")
-        assert isinstance(with_alpha, av.VideoCodecContext)
-        with_alpha.colorspace = decoder.colorspace
-        decoder = with_alpha
-    decoder.options = {"err_detect": "crccheck+explode", "max_pixels": str(base.MAX_CLIP_PIXELS)}
+    if name := better_decoder(stream):
+        decoder = cast(av.VideoCodecContext, av.CodecContext.create(name, "r"))
+        decoder.color_primaries = stream.codec_context.color_primaries
+        decoder.color_trc = stream.codec_context.color_trc
+    # H.264's marks the frames that it patches. Told to stop at errors, it would also stop at some sound keyframes.
+    checks = "crccheck" if decoder.name == "h264" else "crccheck+explode"
+    decoder.options = {"err_detect": checks, "max_pixels": str(base.MAX_CLIP_PIXELS)}
     decoder.thread_count = 1  # with more, H.264's decoder does not mark the frames that it has patched
     return decoder
