@@ -102,8 +102,14 @@ def test_tagged_colours(standard, tag, full, bits):
     assert ("scaled from 10 bits to 8" in clip.conversions) == (bits == 10)
 
 
-def test_untagged_colours_are_read_as_ffmpeg_and_opencv_write_them():
-    clip, colours = yuv_bars(COLOURS, 601)
+def test_a_rare_colour_matrix_is_refused_at_once():
+    with pytest.raises(vg.RequestError, match=r"^video_reference: .* colour matrix \(14\)"):
+        yuv_bars(COLOURS, 2020, colorspace=14)
+
+
+@pytest.mark.parametrize("tag", [2, 3])
+def test_untagged_colours_are_read_as_ffmpeg_and_opencv_write_them(tag):
+    clip, colours = yuv_bars(COLOURS, 601, colorspace=tag)
     assert np.abs(colours - 255 * COLOURS).max() <= 1.5
     assert clip.conversions == ("its colours are untagged, so they were read as BT.601",)
 
@@ -190,7 +196,7 @@ def test_transparent_parts_are_laid_on_white(format, codec, layout):
         data = animate(rgba, format, 100, lossless=True)
     clip, frames = read(data)
     assert np.abs(frames[:, 16, 8::16, 1] - np.array([255, 127, 0])).max() <= 3
-    assert "transparent parts laid on white" in clip.conversions
+    assert "transparent parts laid on white" in clip.conversions[-1]
 
 
 def test_interlaced_frames_lose_their_combs():

@@ -14,7 +14,7 @@ from tests.media.test_video import mux_jpegs
 from tests.media.videos import animate, numbers_in, read
 from visualgen.media import clips
 from visualgen.media.clips import array_as_clip, iter_frames, open_clip, read_clip_file
-from visualgen.media.formats import encode
+from visualgen.media.formats import decode, encode
 from visualgen.media.readers import base, pictures, videos
 
 
@@ -93,6 +93,8 @@ def test_a_playlist_is_not_followed(tmp_path, monkeypatch):
         b"#EXTM3U\n#EXT-X-TARGETDURATION:2\n#EXTINF:2,\nown.mp4\n",
     ):
         assert "not a recognized video" in refusal(playlist)
+        with pytest.raises(vg.RequestError, match="could not be decoded"):
+            decode(playlist, "mp4")
 
 
 def test_sound_alone_and_an_unknown_codec_are_named():

@@ -82,6 +82,7 @@ def describe_darkness(reader: Reader) -> Iterator[str]:
 
 
 def make_reader(data: bytes) -> Reader:
+    """Choose the reader by how the file starts, whatever it was called."""
     container = find_container(data)
     if container is None or not is_clip(data):
         raise RequestError(why_not_a_clip(data))

@@ -118,7 +118,7 @@ def decode_extras(data: bytes, format: str) -> SoundAndActions:
         raise RequestError("reading the pt format takes torch: use torch.load on the saved file")
     try:
         if format in CLIPS:
-            from visualgen.media.sound import decode_sound
+            from visualgen.media.video import decode_sound
 
             return SoundAndActions(*decode_sound(data) or ())
         tensors = safetensors.numpy.load(data)

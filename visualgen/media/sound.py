@@ -1,12 +1,11 @@
 """A clip's sound track, as AAC in an MP4 or as PCM in an AVI. A waveform is float (channels, samples), within -1..1."""
 
-import io
 import math
 from fractions import Fraction
 
 import av
 import numpy as np
-from av.container import OutputContainer
+from av.container import InputContainer, OutputContainer
 
 from visualgen.errors import RequestError
 
@@ -54,17 +53,16 @@ class SoundTrack:
         self.container.mux(self.stream.encode())
 
 
-def decode_sound(data: bytes) -> tuple[np.ndarray, int] | None:
+def read_sound_track(container: InputContainer) -> tuple[np.ndarray, int] | None:
     """Return a file's waveform as float32, and its sample rate, or None if it has no sound."""
-    with av.open(io.BytesIO(data), "r", metadata_errors="replace") as container:
-        if not container.streams.audio:
-            return None
-        stream = container.streams.audio[0]
-        to_float = av.AudioResampler("fltp")
-        blocks = [block.to_ndarray() for frame in container.decode(stream) for block in to_float.resample(frame)]
-        if not blocks:
-            return None
-        audio = np.concatenate(blocks, axis=1)
-        if stream.codec_context.name == "aac" and stream.duration and stream.time_base:
-            audio = audio[:, : round(stream.duration * stream.time_base * stream.rate)]  # the last packet is padded
-        return audio.clip(-1, 1), stream.rate
+    if not container.streams.audio:
+        return None
+    stream = container.streams.audio[0]
+    to_float = av.AudioResampler("fltp")
+    blocks = [block.to_ndarray() for frame in container.decode(stream) for block in to_float.resample(frame)]
+    if not blocks:
+        return None
+    audio = np.concatenate(blocks, axis=1)
+    if stream.codec_context.name == "aac" and stream.duration and stream.time_base:
+        audio = audio[:, : round(stream.duration * stream.time_base * stream.rate)]  # the last packet is padded
+    return audio.clip(-1, 1), stream.rate

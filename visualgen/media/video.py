@@ -11,12 +11,12 @@ from pathlib import Path
 import av
 import numpy as np
 import psutil
-from av.container import OutputContainer
+from av.container import InputContainer, OutputContainer
 from av.video.reformatter import ColorRange, Colorspace, Interpolation
 
 from visualgen.errors import RequestError
 from visualgen.media.frames import Frames
-from visualgen.media.sound import SoundTrack
+from visualgen.media.sound import SoundTrack, read_sound_track
 
 # Limits on what is decoded. The server's largest clip is 7,200 frames of 4096x4096.
 MAX_VIDEO_FRAMES = 100_000
@@ -147,17 +147,27 @@ def write_streams(
         sound.finish()
 
 
+def open_bytes(data: bytes, format: str | None = None, **options: str) -> InputContainer:
+    """Open a file in memory. FFmpeg may open nothing else, as it would for a playlist."""
+    return av.open(io.BytesIO(data), "r", format, {"protocol_whitelist": "none", **options}, metadata_errors="replace")
+
+
+def decode_sound(data: bytes) -> tuple[np.ndarray, int] | None:
+    with open_bytes(data) as container:
+        return read_sound_track(container)
+
+
 def read_note(data: bytes) -> str | None:
     """Return the note that `encode_mp4` stored, if there is one."""
     try:
-        with av.open(io.BytesIO(data), "r", metadata_errors="replace") as container:
+        with open_bytes(data) as container:
             return container.metadata.get("comment")
     except av.FFmpegError as error:
         raise ValueError(f"the video could not be decoded: {error.strerror}") from None
 
 
 def read_frame_rate(data: bytes) -> float | None:
-    with av.open(io.BytesIO(data), "r") as container:
+    with open_bytes(data) as container:
         rate = container.streams.video[0].guessed_rate
     return float(rate) if rate else None
 
@@ -187,7 +197,7 @@ def refuse_oversized(frames: int, width: int, height: int, max_pixels: int) -> N
 
 def check_declared_size(data: bytes, max_pixels: int) -> None:
     """Refuse an oversized video by its header and its count of packets, which are quick to read."""
-    with av.open(io.BytesIO(data), "r") as container:
+    with open_bytes(data) as container:
         if not container.streams.video:
             raise RequestError("the file has no video stream")
         stream = container.streams.video[0]
@@ -204,7 +214,7 @@ def decode_video(data: bytes) -> np.ndarray:
     max_pixels = max_video_pixels()
     check_declared_size(data, max_pixels)
     frames: list[np.ndarray] = []
-    with av.open(io.BytesIO(data), "r") as container:
+    with open_bytes(data) as container:
         for frame in container.decode(video=0):
             refuse_oversized(len(frames) + 1, frame.width, frame.height, max_pixels)
             pixels = frame.to_ndarray(format="rgb24", interpolation=CAREFUL)

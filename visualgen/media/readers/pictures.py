@@ -172,5 +172,5 @@ def pack_folder(folder: Path) -> bytes:
             )
         files += data
         ends.append(len(files))
-    tensors = {"files": np.frombuffer(files, np.uint8), "ends": np.array(ends, np.int64)}
+    tensors: dict[str, np.ndarray] = {"files": np.frombuffer(files, np.uint8), "ends": np.array(ends, np.int64)}
     return safetensors.numpy.save(tensors, {FOLDER_KEY: FOLDER_VERSION})

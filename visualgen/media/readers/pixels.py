@@ -18,7 +18,9 @@ from visualgen.media.video import CAREFUL
 
 EXACT = CAREFUL | Interpolation.BITEXACT  # the same pixels on every CPU
 UNTAGGED = "its colours are untagged, so they were read as BT.601"
-UNSPECIFIED_MATRIX = 2
+UNSPECIFIED_MATRICES = (2, 3)  # 3 is reserved, and some cameras write it
+READABLE_MATRICES = (0, 1, 4, 5, 6, 7, 9, *UNSPECIFIED_MATRICES)  # those that FFmpeg's scaler converts
+BT601 = 5
 
 Orientation = tuple[int, int, int, int]
 # What makes a frame upright, and the phrase for it, by the signs of (a, b, c, d) in its display matrix.
@@ -57,6 +59,8 @@ class FrameConverter:
     """Converts the frames of one video, in the way that its first frame calls for."""
 
     def __init__(self, first: av.VideoFrame, pixel_aspect: Fraction | None, orientation: Orientation) -> None:
+        if first.colorspace not in READABLE_MATRICES:
+            raise RequestError(f"the video's colour matrix ({first.colorspace}) cannot be read: save it as BT.709")
         self.stored_size = (first.width, first.height)
         self.conversions: list[str] = []
         width, height = self.stored_size
@@ -81,6 +85,8 @@ class FrameConverter:
 
     def convert(self, frame: av.VideoFrame, scaler: VideoReformatter) -> np.ndarray:
         """Return a frame's pixels. `scaler` keeps its tables from frame to frame, and belongs to one thread."""
+        if frame.colorspace in UNSPECIFIED_MATRICES and not frame.format.is_rgb:
+            frame.colorspace = BT601
         is_wide = frame.color_trc in HDR_CURVES or frame.color_primaries in GAMUTS
         source = top_field(frame) if frame.interlaced_frame else frame
         width, height = self.square_size
@@ -134,7 +140,7 @@ def describe_pixels(frame: av.VideoFrame) -> list[str]:
         phrases.append(f"scaled from {bits} bits to 8")
     if is_grey:
         phrases.append("converted from grey to RGB")
-    if is_yuv and frame.colorspace == UNSPECIFIED_MATRIX:
+    if is_yuv and frame.colorspace in UNSPECIFIED_MATRICES:
         phrases.append(UNTAGGED)
     if is_yuv and frame.color_range == ColorRange.JPEG:
         phrases.append("read as full range")
@@ -144,7 +150,7 @@ def describe_pixels(frame: av.VideoFrame) -> list[str]:
         name, _matrix = GAMUTS[frame.color_primaries]
         phrases.append(f"colours converted from {name} to BT.709")
     if has_alpha(frame):
-        phrases.append("transparent parts laid on white")
+        phrases.append("any transparent parts laid on white")
     return phrases
 
 

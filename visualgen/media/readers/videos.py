@@ -5,10 +5,9 @@ order in which they are shown. A frame's *place* is its number in the order of s
 place each frame of the clip takes.
 """
 
-import io
 from collections.abc import Iterator
-from contextlib import contextmanager
-from itertools import chain, dropwhile
+from contextlib import contextmanager, suppress
+from itertools import chain, dropwhile, islice
 from typing import NamedTuple, cast
 
 import av
@@ -23,6 +22,7 @@ from visualgen.media.readers.base import check_frame_count, check_frame_size, da
 from visualgen.media.readers.containers import check_avi, check_matroska, check_mp4, truncated
 from visualgen.media.readers.pixels import FrameConverter, Orientation, read_orientation
 from visualgen.media.readers.timing import make_timeline
+from visualgen.media.video import open_bytes
 
 STRUCTURE_CHECKS = {"mp4": check_mp4, "avi": check_avi, "matroska": check_matroska}
 LONGEST_DELAY = 64  # a decoder that takes more packets than this and gives no frame is lost
@@ -47,6 +47,8 @@ class VideoReader:
         self.container = container
         self.conversions: list[str] = []
         STRUCTURE_CHECKS[container](data)
+        if container == "matroska":
+            self.count_packets()
         with self.open(may_decode=False) as (file, stream):
             check_frame_size(stream.width, stream.height)
             self.codec = stream.codec_context.name
@@ -88,11 +90,9 @@ class VideoReader:
 
         FFmpeg decodes a few frames to learn what the header leaves out, unless `may_decode` is false.
         """
-        options = {"protocol_whitelist": "none", "max_pixels": str(base.MAX_CLIP_PIXELS)}
-        if not may_decode:
-            options = {"protocol_whitelist": "none", "codec_whitelist": "none"}
+        options = {"max_pixels": str(base.MAX_CLIP_PIXELS)} if may_decode else {"codec_whitelist": "none"}
         try:
-            file = av.open(io.BytesIO(self.data), "r", self.container, options, metadata_errors="replace")
+            file = open_bytes(self.data, self.container, **options)
         except (av.FFmpegError, OSError) as error:
             raise RequestError(f"the video could not be decoded: its header is damaged ({error.strerror})") from None
         with file:
@@ -106,6 +106,12 @@ class VideoReader:
                 if other is not stream:
                     other.discard = Discard.all
             yield file, stream
+
+    def count_packets(self) -> None:
+        """Refuse too many frames in a file whose header has no count. Counting is much quicker than listing."""
+        with self.open(may_decode=False) as (file, stream), suppress(av.FFmpegError, OSError):  # listing names those
+            packets = islice(file.demux(stream), base.MAX_CLIP_FRAMES + 1)
+            check_frame_count(sum(1 for packet in packets if packet.size))
 
     def list_packets(self, file: InputContainer, stream: av.VideoStream) -> list[PacketInfo]:
         """Go through the file without decoding, and check that it holds what its index lists."""
