@@ -36,6 +36,7 @@ PACKAGES = {
     "requests": "requests",
     "rich": "rich",
     "safetensors": "safetensors",
+    "scipy": "scipy",
     "tokenizers": "tokenizers",
     "torch": "torch",
     "transformers": "transformers",
