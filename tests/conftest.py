@@ -116,3 +116,11 @@ def family(tmp_path_factory):
 
     root = tmp_path_factory.mktemp("families")
     return lambda name: root / name if (root / name).exists() else save_family(root / name)
+
+
+@pytest.fixture(scope="session")
+def omni(tmp_path_factory):
+    """Small random Cosmos3 checkpoints that make sound and actions too: "base", "distilled" and "policy"."""
+    from tests.modes.oracles import save_all
+
+    return save_all(tmp_path_factory.mktemp("omni"))

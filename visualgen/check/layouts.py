@@ -17,7 +17,8 @@ from visualgen.errors import ConfigError
 from visualgen.execution.devices import Gpu
 from visualgen.execution.memory import FLOAT32, estimate_memory
 from visualgen.execution.plan import plan_for_memory
-from visualgen.request.resolve import defaults_for, split_problems
+from visualgen.request.refusals import split_problems
+from visualgen.request.resolve import defaults_for
 
 
 class Layout(NamedTuple):

@@ -18,6 +18,19 @@ class Heads(NamedTuple):
     key_values: int
 
 
+class SoundFormat(NamedTuple):
+    sample_rate: int
+    samples_per_token: int
+
+
+class RobotPolicy(NamedTuple):
+    """What a checkpoint that was trained as one robot's policy says of its actions."""
+
+    domain_name: str
+    chunk_size: int
+    fps: float
+
+
 @dataclass(frozen=True)
 class Files:
     """The contents of a checkpoint's JSON files."""
@@ -27,6 +40,8 @@ class Files:
     denoisers: dict[str, Json]  # by folder: `transformer`, and for Wan 2.2 `transformer_2`
     vae: Json
     scheduler: Json
+    sound: Json | None = None  # the sound tokenizer's config
+    training: Json = field(default_factory=dict)  # NVIDIA's checkpoint.json
 
     @property
     def encoders(self) -> list[str]:
@@ -57,6 +72,10 @@ class Traits:
     guidance: str = "negative prompt"  # or "embedded" in the model, or "none"
     teacache: tuple[Polynomial, Polynomial] | None = None  # published coefficients: without use_ret_steps, and with
     teacache_threshold: float | None = None
+    modes: tuple[str, ...] = ()  # what Cosmos3 can run beyond `tasks`, "sound" among them
+    trained_for: tuple[str, ...] = ()  # the only tasks that it was published for; empty if there is no such limit
+    sound: SoundFormat | None = None
+    policy: RobotPolicy | None = None
 
 
 @dataclass(frozen=True)

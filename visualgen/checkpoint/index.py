@@ -18,9 +18,10 @@ MODULAR_INDEX = "modular_model_index.json"
 ROOT_FILES = ("checkpoint.json", "config.json")  # NVIDIA's own, which diffusers does not read
 
 # The folders of the components that we run. Wildcards also catch transformer_2 and text_encoder_2.
-# Cosmos3's sound_tokenizer and vision_encoder are left behind.
+# Cosmos3's vision_encoder is left behind.
 PARTS = ("transformer*", "vae", "text_encoder*", "image_encoder")
 SMALL_PARTS = ("scheduler", "image_processor", "text_tokenizer", "tokenizer*")  # these have no weights
+SOUND_PART = "sound_tokenizer"  # its weights are fetched and loaded for the first request with sound
 
 COSMOS3_PIPELINES = ("Cosmos3OmniPipeline", "Cosmos3OmniDiffusersPipeline", "Cosmos3DistilledModularPipeline")
 
@@ -146,8 +147,3 @@ def refuse_unsupported_kinds(name: str, folder: Path) -> None:
                 f"{name} is a block-causal model ({file} has {marker}). It makes its frames a few at a time, "
                 "which is not built: attending to all of them at once would give wrong video"
             )
-    if documents.get("checkpoint.json", {}).get("policy"):
-        raise CheckpointError(
-            f"{name} is a robot policy (checkpoint.json has a policy block). It makes actions together with its "
-            "video, which is not built"
-        )

@@ -25,6 +25,7 @@ from visualgen.checkpoint.index import (
     PARTS,
     ROOT_FILES,
     SMALL_PARTS,
+    SOUND_PART,
     refuse_unsupported_kinds,
     weighted_parts,
 )
@@ -44,6 +45,7 @@ SMALL_FILES = [
     "visualgen.json",
     *ROOT_FILES,
     *(f"{part}/*.json" for part in PARTS),
+    f"{SOUND_PART}/config.json",
     "scheduler/*.json",
     "image_processor/*.json",
     "text_tokenizer/*",
@@ -53,6 +55,7 @@ SKIPPED_BY_DIFFUSERS = ("checkpoint.json", "visualgen.json")  # a cache may lack
 MORE_ROOM = "free some space, or set HF_HUB_CACHE to a folder on a larger disk"
 
 Listing = dict[str, int]  # files of a repository by path, each with its size in bytes
+Parts = dict[str, str]  # components by folder, each with the library that saved it
 
 
 @dataclass(frozen=True)
@@ -64,8 +67,14 @@ class Location:
     def with_weights(self) -> Path:
         """Return the folder, after downloading any weights that it lacks."""
         if self.commit:
-            fetch_weights(self.name, self.folder)
+            fetch_weights(self.name, self.folder, weighted_parts(self.folder))
         return self.folder
+
+    def sound_folder(self) -> Path:
+        """Return the sound tokenizer's folder, after downloading its weights if it lacks them."""
+        if self.commit:
+            fetch_weights(self.name, self.folder, {SOUND_PART: "diffusers"})
+        return self.folder / SOUND_PART
 
 
 def locate(model: PathLike, revision: str | None = None) -> Location:
@@ -138,7 +147,9 @@ def find_runnable_snapshot(repo: str, revision: str | None) -> Path | None:
     snapshot = Path(indexes[0]).parent
     listing = cached_listing(repo, snapshot.name)
     needed = [path for path in listing if any(fnmatch(path, f"{part}/*") for part in SMALL_PARTS)]
-    if not all((snapshot / path).exists() for path in needed) or parts_without_weights(snapshot, listing):
+    if not all((snapshot / path).exists() for path in needed):
+        return None
+    if parts_without_weights(snapshot, listing, weighted_parts(snapshot)):
         return None
     for name in SKIPPED_BY_DIFFUSERS:
         if name in listing and not (snapshot / name).exists():
@@ -156,20 +167,20 @@ def cached_listing(repo: str, commit: str) -> Listing:
         return {}
 
 
-def fetch_weights(repo: str, snapshot: Path) -> None:
+def fetch_weights(repo: str, snapshot: Path, parts: Parts) -> None:
     """Download a set of weights for each component that has none. With none missing, the network is not used."""
     from huggingface_hub.utils import WeakFileLock
 
     commit = snapshot.name
     listing = cached_listing(repo, commit)
-    if not parts_without_weights(snapshot, listing):
+    if not parts_without_weights(snapshot, listing, parts):
         return
     # Ranks take turns, or one would count the space that another's download has taken against its own.
     with explaining_failures(repo, commit), WeakFileLock(snapshot.parent.parent / "visualgen.lock"):
         if not listing:
             tree = huggingface_hub.HfApi().list_repo_tree(repo, revision=commit, recursive=True)
             listing = {file.path: file.size for file in tree if isinstance(file, huggingface_hub.RepoFile)}
-        missing = missing_weights(repo, snapshot, listing)
+        missing = missing_weights(repo, snapshot, listing, parts)
         if missing:
             refuse_without_room(repo, snapshot, missing)
             log.info("Downloading %.1f GB of weights for %s", sum(missing.values()) / 1e9, repo)
@@ -182,20 +193,20 @@ def rank_published_sets(snapshot: Path, part: str, library: str, listing: Listin
     return rank_sets(snapshot / part, library, on_the_hub)
 
 
-def parts_without_weights(snapshot: Path, listing: Listing) -> dict[str, str]:
-    """Return those of `weighted_parts` that have no complete set of weights in the cache."""
+def parts_without_weights(snapshot: Path, listing: Listing, parts: Parts) -> Parts:
+    """Return those of `parts` that have no complete set of weights in the cache."""
     lacking = {}
-    for part, library in weighted_parts(snapshot).items():
+    for part, library in parts.items():
         sets = rank_published_sets(snapshot, part, library, listing)
         if not any(weights.is_complete() for weights in sets):
             lacking[part] = library
     return lacking
 
 
-def missing_weights(repo: str, snapshot: Path, listing: Listing) -> Listing:
+def missing_weights(repo: str, snapshot: Path, listing: Listing, parts: Parts) -> Listing:
     """Return the files to download: the best set of each component that has none in the cache."""
     missing: Listing = {}
-    for part, library in parts_without_weights(snapshot, listing).items():
+    for part, library in parts_without_weights(snapshot, listing, parts).items():
         for weights in rank_published_sets(snapshot, part, library, listing):
             absent = [f"{part}/{path.name}" for path in weights.files() if not path.is_file()]
             if all(path in listing for path in absent):  # an index can outlive its shards

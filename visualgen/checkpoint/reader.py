@@ -11,7 +11,16 @@ from visualgen.checkpoint.families.flux import FLUX
 from visualgen.checkpoint.families.qwen_image import QWEN_IMAGE
 from visualgen.checkpoint.families.wan import WAN
 from visualgen.checkpoint.family import Family, Files, Traits
-from visualgen.checkpoint.index import Json, is_component, is_cosmos3, read_index, read_json, refuse_unsupported_kinds
+from visualgen.checkpoint.index import (
+    SOUND_PART,
+    Json,
+    is_component,
+    is_cosmos3,
+    read_index,
+    read_json,
+    read_large_json,
+    refuse_unsupported_kinds,
+)
 from visualgen.checkpoint.locate import Location, locate
 from visualgen.checkpoint.profile import Profile
 from visualgen.errors import CheckpointError, quote
@@ -99,12 +108,16 @@ def open_checkpoint(model: PathLike, revision: str | None = None) -> Checkpoint:
     denoisers = ["transformer"]
     if is_component(index.get("transformer_2")):
         denoisers.append("transformer_2")
+    sound_config = folder / SOUND_PART / "config.json"
+    training_notes = folder / "checkpoint.json"
     files = Files(
         name=published_name(location),
         index=index,
         denoisers={name: read_json(folder / name / "config.json") for name in denoisers},
         vae=read_json(folder / "vae/config.json"),
         scheduler=read_json(folder / "scheduler/scheduler_config.json"),
+        sound=read_json(sound_config) if sound_config.exists() else None,
+        training=read_large_json(training_notes) if training_notes.exists() else {},
     )
     traits = family.describe(files)
     traits = replace(traits, profile=read_profile(folder, traits.profile))

@@ -19,7 +19,7 @@ from visualgen.errors import GenerationError, GuardrailError, RequestError
 from visualgen.files import PathLike
 from visualgen.guardrail.policy import Mode, make_policy
 from visualgen.models.outputs import OnStep
-from visualgen.request.extras import ExtraParam, specs_for
+from visualgen.request.extras import ExtraParam, all_specs_for
 from visualgen.request.params import VisualGenParams
 from visualgen.request.plan import Plan
 from visualgen.request.resolve import defaults_for
@@ -80,7 +80,7 @@ class VisualGen:
 
     @property
     def extra_param_specs(self) -> dict[str, ExtraParam]:
-        return specs_for(self._service.checkpoint)
+        return all_specs_for(self._service.checkpoint)
 
     @overload
     def generate(

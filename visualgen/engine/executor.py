@@ -1,16 +1,23 @@
 """What the API, the server and the commands ask of whatever runs their requests."""
 
+import tempfile
 from abc import ABC, abstractmethod
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
 
-from visualgen.engine.output import encode_frames
+from visualgen.checkpoint.reader import Checkpoint
+from visualgen.engine.chunks import finish_receipt
+from visualgen.engine.long_clip import LongClip
+from visualgen.engine.output import encode_outputs
 from visualgen.errors import WorkerLostError
-from visualgen.media.output_check import check_output
+from visualgen.media.output_check import check_output, check_sound
 from visualgen.models.outputs import OnStep, Outputs
+from visualgen.request.chunk import Chunk, cut_chunk
 from visualgen.request.plan import Plan
 from visualgen.request.receipt import Receipt, ReceiptJson, Stopwatch
+from visualgen.request.seams import seam_warnings
 
 
 class Generation(NamedTuple):
@@ -22,7 +29,11 @@ def check_generation(generation: Generation) -> None:
     """Run the output check, and write what it finds in the receipt."""
     receipt = generation.receipt
     stopwatch = Stopwatch(receipt.seconds)
-    warnings_by_flag = dict(check_output(generation.outputs.video.numpy()))
+    outputs = generation.outputs
+    warnings_by_flag = dict(check_output(outputs.frames))
+    if outputs.audio is not None:
+        warnings_by_flag.update(check_sound(outputs.audio.numpy()))
+    warnings_by_flag.update(("seam", warning) for warning in seam_warnings(receipt.seams or []))
     receipt.flags = list(warnings_by_flag)
     receipt.warnings += warnings_by_flag.values()
     stopwatch.lap("output_check")
@@ -31,16 +42,41 @@ def check_generation(generation: Generation) -> None:
 class Executor(ABC):
     """Runs plans: `ModelRunner` in this process, or `TorchrunExecutor` on ranks that it starts."""
 
+    checkpoint: Checkpoint
     fingerprint: str
     device: str  # on which this process computes
 
     @abstractmethod
-    def generate(self, plan: Plan, on_step: OnStep | None = None) -> Generation:
-        """Do the part of a request that needs the device. `run` or `encode` adds the output check."""
+    def generate_chunk(self, plan: Plan, chunk: Chunk, on_step: OnStep | None) -> Generation:
+        """Make one chunk, and a receipt of that alone."""
 
     @abstractmethod
     def close(self) -> None:
         """End any other ranks."""
+
+    def generate(self, plan: Plan, on_step: OnStep | None = None, *, folder: Path | None = None) -> Generation:
+        """Do the part of a request that needs the device. `run` or `encode` adds the output check.
+
+        A clip of several chunks is gathered in `folder`, or in a temporary one, and goes on from the chunks that are
+        there. Its outputs stay readable after the folder is removed.
+        """
+        if plan.chunk_count == 1:
+            chunk = cut_chunk(plan, 0, None, self.checkpoint.frames_per_latent)
+            generation = self.generate_chunk(plan.without_long_inputs(), chunk, on_step)
+        elif folder:
+            generation = self.generate_long_clip(plan, on_step, folder)
+        else:
+            with tempfile.TemporaryDirectory(prefix="visualgen-") as temporary:
+                generation = self.generate_long_clip(plan, on_step, Path(temporary))
+        finish_receipt(generation.receipt, plan)
+        return generation
+
+    def generate_long_clip(self, plan: Plan, on_step: OnStep | None, folder: Path) -> Generation:
+        clip = LongClip(folder, plan, self.checkpoint, self.fingerprint)
+        for index in range(clip.chunks_done, plan.chunk_count):
+            chunk = cut_chunk(plan, index, clip.carry, self.checkpoint.frames_per_latent)
+            clip.add(chunk, *self.generate_chunk(plan.without_long_inputs(), chunk, on_step))
+        return Generation(clip.outputs(), clip.receipt())
 
     def run(self, plan: Plan, on_step: OnStep | None = None) -> Generation:
         """Generate, and check the outputs."""
@@ -56,7 +92,7 @@ class Executor(ABC):
         stopwatch = Stopwatch(receipt.seconds)
         frame_rate = receipt.request.frame_rate if receipt.request.output_type == "video" else None
         embedded = receipt.to_json() if embed_receipt else None
-        data = encode_frames(generation.outputs.video, format, frame_rate, embedded)
+        data = encode_outputs(generation.outputs, format, frame_rate, embedded)
         stopwatch.lap("write_file")
         return data, receipt.to_json()
 

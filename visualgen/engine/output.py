@@ -8,12 +8,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from visualgen.errors import GenerationError, RequestError
 from visualgen.files import PathLike, write_atomically
-from visualgen.media.formats import check_format, encode, format_of
+from visualgen.media.formats import check_format, encode, format_of, tensors_of
 from visualgen.models.outputs import Outputs
 from visualgen.request.receipt import ReceiptJson, embedded_form
 
@@ -35,12 +37,13 @@ class VisualGenOutput:
     request_id: int
     image: Tensor | None = field(default=None, repr=False)  # uint8 (B, H, W, 3)
     video: Tensor | None = field(default=None, repr=False)  # uint8 (B, T, H, W, 3)
-    audio: Tensor | None = None
+    audio: Tensor | None = field(default=None, repr=False)  # float32 (B, channels, samples)
     frame_rate: float | None = None
     audio_sample_rate: int | None = None
     error: str | None = None
     metrics: Metrics | None = None
     receipt: ReceiptJson | None = field(default=None, repr=False)
+    action: Tensor | None = field(default=None, repr=False)  # float32 (B, steps, width), in the model's space
 
     def save(
         self,
@@ -48,10 +51,14 @@ class VisualGenOutput:
         *,
         format: str | None = None,
         frame_rate: float | None = None,
+        audio_sample_rate: int | None = None,
         quality: int = 95,
         embed_receipt: bool = True,
     ) -> Path | list[Path]:
-        """Write the image or the clip. The suffix picks the format, unless `format` does."""
+        """Write the image or the clip, with any sound. The suffix picks the format, unless `format` does.
+
+        Only safetensors and pt hold actions.
+        """
         paths = path if isinstance(path, list) else [path]
         if len(paths) != 1:
             raise RequestError(f"there is one result to save, but {len(paths)} paths")
@@ -60,19 +67,31 @@ class VisualGenOutput:
             raise GenerationError(f"there is nothing to save, as the request failed: {self.error}")
         format = check_format(format) if format else format_of(paths[0])
         receipt = self.receipt if embed_receipt else None
-        data = encode_frames(frames, format, frame_rate or self.frame_rate, receipt, quality)
+        audio = None if self.audio is None else self.audio[0]
+        action = None if self.action is None else self.action[0]
+        outputs = Outputs(frames, audio, action, audio_sample_rate or self.audio_sample_rate)
+        data = encode_outputs(outputs, format, frame_rate or self.frame_rate, receipt, quality)
         saved = write_atomically(paths[0], data)
         return [saved] if isinstance(path, list) else saved
 
 
-def encode_frames(
-    frames: Tensor, format: str, frame_rate: float | None, receipt: ReceiptJson | None, quality: int = 95
+def as_array(tensor: Tensor | None) -> np.ndarray | None:
+    return None if tensor is None else tensor.numpy()
+
+
+def encode_outputs(
+    outputs: Outputs, format: str, frame_rate: float | None, receipt: ReceiptJson | None, quality: int = 95
 ) -> bytes:
-    """Make the file of uint8 (T, H, W, 3) frames. Without a `frame_rate`, they are one image."""
+    """Make the file of a request's outputs. Without a `frame_rate`, they are one image."""
+    audio = as_array(outputs.audio)
+    action = as_array(outputs.action)
+    rate = outputs.sample_rate
     if format != "pt":
-        return encode(frames.numpy(), format, frame_rate, quality, embedded_form(receipt) if receipt else None)
+        note = embedded_form(receipt) if receipt else None
+        return encode(outputs.frames, format, frame_rate, quality, note, audio=audio, sample_rate=rate, action=action)
+    arrays = tensors_of(outputs.frames, frame_rate, audio=audio, sample_rate=rate, action=action)
     buffer = io.BytesIO()
-    torch.save({"video": frames, "frame_rate": frame_rate} if frame_rate else {"image": frames[0]}, buffer)
+    torch.save(tree_map_only(np.ndarray, torch.from_numpy, arrays), buffer)
     return buffer.getvalue()
 
 
@@ -88,7 +107,14 @@ def make_output(request_id: int, outputs: Outputs, receipt: ReceiptJson) -> Visu
     if request["output_type"] == "image":
         return VisualGenOutput(request_id, image=outputs.video, metrics=metrics, receipt=receipt)
     return VisualGenOutput(
-        request_id, video=outputs.video[None], frame_rate=request["frame_rate"], metrics=metrics, receipt=receipt
+        request_id,
+        video=outputs.video[None],
+        audio=None if outputs.audio is None else outputs.audio[None],
+        frame_rate=request["frame_rate"],
+        audio_sample_rate=outputs.sample_rate,
+        metrics=metrics,
+        receipt=receipt,
+        action=None if outputs.action is None else outputs.action[None],
     )
 
 

@@ -37,7 +37,7 @@ def serve(runner: ModelRunner, pipe: Connection) -> None:
     """Answer the owner's messages, for as long as this process lives."""
 
     def on_step(step: Step) -> None:
-        pipe.send(StepReport(step.number, step.total, step.sigma))
+        pipe.send(StepReport(step.number, step.total, step.sigma, step.chunk, step.chunks))
         while (answer := pipe.recv()) == "preview":
             try:
                 pipe.send(step.preview().numpy())
@@ -52,8 +52,9 @@ def serve(runner: ModelRunner, pipe: Connection) -> None:
         if callable(message):
             pipe.send(runner.on_each_rank(message))
             continue
+        plan, chunk = message
         try:
-            pipe.send(tree_map_only(Tensor, Tensor.numpy, runner.generate(message, on_step)))
+            pipe.send(tree_map_only(Tensor, Tensor.numpy, runner.generate_chunk(plan, chunk, on_step)))
         except StopRequested:
             pipe.send("stopped")
         except VisualGenError as error:

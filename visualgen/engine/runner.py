@@ -15,6 +15,7 @@ import torch
 from visualgen.attention.self_test import verified_kernel
 from visualgen.config.args import changed_keys
 from visualgen.device import choose_device, compiler_problem, is_out_of_memory, probe_device
+from visualgen.engine.chunks import take_new_frames
 from visualgen.engine.executor import Executor, Generation
 from visualgen.engine.fast.choose import choose_fast
 from visualgen.engine.room import check_room
@@ -34,6 +35,7 @@ from visualgen.models.outputs import OnStep, Outputs, Step
 from visualgen.models.pipeline import Pipeline
 from visualgen.models.state import Observer, RequestState
 from visualgen.parallel.mesh import Mesh
+from visualgen.request.chunk import Chunk
 from visualgen.request.plan import Plan
 from visualgen.request.receipt import KERNEL_REVISION, Receipt, RuntimeRecord, Stopwatch, start_receipt
 from visualgen.request.service import Service
@@ -131,6 +133,7 @@ class ModelRunner(Executor):
 
     def __init__(self, service: Service, *, warm_up: bool = True, mesh: Mesh | None = None) -> None:
         self.execution = plan_for_this_machine(service)
+        self.checkpoint = service.checkpoint
         self.device = self.execution.device.type
         self.mesh = mesh or Mesh()
         self.observer: Observer | None = None
@@ -195,39 +198,41 @@ class ModelRunner(Executor):
             variant.execution = self_test_attention(execution)
         return variant
 
-    def generate(self, plan: Plan, on_step: OnStep | None = None) -> Generation:
-        """Run a request on all ranks, between the guardrail's networks if it has any, and write its receipt."""
+    def generate_chunk(self, plan: Plan, chunk: Chunk, on_step: OnStep | None) -> Generation:
+        """Run a chunk on all ranks, between the guardrail's networks if it has any, and write its receipt."""
         receipt = start_receipt(plan, self.execution.checkpoint, self.fingerprint)
         assert receipt.guardrail is not None
         networks = self.networks if plan.use_guardrails else None
         stopwatch = Stopwatch(receipt.seconds)
-        if networks:  # on rank 0 alone, before any other hears of the request
+        if networks and chunk.index == 0:  # on rank 0 alone, before any other hears of the request
             receipt.guardrail.append(networks.check_text(plan))
             stopwatch.lap("text_guardrail")
+        self.pipeline.prepare(plan)
 
         try:
-            self.mesh.from_leader(plan)
+            self.mesh.from_leader((plan, chunk))
         except RuntimeError as error:
             raise WorkerLostError(f"a rank has gone: {error}") from None
         try:
-            outputs, request = self.run_pipeline(plan, on_step)
+            outputs, request = self.run_pipeline(plan, chunk, on_step)
         except StoppedByCaller as stopped:
             cause = stopped.__cause__ or stopped
             raise as_out_of_memory(cause) or cause from None  # a preview takes memory too
         self.fill_receipt(receipt, request)
+        outputs = take_new_frames(outputs, plan, chunk)
         stopwatch.lap("generation")
 
         if networks:
             video, stage = networks.blur_faces(outputs.video)
             outputs = outputs._replace(video=video)
             receipt.guardrail.append(stage)
-            if stage["altered"]:
-                receipt.warnings.append(f"face blur altered {len(stage['altered'])} of {len(video)} frames")
+            for altered in stage["altered"]:
+                altered["frame"] += chunk.start + chunk.new_frames.start
             stopwatch.lap("face_blur")
         return Generation(outputs, receipt)
 
-    def run_pipeline(self, plan: Plan, on_step: OnStep | None) -> tuple[Outputs, RequestState]:
-        """Run a request on this rank. All ranks leave it together, unless it raises WorkerLostError."""
+    def run_pipeline(self, plan: Plan, chunk: Chunk, on_step: OnStep | None) -> tuple[Outputs, RequestState]:
+        """Run a chunk on this rank. All ranks leave it together, unless it raises WorkerLostError."""
 
         def agree_to_go_on(step: Step) -> None:
             try:
@@ -242,9 +247,9 @@ class ModelRunner(Executor):
         pipeline = self.pipeline
         has_other_ranks = self.mesh.control is not None
         try:
-            execution = self.execution.for_shape(plan.shape)
+            execution = self.execution.for_shape(plan.chunk_shape)
             request = RequestState(
-                plan, execution, self.mesh, pipeline.offload, pipeline.quantized, self.observer, agree_to_go_on
+                plan, execution, self.mesh, pipeline.offload, pipeline.quantized, self.observer, agree_to_go_on, chunk
             )
             return pipeline.generate(request), request
         except VisualGenError:  # these follow from what all ranks hold
@@ -309,7 +314,8 @@ class ModelRunner(Executor):
                 self.mesh.from_all(message(self))
                 continue
             try:
-                self.run_pipeline(message, on_step=None)
+                plan, chunk = message
+                self.run_pipeline(plan, chunk, on_step=None)
             except WorkerLostError:
                 raise
             except VisualGenError:  # rank 0 has met it too, and reports it

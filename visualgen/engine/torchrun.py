@@ -1,7 +1,8 @@
 """Ranks on this machine, under a torchrun of our own, which ends them all if one dies. rank.py is the other side.
 
-This process sends rank 0 a `Plan`. After each step it gets a `StepReport`, and answers "go", "stop" or "preview". The
-last reply is the `Generation`, or an error. Tensors travel as numpy arrays, since torch would put them in /dev/shm.
+This process sends rank 0 a `Plan` and a `Chunk`. After each step it gets a `StepReport`, and answers "go", "stop" or
+"preview". The last reply is the `Generation`, or an error. Tensors travel as numpy arrays, since torch would put them
+in /dev/shm.
 """
 
 import logging
@@ -28,6 +29,7 @@ from visualgen.engine.executor import Executor, Generation
 from visualgen.engine.runner import ModelRunner, Result
 from visualgen.errors import RequestError, WorkerLostError
 from visualgen.models.outputs import OnStep, Step
+from visualgen.request.chunk import Chunk
 from visualgen.request.plan import Plan
 from visualgen.request.service import Service
 
@@ -41,6 +43,8 @@ class StepReport(NamedTuple):
     number: int
     total: int
     sigma: float
+    chunk: int
+    chunks: int
 
 
 def torchrun(ranks: int, folder: Path, module: str, stderr: int | None = None) -> "subprocess.Popen[bytes]":
@@ -66,6 +70,7 @@ class TorchrunExecutor(Executor):
 
     def __init__(self, service: Service, warm_up: bool, on_lost: Callable[[], object] | None) -> None:
         self.service = service
+        self.checkpoint = service.checkpoint
         self.warm_up = warm_up
         self.on_lost = on_lost
         self.running = threading.Lock()
@@ -108,7 +113,7 @@ class TorchrunExecutor(Executor):
                 self.scratch.cleanup()
                 on_lost()
 
-    def exchange(self, message: Plan | str | Callable[..., object] | None = None) -> Any:
+    def exchange(self, message: tuple[Plan, Chunk] | str | Callable[..., object] | None = None) -> Any:
         """Send the message, if there is one, and return rank 0's reply. If that is an error, raise it."""
         try:
             if self.pipe is None:
@@ -141,7 +146,7 @@ class TorchrunExecutor(Executor):
         """Pass a step to the caller, and stop the ranks if the caller raises."""
         self.current_step = step
         try:
-            on_step(Step(step.number, step.total, step.sigma, partial(self.preview, step)))
+            on_step(Step(step.number, step.total, step.sigma, partial(self.preview, step), step.chunk, step.chunks))
         except BaseException:
             if self.ready:
                 self.exchange("stop")
@@ -149,12 +154,12 @@ class TorchrunExecutor(Executor):
         finally:
             self.current_step = None
 
-    def generate(self, plan: Plan, on_step: OnStep | None = None) -> Generation:
+    def generate_chunk(self, plan: Plan, chunk: Chunk, on_step: OnStep | None) -> Generation:
         with self.running:
             if not self.ready or self.process.poll() is not None:
                 self.close()
                 self.start()
-            reply = self.exchange(plan)
+            reply = self.exchange((plan, chunk))
             while isinstance(reply, StepReport):
                 if on_step:
                     self.show_step(on_step, reply)

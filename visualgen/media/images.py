@@ -217,6 +217,14 @@ def load_image(data: bytes, width: int, height: int) -> InputImage:
     return InputImage(pixels, hashlib.sha256(data).hexdigest(), image.size, crop, tuple(steps))
 
 
+def load_whole_image(data: bytes) -> InputImage:
+    """Decode an image, and keep its size."""
+    import numpy as np
+
+    image, steps = to_rgb(open_image(data))
+    return InputImage(np.array(image), hashlib.sha256(data).hexdigest(), image.size, (0, 0, *image.size), tuple(steps))
+
+
 def encode_image(pixels: np.ndarray, format: str, quality: int = 95, note: str | None = None) -> bytes:
     """Encode uint8 pixels (H, W, 3). Only a PNG keeps the note."""
     buffer = io.BytesIO()

@@ -7,6 +7,8 @@ from typing import NamedTuple
 from torch import Tensor
 
 from visualgen.errors import GenerationError
+from visualgen.media.frames import Frames
+from visualgen.request.chunk import Carry
 
 
 class Outputs(NamedTuple):
@@ -15,16 +17,26 @@ class Outputs(NamedTuple):
     video: Tensor  # uint8 (frames, height, width, 3); an image is one frame
     audio: Tensor | None = None  # float32 (channels, samples)
     action: Tensor | None = None  # float32 (steps, channels)
+    sample_rate: int | None = None
+    carry: Carry | None = None  # of a chunk that another follows
+    on_disk: Frames | None = None  # of a long clip, whose `video` maps the same file
+
+    @property
+    def frames(self) -> Frames:
+        """The video, for reading one frame after another. A long clip then never takes more memory than a frame."""
+        return self.video.numpy() if self.on_disk is None else self.on_disk
 
 
 @dataclass(frozen=True)
 class Step:
     """What `on_step` is given after each denoising step."""
 
-    number: int  # from 1
+    number: int  # from 1, through all chunks
     total: int
     sigma: float  # the noise level that the step started from
     preview: Callable[[], Tensor] = field(repr=False)  # decodes the estimate so far, as uint8 (T, H, W, 3)
+    chunk: int = 1  # of a long clip, from 1
+    chunks: int = 1
 
 
 OnStep = Callable[[Step], object]

@@ -22,6 +22,7 @@ from visualgen.optimize.linear import QuantizedLinear, self_test_linears
 from visualgen.optimize.lora import read_adapter
 from visualgen.optimize.offload import Offload
 from visualgen.parallel.mesh import Mesh
+from visualgen.request.plan import Plan
 
 log = logging.getLogger(__name__)
 
@@ -63,6 +64,9 @@ class Pipeline(ABC):
     @abstractmethod
     def generate(self, request: RequestState) -> Outputs:
         """Run a request. On several ranks all must call it, and rank 0 gets the outputs."""
+
+    def prepare(self, plan: Plan) -> None:  # noqa: B027
+        """Load whatever only this request needs, or refuse it. Rank 0 calls this before the others hear of it."""
 
     def load_autoencoder(self) -> Autoencoder:
         """Load Wan's VAE with the planned arithmetic, and note what it really runs."""

@@ -20,6 +20,7 @@ from visualgen.optimize.linear import QuantizedLinear
 from visualgen.optimize.offload import Offload
 from visualgen.parallel.mesh import Mesh
 from visualgen.parallel.sharding import Sharding
+from visualgen.request.chunk import Chunk, cut_chunk
 from visualgen.request.plan import Plan
 from visualgen.request.receipt import PromptRecord, SkippedRecord, Stopwatch
 
@@ -67,7 +68,7 @@ class RankCounts(NamedTuple):
 
 
 class RequestState:
-    """One request on one rank: its caches and counters, and the notes from which the runner writes its receipt.
+    """One chunk of a request on one rank: its caches and counters, and the notes for its receipt.
 
     A pipeline calls `start_pass` before each forward pass, `end_step` after each step, and then `end_denoising`.
     """
@@ -81,8 +82,10 @@ class RequestState:
         quantized: Sequence[QuantizedLinear],
         observer: Observer | None = None,
         on_step: OnStep | None = None,
+        chunk: Chunk | None = None,
     ) -> None:
         self.plan = plan
+        self.chunk = chunk or cut_chunk(plan, 0, None, execution.checkpoint.frames_per_latent)
         self.execution = execution
         self.mesh = mesh
         self.offload = offload
@@ -90,6 +93,9 @@ class RequestState:
         self.observer = observer or Observer()
         self.on_step = on_step
 
+        self.noise = torch.Generator().manual_seed(plan.seed)  # Cosmos3's; it goes on from chunk to chunk
+        if self.chunk.noise_state is not None:
+            self.noise.set_state(torch.tensor(self.chunk.noise_state))
         self.step = 0  # the number that are done
         self.inputs_are_exact = False
         self.caches: dict[tuple[str, str], Cache] = {}  # by denoiser and branch
@@ -149,7 +155,10 @@ class RequestState:
         """Count a finished step, and show it to the caller."""
         self.step += 1
         if self.on_step:
-            self.on_step(Step(self.step, self.plan.num_inference_steps, sigma, preview))
+            steps = self.plan.num_inference_steps
+            chunks = self.plan.chunk_count
+            index = self.chunk.index
+            self.on_step(Step(index * steps + self.step, chunks * steps, sigma, preview, index + 1, chunks))
 
     def end_denoising(self, keys: int) -> None:
         """Note what was skipped, and free the caches for the decoder. All ranks must call it together.
@@ -179,7 +188,7 @@ class RequestState:
         steps: dict[str, list[int]] = {branch: [] for branch, _ in passes}
         for (branch, step), count in passes.items():
             if count:
-                steps[branch].append(step + 1)
+                steps[branch].append(self.chunk.index * self.plan.num_inference_steps + step + 1)
         pairs = sum(rank.pairs for rank in ranks)
         return SkippedRecord(
             attention=round(sum(rank.skipped_pairs for rank in ranks) / max(pairs, 1), 4),

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from diffusers import AutoencoderKLWan
-from diffusers.models.autoencoders.autoencoder_kl_wan import unpatchify
+from diffusers.models.autoencoders.autoencoder_kl_wan import patchify, unpatchify
 from einops import rearrange
 from torch import Tensor
 
@@ -118,18 +118,30 @@ class Autoencoder:
             self.kernel = "float32"
 
     def encode(self, frames: Tensor) -> Tensor:
-        """Encode (T, H, W, 3) frames as (1, C, t, h, w). The VAE is causal, so a first frame can be encoded alone."""
-        pixels = rearrange(frames.to(self.mean.device), "t h w c -> 1 c t h w") / 127.5 - 1
-        latents = self.vae.encode(pixels.to(self.dtype)).latent_dist.mode()
+        """Encode frames (T, H, W, 3), uint8 or floats from -1 to 1, as (1, C, t, h, w).
+
+        The VAE is causal, so a clip's opening can be encoded alone, and the device holds one latent's frames at a time.
+        """
+        kept = [None for _ in self.vae.encoder.modules()]
+        step = 2 ** sum(self.vae.temperal_downsample)
+        groups = [frames[:1], *(frames[start : start + step] for start in range(1, len(frames) - step + 1, step))]
+        encoded = []
+        for group in groups:
+            pixels = rearrange(group.to(self.mean.device), "t h w c -> 1 c t h w")
+            if not pixels.is_floating_point():
+                pixels = pixels / 127.5 - 1
+            patches = patchify(pixels.to(self.dtype), self.vae.config.patch_size or 1)
+            encoded.append(self.vae.encoder(patches, feat_cache=kept, feat_idx=[0]))
+        latents, _log_variance = self.vae.quant_conv(torch.cat(encoded, dim=2)).chunk(2, dim=1)
         return (latents.float() - self.mean) / self.std
 
-    def chunks(self, latents: Tensor) -> Iterator[Tensor]:
-        """Decode one latent frame after another. Only what the convolutions keep is carried over."""
+    def decoded_groups(self, latents: Tensor) -> Iterator[Tensor]:
+        """Decode one latent frame after another, to (3, T, H, W). Only what the convolutions keep is carried over."""
         kept = [None for _ in self.vae.decoder.modules()]  # more than enough slots: one for each convolution
         for index, frame in enumerate(latents.split(1, dim=2)):
             frame = self.vae.post_quant_conv((frame * self.std + self.mean).to(self.dtype))
             pixels = self.vae.decoder(frame, feat_cache=kept, feat_idx=[0], first_chunk=index == 0)
-            yield to_bytes(unpatchify(pixels, self.vae.config.patch_size or 1)[0])
+            yield unpatchify(pixels, self.vae.config.patch_size or 1)[0]
 
     def empty_frames(self, latents: Tensor) -> Tensor:
         """Make room on the host for all that `latents` decode to."""
@@ -139,36 +151,44 @@ class Autoencoder:
         return torch.empty(frames, growth * height, growth * width, 3, dtype=torch.uint8)
 
     @torch.no_grad()
-    def decode_into(self, frames: Tensor, latents: Tensor) -> None:
-        """Fill `frames` chunk by chunk, so that the device never holds the whole clip."""
+    def decode_into(self, frames: Tensor, latents: Tensor, tail: Tensor | None) -> None:
+        """Fill `frames` a few at a time, so that the device never holds the whole clip."""
+        tail_start = len(frames) - (0 if tail is None else len(tail))
         done = 0
-        for chunk in self.chunks(latents):
-            frames[done : done + len(chunk)] = chunk
-            done += len(chunk)
+        for pixels in self.decoded_groups(latents):
+            count = pixels.shape[1]
+            frames[done : done + count] = to_bytes(pixels)
+            if tail is not None and done + count > tail_start:
+                last = pixels[:, max(tail_start - done, 0) :].float().clamp(-1, 1)
+                tail[max(done - tail_start, 0) : done + count - tail_start] = rearrange(last, "c t h w -> t h w c")
+            done += count
 
-    def decode_split(self, latents: Tensor, strips: Strips) -> Tensor:
+    def decode_split(self, latents: Tensor, strips: Strips, tail: Tensor | None = None) -> Tensor:
         """Decode together with other ranks, each of which takes one strip of the picture."""
         frames = self.empty_frames(latents)
         with strips.splitting(self.vae.decoder):
-            self.decode_into(frames, latents)
+            self.decode_into(frames, latents, tail)
         return frames
 
-    def decode_tiles(self, frames: Tensor, latents: Tensor, tiles: list[Tile]) -> None:
+    def decode_tiles(self, frames: Tensor, latents: Tensor, tiles: list[Tile], tail: Tensor | None = None) -> None:
         for tile in tiles:
             with tile.decoding(self.vae.decoder) if len(tiles) > 1 else nullcontext():
-                self.decode_into(tile.part_of(frames), latents)
+                self.decode_into(tile.part_of(frames), latents, None if tail is None else tile.part_of(tail))
 
-    def decode(self, latents: Tensor, on_tiles: Callable[[int], object] | None = None) -> Tensor:
+    def decode(
+        self, latents: Tensor, on_tiles: Callable[[int], object] | None = None, tail: Tensor | None = None
+    ) -> Tensor:
         """Decode to uint8 (T, H, W, 3). If memory runs out, start again in more tiles, and tell `on_tiles` how many.
 
         Memory peaks within the first four latent frames, so a try that fails costs little.
+        `tail`, float32 (T, H, W, 3), is filled with the last frames before they are rounded.
         """
         frames = self.empty_frames(latents)
         count = 1
         while True:
             tiles = cut_into_tiles(latents, count)
             try:
-                self.decode_tiles(frames, latents, tiles)
+                self.decode_tiles(frames, latents, tiles, tail)
                 break
             except (RuntimeError, MemoryError) as error:
                 may_be_short = is_out_of_memory(error) or NO_CONVOLUTION_PLAN in str(error)

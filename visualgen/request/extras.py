@@ -2,6 +2,7 @@
 
 Users pass a dict. `find_problems` says what is wrong with it, and `read_extras` turns it into typed fields.
 To add a key, add a field to `Extras`, and name it in `EVERYWHERE` or in the `extras` of each family that takes it.
+The keys of Cosmos3's other modes are in mode_keys.py.
 """
 
 from collections.abc import Iterator, Mapping
@@ -12,6 +13,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from visualgen.checkpoint.reader import Checkpoint
 from visualgen.errors import quote, suggest
+from visualgen.request.mode_keys import MODE_KEYS, MODE_TYPES, ModeKeys, asks_for_nothing, find_value_problems
 
 
 class Extras(BaseModel):
@@ -22,7 +24,7 @@ class Extras(BaseModel):
     use_resolution_template: bool = Field(True, description="State the size in the prompt")
     use_system_prompt: bool | None = Field(None, description="Put the system prompt first; null follows the checkpoint")
     use_guardrails: bool = Field(True, description="Check the prompts before generating")
-    enable_audio: bool = Field(False, description="Sound is not built yet, so true is refused")
+    enable_audio: bool = Field(False, description="Make sound with the clip, if the checkpoint can")
     flow_shift: float | None = Field(
         None, ge=0.01, le=1000.0, description="Moves a base model's steps towards high noise"
     )
@@ -32,43 +34,6 @@ class Extras(BaseModel):
 
 
 EVERYWHERE = ("output_type", "use_guardrails", "enable_audio")  # the keys that every family takes
-
-# The keys that trtllm-serve has for features that we lack.
-UNBUILT = {
-    "video-to-video": ("condition_video_latent_indexes", "condition_video_keep", "condition_frame_indexes_vision"),
-    "action generation": (
-        "action_mode",
-        "domain_name",
-        "domain_id",
-        "raw_action_dim",
-        "action_chunk_size",
-        "action",
-        "use_state",
-        "action_resolution",
-        "action_fps",
-        "view_point",
-    ),
-    "transfer": (
-        "edge",
-        "blur",
-        "depth",
-        "seg",
-        "wsm",
-        "control_guidance",
-        "control_guidance_interval",
-        "num_video_frames_per_chunk",
-        "num_conditional_frames",
-        "num_first_chunk_conditional_frames",
-        "max_frames",
-        "show_control_condition",
-        "show_input",
-        "share_vision_temporal_positions",
-        "emphasize_control_in_prompt",
-    ),
-}
-FEATURE_OF = {key: feature for feature, keys in UNBUILT.items() for key in keys}
-# trtllm-serve's defaults for two of those. They ask for nothing, and scripts send them back.
-HARMLESS = {"condition_video_latent_indexes": [0, 1], "condition_video_keep": "first"}
 
 
 @dataclass(frozen=True)
@@ -98,6 +63,9 @@ def spec_from_schema(field: dict[str, Any]) -> ExtraParam:
 
 
 SPECS = {key: spec_from_schema(field) for key, field in Extras.model_json_schema()["properties"].items()}
+MODE_SPECS = {
+    key: ExtraParam(MODE_TYPES[key], None, field.description or "") for key, field in ModeKeys.model_fields.items()
+}
 
 
 def specs_for(checkpoint: Checkpoint) -> dict[str, ExtraParam]:
@@ -107,6 +75,11 @@ def specs_for(checkpoint: Checkpoint) -> dict[str, ExtraParam]:
     if checkpoint.tasks == ("text-to-image",):
         specs["output_type"] = replace(specs["output_type"], default="image")
     return specs
+
+
+def all_specs_for(checkpoint: Checkpoint) -> dict[str, ExtraParam]:
+    """Describe the keys of `specs_for`, and those of the checkpoint's other modes."""
+    return specs_for(checkpoint) | (MODE_SPECS if checkpoint.is_cosmos3 else {})
 
 
 def given_values(extras: Mapping[str, Any], specs: Mapping[str, ExtraParam]) -> dict[str, Any]:
@@ -136,19 +109,16 @@ def describe(error_type: str, value: Any, spec: ExtraParam) -> str:
     return f"expected type {spec.type} (got {quote(value)})"
 
 
-def asks_for_nothing(key: str, value: Any) -> bool:
-    """Say whether the value leaves its feature off, so that a model without the feature can ignore it."""
-    if value is None or value is False:
-        return True
-    return key in HARMLESS and value == HARMLESS[key]
-
-
 def find_problems(extras: Mapping[str, Any], checkpoint: Checkpoint | None = None) -> Iterator[str]:
     """Say what is wrong with `extras`. Without a checkpoint, only what would be wrong for every model."""
     specs = specs_for(checkpoint) if checkpoint else SPECS
-    unknown = [key for key in extras if key not in SPECS and key not in FEATURE_OF]
+    unknown = [key for key in extras if key not in SPECS and key not in MODE_KEYS]
     if unknown:
-        yield f"Unknown extra_params {quote(unknown)}. Supported: {sorted(specs)}{suggest(unknown[0], specs)}"
+        known = all_specs_for(checkpoint) if checkpoint else SPECS | MODE_SPECS
+        yield f"Unknown extra_params {quote(unknown)}. Supported: {sorted(known)}{suggest(unknown[0], known)}"
+    has_modes = checkpoint is None or checkpoint.is_cosmos3
+    if has_modes:
+        yield from find_value_problems(extras)
 
     invalid = invalid_values(given_values(extras, specs))
     for key, value in extras.items():
@@ -156,9 +126,7 @@ def find_problems(extras: Mapping[str, Any], checkpoint: Checkpoint | None = Non
             yield f"extra_params.{key}: {invalid[key]}"
         elif key in specs or asks_for_nothing(key, value):
             continue
-        elif key in FEATURE_OF:
-            yield f"extra_params.{key}: not built yet: {FEATURE_OF[key]}"
-        elif key in SPECS and checkpoint:
+        elif checkpoint and (key in SPECS or (key in MODE_KEYS and not has_modes)):
             yield f"extra_params.{key}: {checkpoint.family.name} does not take it"
 
 

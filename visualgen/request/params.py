@@ -9,7 +9,8 @@ from pydantic.dataclasses import dataclass
 
 from visualgen.errors import RequestError
 from visualgen.files import read_bytes
-from visualgen.media.images import MAX_IMAGE_BYTES, fetch_image
+from visualgen.media.clips import array_as_clip, read_clip_file
+from visualgen.media.images import MAX_IMAGE_BYTES, fetch_image, is_video
 
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 SEED_LIMIT = 2**64
@@ -45,6 +46,11 @@ class MediaRef:
 References = MediaRef | list[MediaRef] | None
 
 
+def array_as_reference(value: Any) -> Any:
+    """Wrap an array or a tensor of frames as a file, and leave anything else as it is."""
+    return MediaRef(array_as_clip(value), "bytes") if hasattr(value, "__array__") else value
+
+
 class VisualGenParams(Strict):
     width: PositiveInt | None = None
     height: PositiveInt | None = None
@@ -56,7 +62,7 @@ class VisualGenParams(Strict):
     seed: Seed | None = None
     negative_prompt: str | None = None
     image_reference: References = None
-    video_reference: References = None
+    video_reference: Annotated[References, BeforeValidator(array_as_reference)] = None
     audio_reference: References = None
     num_images_per_prompt: PositiveInt = 1
     extra_params: dict[str, Any] | None = None
@@ -70,12 +76,12 @@ def as_list(references: References) -> list[MediaRef]:
     return references
 
 
-def read_reference(reference: MediaRef) -> bytes:
-    """Fetch, read or decode an image's bytes. Raises RequestError if that fails."""
+def read_reference(reference: MediaRef, name: str = "image_reference") -> bytes:
+    """Fetch, read or decode a file's bytes. Raises RequestError, which starts with `name`, if that fails."""
     content = reference.content
     needed_type = bytes if reference.format == "bytes" else str
     if not isinstance(content, needed_type):
-        raise RequestError(f"image_reference: the {reference.format} format cannot hold {type(content).__name__}")
+        raise RequestError(f"{name}: the {reference.format} format cannot hold {type(content).__name__}")
     if isinstance(content, bytes):
         return content
     if reference.format == "url":
@@ -84,10 +90,27 @@ def read_reference(reference: MediaRef) -> bytes:
         try:
             return read_bytes(content.removeprefix("file://"), MAX_IMAGE_BYTES)
         except ValueError as error:
-            raise RequestError(f"image_reference: {error}") from None
+            raise RequestError(f"{name}: {error}") from None
     if content.startswith("data:"):
         _media_type, _, content = content.partition(",")
     try:
         return base64.b64decode("".join(content.split()), validate=True)  # the base64 command wraps its lines
     except ValueError:
-        raise RequestError("image_reference is not valid base64") from None
+        raise RequestError(f"{name} is not valid base64") from None
+
+
+def read_image_reference(reference: MediaRef) -> bytes:
+    data = read_reference(reference)
+    if is_video(data):
+        raise RequestError("image_reference: the file is a video, not an image: send it as video_reference")
+    return data
+
+
+def read_clip_reference(reference: MediaRef, name: str) -> bytes:
+    """Read a clip's bytes. Its path may be a folder of frames, and it may be larger than an image."""
+    if reference.format != "path" or not isinstance(reference.content, str):
+        return read_reference(reference, name)
+    try:
+        return read_clip_file(reference.content.removeprefix("file://"))
+    except RequestError as error:
+        raise RequestError(f"{name}: {error}", status=error.status) from None

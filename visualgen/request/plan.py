@@ -1,10 +1,12 @@
 """A request with every default filled in and every conflict refused."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from visualgen.checkpoint.profile import Shape
+from visualgen.media.clips import InputClip
 from visualgen.media.images import InputImage
+from visualgen.request.modes import Actions, Chunks, Continuation, Transfer
 
 
 @dataclass(frozen=True)
@@ -16,7 +18,7 @@ class Plan:
     negative_prompt: str
     width: int
     height: int
-    num_frames: int
+    num_frames: int  # of the whole output
     requested_frames: int  # before rounding down to what the VAE can make
     frame_rate: float
     num_inference_steps: int
@@ -36,13 +38,51 @@ class Plan:
     guardrail: tuple[dict[str, Any], ...] = ()  # the stages that it has passed
     guidance_scale_2: float | None = None  # of a second, low-noise transformer; None for a model with one
     text_rule: int = 1  # the version of the rule that made the two texts; a job that release 1 stored names none
+    video: InputClip | None = None  # the source of a continuation, a transfer or actions
+    continuation: Continuation | None = None
+    transfer: Transfer | None = None
+    actions: Actions | None = None
+    chunks: Chunks | None = None  # None if the model makes exactly `num_frames`, at once
+    sound: bool = False
+    karras_off: bool = False  # the schedule follows `flow_shift`, even if the checkpoint's own has Karras sigmas
 
     @property
     def shape(self) -> Shape:
         return Shape(width=self.width, height=self.height, num_frames=self.num_frames)
 
     @property
+    def chunk_shape(self) -> Shape:
+        """What the model makes at once."""
+        frames = self.chunks.frames if self.chunks else self.num_frames
+        return Shape(width=self.width, height=self.height, num_frames=frames)
+
+    @property
+    def chunk_count(self) -> int:
+        return self.chunks.count if self.chunks else 1
+
+    @property
+    def is_guided(self) -> bool:
+        """Whether the negative prompt has a pass. Transfer, as upstream, makes none for a scale under 1."""
+        return self.guidance_scale > 1 if self.transfer else self.guidance_scale != 1
+
+    @property
     def task(self) -> str:
+        if self.actions:
+            return self.actions.mode.replace("_", "-")
+        if self.transfer:
+            return "transfer"
+        if self.continuation:
+            return "continuation"
         if self.image:
             return "image-to-video"
         return "text-to-video" if self.num_frames > 1 else "text-to-image"
+
+    def without_long_inputs(self) -> "Plan":
+        """Leave out the clips and the given actions, which are large. A chunk has its own part of them."""
+        plan = replace(self, video=None)
+        if self.transfer:
+            hints = tuple(replace(hint, clip=None) for hint in self.transfer.hints)
+            plan = replace(plan, transfer=replace(self.transfer, hints=hints))
+        if self.actions:
+            plan = replace(plan, actions=replace(self.actions, given=None))
+        return plan

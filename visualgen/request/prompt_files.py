@@ -194,7 +194,7 @@ def take_settings(keys: dict[str, Any], mode: Any) -> dict[str, Any]:
     for name in list(keys):
         if name in SETTINGS:
             settings[name] = keys.pop(name)
-        elif name in extras.SPECS or name in extras.FEATURE_OF:
+        elif name in extras.SPECS or name in extras.MODE_KEYS:
             extra_params[name] = keys.pop(name)
     if mode is not None:
         if str(mode) not in OUTPUT_TYPES:

@@ -32,6 +32,65 @@ class ModelRecord(BaseModel):
     family: str = "Cosmos3"
 
 
+class ClipRecord(BaseModel):
+    sha256: str
+    size: tuple[int, int]
+    num_frames: int
+    frame_rate: float | None
+    conversions: list[str]
+
+
+class ChunksRecord(BaseModel):
+    frames: PositiveInt
+    overlap: int
+    count: PositiveInt
+
+
+class ContinuationRecord(BaseModel):
+    latent_indexes: list[int]
+    keep: str
+
+
+class HintRecord(BaseModel):
+    kind: str
+    clip: ClipRecord | None  # None if it was computed from the input video
+    preset: str | None
+
+
+class TransferRecord(BaseModel):
+    hints: list[HintRecord]
+    control_guidance: float
+    control_guidance_interval: tuple[int | float, int | float]
+    first_frames: int
+    show_hints: bool
+    show_input: bool
+    share_positions: bool
+    emphasize: bool
+
+
+class ActionsRecord(BaseModel):
+    mode: str
+    domain_name: str | None
+    domain_id: int
+    width: PositiveInt
+    chunk_size: PositiveInt
+    fps: Positive
+    given: list[list[float]] | None
+    state: list[float] | None
+    picture: tuple[int, int]
+    canvas: tuple[int, int]
+    stride: PositiveInt
+    view_point: str | None
+
+
+class SeamRecord(BaseModel):
+    """Where two chunks meet. Both changes are mean differences between neighbouring frames, in levels of 255."""
+
+    frame: int  # the first that the later chunk made, from 0
+    change: float  # from the frame before it
+    usual: float  # among the frames on either side
+
+
 class RequestRecord(BaseModel):
     task: str
     output_type: str
@@ -54,6 +113,11 @@ class RequestRecord(BaseModel):
     use_guardrails: bool
     guidance_scale_2: float | None = None
     text_rule: Literal[1, 2] = 1  # release 1 wrote none
+    sound: bool = False
+    chunks: ChunksRecord | None = None
+    continuation: ContinuationRecord | None = None
+    transfer: TransferRecord | None = None
+    actions: ActionsRecord | None = None
 
 
 class ImageRecord(BaseModel):
@@ -99,17 +163,25 @@ class Receipt(BaseModel):
     model: ModelRecord | None = None
     request: RequestRecord | None = None
     input_image: ImageRecord | None = None
+    input_video: ClipRecord | None = None
+    units: dict[str, Any] | None = None  # how the client, or a command, scaled actions
     prompt: PromptRecord | None = None
     runtime: RuntimeRecord | None = None
     kernels: dict[str, str] | None = None
     guardrail: list[dict[str, Any]] | None = None
     flags: list[str] | None = None
     skipped: SkippedRecord | None = None
+    seams: list[SeamRecord] | None = None
     warnings: list[str] = []
     seconds: dict[str, float] = {}
 
     def to_json(self) -> ReceiptJson:
         return self.model_dump(mode="json")
+
+    def describe_request(self, plan: Plan) -> None:
+        self.request = RequestRecord.model_validate(plan, from_attributes=True)
+        self.input_image = ImageRecord.model_validate(plan.image, from_attributes=True) if plan.image else None
+        self.input_video = ClipRecord.model_validate(plan.video, from_attributes=True) if plan.video else None
 
 
 def start_receipt(plan: Plan, checkpoint: Checkpoint, fingerprint: str) -> Receipt:
@@ -121,13 +193,9 @@ def start_receipt(plan: Plan, checkpoint: Checkpoint, fingerprint: str) -> Recei
         distilled=checkpoint.distilled,
         family=checkpoint.family.name,
     )
-    return Receipt(
-        model=model,
-        request=RequestRecord.model_validate(plan, from_attributes=True),
-        input_image=ImageRecord.model_validate(plan.image, from_attributes=True) if plan.image else None,
-        guardrail=list(plan.guardrail),
-        warnings=list(plan.warnings),
-    )
+    receipt = Receipt(model=model, guardrail=list(plan.guardrail), warnings=list(plan.warnings))
+    receipt.describe_request(plan)
+    return receipt
 
 
 def embedded_form(receipt: ReceiptJson) -> str:

@@ -21,7 +21,9 @@ from visualgen.files import PathLike
 from visualgen.guardrail.policy import Policy
 from visualgen.request.params import VisualGenParams
 from visualgen.request.plan import Plan
+from visualgen.request.refusals import sparsity_problems
 from visualgen.request.resolve import resolve
+from visualgen.request.setups.common import refuse
 
 
 @dataclass(frozen=True)
@@ -70,6 +72,7 @@ class Service:
     def admit(self, prompt: str, params: VisualGenParams) -> Plan:
         """Resolve a request, and pass its prompts through the guardrail's word lists."""
         plan = resolve(prompt, params, self.checkpoint, self.args.parallel_config)
+        refuse(list(sparsity_problems(plan, self.args)))
         if self.policy.applies(plan.use_guardrails):
             users_negative = plan.negative_prompt if params.negative_prompt else None  # the default is not screened
             stage = self.policy.screen(plan.prompt, users_negative)

@@ -10,6 +10,7 @@ from visualgen.config import VisualGenArgs
 from visualgen.config.quantization import choose_scheme
 from visualgen.errors import RequestError
 from visualgen.media.images import encode_image
+from visualgen.request.domains import POLICY_WIDTH
 from visualgen.request.params import MediaRef, VisualGenParams
 from visualgen.request.plan import Plan
 from visualgen.request.resolve import resolve
@@ -91,4 +92,7 @@ def with_grey_image(params: VisualGenParams, checkpoint: Checkpoint) -> VisualGe
     height = min(params.height or default.height, MAX_GREY_SIDE)
     width = min(params.width or default.width, MAX_GREY_SIDE)
     grey = np.full((height, width, 3), 128, np.uint8)
-    return params.model_copy(update={"image_reference": MediaRef(encode_image(grey, "png"), "bytes")})
+    changes: dict[str, object] = {"image_reference": MediaRef(encode_image(grey, "png"), "bytes")}
+    if checkpoint.policy:  # it is told the robot's state too
+        changes["extra_params"] = (params.extra_params or {}) | {"action": [0.0] * POLICY_WIDTH}
+    return params.model_copy(update=changes)

@@ -11,7 +11,8 @@ from visualgen.files import PathLike, compact
 from visualgen.guardrail.policy import make_policy
 from visualgen.request.prompt_files import read_text_only
 from visualgen.request.prompts import as_object, looks_like_json, request_body_in
-from visualgen.request.resolve import refuse, text_problems
+from visualgen.request.refusals import text_problems
+from visualgen.request.setups.common import refuse
 from visualgen.upsample.layout import CAPTION_KEYS, DEFAULT_SECONDS, expand
 from visualgen.upsample.leaves import LeafWriter
 from visualgen.upsample.revise import revise

@@ -1,8 +1,12 @@
 """Cosmos3, base and distilled. Unlike the other families, it runs on our own forward pass."""
 
+import math
+import re
 from typing import Any
 
-from visualgen.checkpoint.family import Family, Files, Heads, Traits
+from pydantic import BaseModel, Field, PositiveInt, ValidationError
+
+from visualgen.checkpoint.family import Family, Files, Heads, RobotPolicy, SoundFormat, Traits
 from visualgen.checkpoint.index import COSMOS3_PIPELINES
 from visualgen.checkpoint.profile import Defaults, Profile, Shape
 from visualgen.errors import CheckpointError, quote
@@ -41,6 +45,76 @@ EDGE = Profile(
         shape=Shape(width=832, height=480, num_frames=121), num_inference_steps=50, guidance_scale=5.0, flow_shift=3.0
     ),
 )
+ACTION_TASKS = ("forward-dynamics", "inverse-dynamics", "policy")
+# No file says what a checkpoint was trained for, so its name must.
+TRAINED_FOR = {
+    "Text2Image": ("text-to-image",),
+    "Image2Video": ("image-to-video",),
+    "^pocket(-4step)?$": ("text-to-image", "text-to-video", "image-to-video"),
+}
+
+
+class PolicyBlock(BaseModel):
+    """The `policy` of checkpoint.json. The defaults are those of the Policy-DROID checkpoints."""
+
+    domain_name: str = "droid_lerobot"
+    action_chunk_size: PositiveInt = 32
+    conditioning_fps: float = Field(15.0, gt=0, le=120)
+
+
+def read_policy(files: Files) -> RobotPolicy | None:
+    if not files.training.get("policy"):
+        return None
+    try:
+        block = PolicyBlock.model_validate(files.training["policy"])
+    except ValidationError as error:
+        problem = error.errors()[0]
+        key = ".".join(["policy", *map(str, problem["loc"])])
+        raise CheckpointError(f"{files.name}: checkpoint.json: {key}: {problem['msg']}") from None
+    if not files.transformer.get("action_gen"):
+        raise CheckpointError(
+            f"{files.name} is a robot policy (checkpoint.json has a policy block), "
+            "but its transformer does not enable action_gen"
+        )
+    return RobotPolicy(block.domain_name, block.action_chunk_size, block.conditioning_fps)
+
+
+def policy_profile(policy: RobotPolicy) -> Profile:
+    """Make a robot policy's defaults. It takes 4 steps, and only the first is guided."""
+    defaults = Defaults(
+        shape=Shape(width=736, height=544, num_frames=policy.chunk_size + 1),
+        num_inference_steps=4,
+        guidance_scale=3.0,
+        guidance_interval=(960, 1001),
+        frame_rate=policy.fps,
+    )
+    return Profile(image=defaults, video=defaults)
+
+
+def read_sound_format(files: Files) -> SoundFormat | None:
+    """Describe the checkpoint's sound, if it has both the head that makes it and the tokenizer that decodes it."""
+    if files.sound is None or not files.transformer.get("sound_gen"):
+        return None
+    samples_per_token = files.sound.get("hop_size") or math.prod(files.sound.get("dec_strides", (2, 4, 5, 6, 8)))
+    return SoundFormat(files.sound.get("sampling_rate", 48000), samples_per_token)
+
+
+def list_modes(files: Files, policy: RobotPolicy | None) -> tuple[str, ...]:
+    if policy:
+        return ("policy",)
+    modes = ["continuation", "transfer"]
+    if files.transformer.get("action_gen"):
+        modes += ACTION_TASKS
+    if read_sound_format(files):
+        modes.append("sound")
+    return tuple(modes)
+
+
+def find_trained_tasks(name: str) -> tuple[str, ...]:
+    for pattern, tasks in TRAINED_FOR.items():
+        if re.search(pattern, name):
+            return tasks
+    return ()
 
 
 def read_sigmas(scheduler: dict[str, Any]) -> tuple[float, ...]:
@@ -97,9 +171,15 @@ def describe(files: Files) -> Traits:
         raise CheckpointError(f"{files.name} is a distilled Cosmos3-Edge model, for which no recipe is published")
     pixels = files.vae.get("scale_factor_spatial") or 8  # diffusers' default
     uses_karras_sigmas = files.scheduler.get("use_karras_sigmas") and not files.index.get("use_native_flow_schedule")
+    profile = EDGE if is_edge else NANO_AND_SUPER
+    tasks: tuple[str, ...] = ("text-to-image", "text-to-video", "image-to-video")
+    policy = read_policy(files)
+    if policy:
+        profile = policy_profile(policy)
+        tasks = ("image-to-video",)  # with actions: it makes nothing without an image
     return Traits(
-        profile=EDGE if is_edge else NANO_AND_SUPER,
-        tasks=("text-to-image", "text-to-video", "image-to-video"),
+        profile=profile,
+        tasks=tasks,
         heads=Heads(config["head_dim"], config["num_attention_heads"], config["num_key_value_heads"]),
         layers=(config["num_hidden_layers"],),
         pixels_per_latent=pixels,
@@ -109,6 +189,10 @@ def describe(files: Files) -> Traits:
         longest_prompt=4096,
         sigmas=sigmas,
         takes_flow_shift=not (sigmas or uses_karras_sigmas),
+        modes=list_modes(files, policy),
+        trained_for=find_trained_tasks(files.name),
+        sound=read_sound_format(files),
+        policy=policy,
     )
 
 

@@ -20,7 +20,8 @@ from visualgen.models.state import RequestState
 from visualgen.parallel.mesh import Mesh
 from visualgen.request.params import VisualGenParams
 from visualgen.request.plan import Plan
-from visualgen.request.resolve import defaults_for, resolve, split_problems
+from visualgen.request.refusals import split_problems
+from visualgen.request.resolve import defaults_for, resolve
 from visualgen.request.warm_up import with_stand_in_image
 
 log = logging.getLogger(__name__)

@@ -1,15 +1,20 @@
 """A loaded Cosmos3 model. It turns a request into branches and segments, samples them, and decodes the result."""
 
+from dataclasses import replace
 from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from visualgen.errors import RequestError
 from visualgen.execution.memory import KEPT_PROMPTS, KEPT_TOKENS
 from visualgen.execution.plan import ExecutionPlan
 from visualgen.media.compare import psnr
+from visualgen.models.cosmos3.modes import make_hints, make_targets, read_actions
 from visualgen.models.cosmos3.sampling import Branch, denoise, owner_of
-from visualgen.models.cosmos3.segments import Segment, token_counts, video_segment
+from visualgen.models.cosmos3.segments import token_counts
+from visualgen.models.cosmos3.sound import SoundDecoder
 from visualgen.models.cosmos3.text import load_tokenizer, tokenize, understood_words
 from visualgen.models.cosmos3.transformer import KeyValue
 from visualgen.models.cosmos3.weights import load_transformer
@@ -18,8 +23,12 @@ from visualgen.models.pipeline import Pipeline
 from visualgen.models.state import RequestState
 from visualgen.models.tiles import Strips
 from visualgen.parallel.mesh import Mesh
+from visualgen.request.chunk import Carry
+from visualgen.request.plan import Plan
 from visualgen.request.prompts import cut_warning, vocabulary_warnings
 from visualgen.request.receipt import PromptRecord
+
+NO_HINTS = "no hints"  # the branch that control guidance pushes away from
 
 
 class Cosmos3Pipeline(Pipeline):
@@ -28,6 +37,7 @@ class Cosmos3Pipeline(Pipeline):
         self.tokenizer = load_tokenizer(self.folder / "text_tokenizer")
         self.autoencoder = self.load_autoencoder()
         self.transformer = load_transformer(self)
+        self.sound_decoder: SoundDecoder | None = None
         self.kept_prompts: dict[tuple[int, ...], list[KeyValue]] = {}  # by token ids, the most recently used last
         self.finish_loading(self.autoencoder.vae, self.transformer.generator)
         weights = execution.denoisers["transformer"].weights
@@ -35,47 +45,67 @@ class Cosmos3Pipeline(Pipeline):
             for block in self.transformer.generator:
                 block.fuse_rounding(sharded_tokens=self.mesh.tp.size > 1)  # type: ignore[operator]
 
+    def prepare(self, plan: Plan) -> None:
+        config = self.transformer.config
+        if (plan.actions and not config.action_gen) or (plan.sound and not config.sound_gen):
+            head = "actions" if plan.actions else "sound"
+            raise RequestError(f"the config of {self.checkpoint.name} has a head for {head}, but its weights do not")
+        if plan.sound and self.sound_decoder is None:
+            self.sound_decoder = SoundDecoder(self.checkpoint, self.device)
+
     @torch.no_grad()
     def generate(self, request: RequestState) -> Outputs:
-        """Read the prompt, encode any image, denoise and decode."""
+        """Read the prompt, encode the frames that are given, denoise and decode."""
         branches = self.make_branches(request)
         self.mesh.sent.clear()  # a kept prompt sends nothing, and a receipt must not depend on that
         request.stopwatch.lap("read_prompt")
 
-        targets = [self.make_video_segment(request)]
+        config = self.transformer.config
+        targets = make_targets(request, self.encode_opening(request), config)
+        hints = make_hints(request, [self.encode(frames) for frames in request.chunk.hints])
+        branches = [branch if branch.name == NO_HINTS else replace(branch, hints=hints) for branch in branches]
         request.stopwatch.lap("encode_image")
 
         for result in denoise(self.transformer, targets, branches, request):
             request.end_step(result.sigma, preview=partial(self.preview, result.estimates[0]))
         assert request.prompt
-        request.end_denoising(keys=request.prompt.tokens + sum(token_counts(targets, self.transformer.config)))
+        request.end_denoising(keys=request.prompt.tokens + sum(token_counts([*hints, *targets], config)))
 
-        latents = result.segments[0].latents
+        latents = {segment.kind: segment.latents for segment in result.segments}
         if request.observer.on_latents:
-            request.observer.on_latents(latents, request.stopwatch.seconds)
-        video = self.decode(latents, request)
+            request.observer.on_latents(latents["video"], request.stopwatch.seconds)
+        outputs = self.decode_video(latents["video"], request)
+        if request.plan.actions:
+            outputs = outputs._replace(action=read_actions(latents["action"], request.plan.actions))
+        if request.plan.sound and self.sound_decoder:  # only rank 0 has one
+            audio = self.sound_decoder.decode(latents["sound"])
+            outputs = outputs._replace(audio=audio, sample_rate=self.sound_decoder.sample_rate)
         request.stopwatch.lap("decode")
-        return Outputs(video)
+        return outputs
 
     def make_branches(self, request: RequestState) -> list[Branch]:
-        """Make the prompt's branch and, with guidance, the negative prompt's. Each rank reads only its own."""
+        """Make the prompt's branch, and one for each kind of guidance. Each rank reads only its own prompts."""
         plan = request.plan
         ranks = self.mesh.cfg
-        is_guided = plan.guidance_scale != 1
-        if ranks.size > 1 and not is_guided:
-            request.warnings.append("half of the ranks were idle, as cfg_size is 2 and guidance_scale is 1.0")
-
         prompt_ids = self.tokenize("prompt", plan.prompt_text, request)
-        negative_ids = self.tokenize("negative_prompt", plan.negative_text, request) if is_guided else None
+        negative_ids = self.tokenize("negative_prompt", plan.negative_text, request) if plan.is_guided else None
         self.describe_prompt(prompt_ids, request)
+        branches: list[Branch] = []
 
-        def read_if_own(ids: list[int], branch_index: int) -> list[KeyValue] | None:
-            return self.read_prompt(ids, request) if owner_of(branch_index, ranks) == ranks.index else None
+        def read_if_own(ids: list[int]) -> list[KeyValue] | None:
+            """Read the prompt of the branch that comes next."""
+            return self.read_prompt(ids, request) if owner_of(len(branches), ranks) == ranks.index else None
 
-        branches = [Branch("prompt", read_if_own(prompt_ids, 0))]
+        branches.append(Branch("prompt", read_if_own(prompt_ids)))
+        if plan.transfer and plan.transfer.control_guidance != 1:
+            scale = plan.transfer.control_guidance
+            interval = plan.transfer.control_guidance_interval
+            branches.append(Branch(NO_HINTS, read_if_own(prompt_ids), scale=scale, interval=interval))
         if negative_ids:
-            text = read_if_own(negative_ids, 1)
+            text = read_if_own(negative_ids)
             branches.append(Branch("negative", text, scale=plan.guidance_scale, interval=plan.guidance_interval))
+        if ranks.size > len(branches):
+            request.warnings.append("half of the ranks were idle, as cfg_size is 2 and guidance_scale is 1.0")
         return branches
 
     def tokenize(self, field: str, text: str, request: RequestState) -> list[int]:
@@ -119,40 +149,42 @@ class Cosmos3Pipeline(Pipeline):
         """Drop every kept prompt, so that a benchmark times the reasoner too."""
         self.kept_prompts.clear()
 
-    def make_video_segment(self, request: RequestState) -> Segment:
-        """Describe the video that is to be made. An input image becomes its first frame, which is clean."""
-        plan = request.plan
-        grid = self.checkpoint.latent_grid(plan.num_frames, plan.height, plan.width)
-        channels = self.transformer.config.latent_channel
-        latents = torch.zeros(1, channels, *grid, dtype=torch.float32, device=self.device)
-        if plan.image is None:
-            return video_segment(latents, plan.frame_rate)
-        latents[:, :, :1] = self.encode_image(torch.tensor(plan.image.pixels), request)
-        return video_segment(latents, plan.frame_rate, clean_frames=1)
-
-    def encode_image(self, pixels: Tensor, request: RequestState) -> Tensor:
-        """Encode (height, width, 3) pixels as one latent frame, and warn if a small VAE cannot hold them."""
+    def encode(self, frames: np.ndarray) -> Tensor:
         self.offload.use("vae")
-        latents = self.autoencoder.encode(pixels[None])
+        return self.autoencoder.encode(torch.tensor(frames))
+
+    def encode_opening(self, request: RequestState) -> Tensor | None:
+        """Encode the frames that a chunk starts with, and warn if a small VAE cannot hold a user's."""
+        frames = request.chunk.opening
+        if frames is None:
+            return None
+        latents = self.encode(frames)
         least = self.checkpoint.profile.least_round_trip_psnr
-        if least:
-            round_trip = psnr(pixels[None], self.autoencoder.decode(latents))
+        if least and request.chunk.index == 0:
+            round_trip = psnr(torch.tensor(frames[:1]), self.autoencoder.decode(latents[:, :, :1]))
             if round_trip < least:
+                source = "image" if request.plan.image else "video"
                 request.warnings.append(
-                    f"the model's VAE reproduces this image poorly ({round_trip:.0f} dB, under {least:.0f}), "
+                    f"the model's VAE reproduces this {source} poorly ({round_trip:.0f} dB, under {least:.0f}), "
                     "so the clip may not resemble it"
                 )
         return latents
 
-    def decode(self, latents: Tensor, request: RequestState) -> Tensor:
+    def decode_video(self, latents: Tensor, request: RequestState) -> Outputs:
         """Decode the finished latents on the ranks that hold a part in that. The others get an empty tensor."""
         ranks = self.mesh.vae
         if ranks is None:
-            return torch.empty(0)
+            return Outputs(torch.empty(0))
+        tail = None
+        if request.chunk.carried is not None:
+            tail = torch.empty(request.chunk.carried, request.plan.height, request.plan.width, 3, dtype=torch.float32)
         self.offload.use("vae")
         if ranks.size == 1:
-            return self.autoencoder.decode(latents, on_tiles=request.note_tiles)
-        return self.autoencoder.decode_split(latents, Strips(ranks, self.mesh.config.parallel_vae_split_dim, latents))
+            video = self.autoencoder.decode(latents, request.note_tiles, tail)
+        else:
+            strips = Strips(ranks, self.mesh.config.parallel_vae_split_dim, latents)
+            video = self.autoencoder.decode_split(latents, strips, tail)
+        return Outputs(video, carry=None if tail is None else Carry(tail, request.noise.get_state()))
 
     def preview(self, latents: Tensor) -> Tensor:
         """Decode an estimate on this rank alone."""

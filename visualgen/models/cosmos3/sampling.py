@@ -87,6 +87,8 @@ class UniPCSolver:
     def __init__(self, checkpoint: Checkpoint, plan: Plan) -> None:
         config = accepted_by(UniPCMultistepScheduler, checkpoint.files.scheduler) | {"flow_shift": plan.flow_shift}
         sigmas = None
+        if plan.karras_off:
+            config["use_karras_sigmas"] = False
         if checkpoint.files.index.get("use_native_flow_schedule"):  # a linear grid, which Karras sigmas would replace
             config["use_karras_sigmas"] = False
             sigmas = np.linspace(1 - 1 / training_timesteps(checkpoint), 0, plan.num_inference_steps + 1)[:-1]
@@ -156,7 +158,7 @@ def denoise(
 ) -> Iterator[StepResult]:
     """Fill the noisy parts of `targets` with noise, and take it out again step by step."""
     checkpoint = request.execution.checkpoint
-    generator = torch.Generator().manual_seed(request.plan.seed)
+    generator = request.noise
     solvers = [
         DistilledSolver(checkpoint, generator) if checkpoint.distilled else UniPCSolver(checkpoint, request.plan)
         for _ in targets

@@ -23,6 +23,7 @@ class Segment:
     rate: float  # frame i lies at the time (first + i) / rate, times the config's `base_fps`
     first: int = 0
     domain: int = 0  # for actions: the kind of robot or vehicle, which picks a row of their projections
+    follows: bool = False  # it starts where the segment before it ends, and not with it
 
     def with_latents(self, latents: Tensor) -> "Segment":
         """Take the noisy part from `latents`, and keep the clean part as it is."""
@@ -33,6 +34,21 @@ def video_segment(latents: Tensor, fps: float, clean_frames: int = 0) -> Segment
     """Describe a video whose leading `clean_frames` latent frames are given."""
     frames = torch.arange(latents.shape[2], device=latents.device)
     return Segment("video", latents, rearrange(frames >= clean_frames, "t -> 1 1 t 1 1"), fps)
+
+
+def sound_segment(channels: int, tokens: int, rate: float, device: str) -> Segment:
+    """Describe a sound that is all to be made."""
+    latents = torch.zeros(1, channels, tokens, 1, 1, dtype=torch.float32, device=device)
+    return Segment("sound", latents, torch.ones_like(latents[:, :1], dtype=torch.bool), rate)
+
+
+def action_segment(rows: Tensor, given: int, channels: int, rate: float, first: int, domain: int) -> Segment:
+    """Describe actions (steps, width), of which the leading `given` are clean. The channels past their width stay 0."""
+    noisy = torch.ones_like(rows, dtype=torch.bool)
+    noisy[:given] = False
+    padding = (0, channels - rows.shape[1])
+    latents = rearrange(F.pad(rows, padding), "t c -> 1 c t 1 1")
+    return Segment("action", latents, rearrange(F.pad(noisy, padding), "t c -> 1 c t 1 1"), rate, first, domain)
 
 
 def patch_size(segment: Segment, config: Any) -> int:
@@ -73,13 +89,15 @@ def token_positions(segments: Sequence[Segment], text_lengths: Tensor, config: A
 
     Every segment starts at the same time, a margin after the prompt's end. So a control video lies on its target.
     """
-    grids = []
+    grids: list[Tensor] = []
     for segment in segments:
         sizes = token_grid(segment, config)
         times, rows, columns = (torch.arange(size, dtype=torch.float32, device=text_lengths.device) for size in sizes)
         times = times + segment.first
         if config.enable_fps_modulation and len(times) > 1:
             times = times / segment.rate * config.base_fps
+        if segment.follows and grids:
+            times = times + grids[-1].max().ceil() + 1
         grid = torch.stack(torch.meshgrid(times, rows, columns, indexing="ij"))
         grids.append(rearrange(grid, "coordinate t h w -> coordinate 1 (t h w)"))
 

@@ -14,10 +14,10 @@ from visualgen.models.shards import read_headers
 from visualgen.models.weights import Cut, Loader, activate_in_place
 from visualgen.parallel.mesh import Mesh
 
-# No request can ask for text, sound or actions, so their heads are not loaded.
-UNUSED = ("lm_head.", "norm.", "audio_", "action_")
-WITHOUT_UNUSED = {"sound_gen": False, "action_gen": False}
-IN_FLOAT32 = ("time_embedder", "proj_in", "proj_out")  # they are small, and every latent passes through them
+UNUSED = ("lm_head.", "norm.")  # no request can ask for text
+HEADS = {"sound_gen": "audio_", "action_gen": "action_"}  # the config's switch for each, and how its tensors start
+# These are small, and every latent passes through them.
+IN_FLOAT32 = ("time_embedder", "proj_in", "proj_out", "audio_proj_in", "audio_proj_out", "audio_modality", "action_")
 OUTPUTS = 0  # the axes of a linear layer's weight
 INPUTS = 1
 
@@ -73,8 +73,14 @@ def find_cuts(config: Any, mesh: Mesh) -> dict[str, Cut]:
 def load_transformer(pipeline: Pipeline) -> Cosmos3Transformer:
     """Load this rank's share of the transformer, and hand its two halves to the pipeline's offload."""
     offload = pipeline.offload
-    stock = empty_stock(pipeline.checkpoint.files.transformer | WITHOUT_UNUSED)
+    config = pipeline.checkpoint.files.transformer
     entries = read_headers(pipeline.folder / "transformer")
+    # Some exports drop a head and keep its switch. They still make video.
+    absent = [
+        key for key, head in HEADS.items() if not (config.get(key) and any(name.startswith(head) for name in entries))
+    ]
+    stock = empty_stock(config | dict.fromkeys(absent, False))
+    unused = (*UNUSED, *(HEADS[key] for key in absent))
 
     def dtype_of(name: str) -> torch.dtype:
         if name.startswith("embed_tokens") and entries[name].dtype == "BF16":  # a look-up gains nothing from more bits
@@ -89,7 +95,7 @@ def load_transformer(pipeline: Pipeline) -> Cosmos3Transformer:
         never_quantized=lambda layer: layer.startswith(IN_FLOAT32),
         cuts=find_cuts(stock.config, pipeline.mesh),
     )
-    pipeline.load_denoiser("transformer", stock, loader, unused=lambda name: name.startswith(UNUSED))
+    pipeline.load_denoiser("transformer", stock, loader, unused=lambda name: name.startswith(unused))
     model = Cosmos3Transformer(stock).eval()
     model.rotary_emb.to(pipeline.device)
     if pipeline.device == "cpu":
