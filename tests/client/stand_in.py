@@ -1,7 +1,7 @@
 """trtllm-serve's contract at its strictest, for a distilled model. It shares no code with our server.
 
 It has no receipts, refuses unknown fields, calls running jobs `generating`, and answers a guardrail
-block with a bare 500. Only the pixels come from our engine.
+block with a bare 500. Only the pixels come from our engine, and in the modes of stand_in_modes.py not even those.
 """
 
 import base64
@@ -14,6 +14,8 @@ import uuid
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import visualgen as vg
+from tests.client import stand_in_modes as modes
+from tests.client.stand_in_modes import Refusal
 from visualgen.media.formats import encode
 
 SAMPLING = {
@@ -28,15 +30,13 @@ SAMPLING = {
 SHARED = SAMPLING | {"prompt", "size", "extra_params", "model", "response_format", "format"}
 FIELDS = {
     "image": SHARED | {"n", "quality", "style", "user"},
-    "video": SHARED | {"num_frames", "seconds", "fps", "frame_rate", "image_reference", "input_reference"},
+    "video": SHARED
+    | {"num_frames", "seconds", "fps", "frame_rate", "image_reference", "video_reference", "input_reference"},
 }
 RESPONSE_FORMATS = {"image": ("url", "b64_json", "path"), "video": ("file", "path")}
 EXTRAS = {"output_type", "flow_shift", "enable_audio", "use_guardrails", "use_system_prompt"}
-EXTRAS |= {"use_duration_template", "use_resolution_template"}
-
-
-class Refusal(Exception):
-    pass
+EXTRAS |= {"use_duration_template", "use_resolution_template"} | modes.KEYS
+LIMITS = {"num_frames": 7200, "seconds": 60, "fps": 120, "frame_rate": 120}
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -63,6 +63,8 @@ class Handler(BaseHTTPRequestHandler):
                 name: part.get_payload(decode=True) if part.get_filename() else part.get_content()
                 for name, part in parts.items()
             }
+            for name in fields.keys() & {"extra_params", "seed", "width", "height", *LIMITS}:
+                fields[name] = json.loads(fields[name])
         else:
             fields = json.loads(data)
         self.server.seen.append((self.headers["authorization"], fields))
@@ -70,6 +72,9 @@ class Handler(BaseHTTPRequestHandler):
             raise Refusal(422, f"Unknown request field {name!r}")
         if not isinstance(fields["prompt"], str) or fields.get("response_format", "path") not in RESPONSE_FORMATS[kind]:
             raise Refusal(422, "prompt or response_format is invalid")
+        for name in fields.keys() & LIMITS:
+            if not 0 < fields[name] <= LIMITS[name] or (name == "num_frames" and type(fields[name]) is not int):
+                raise Refusal(422, f"{name}: it is out of range, or of another type")
         if unknown := fields.get("extra_params", {}).keys() - EXTRAS:
             raise Refusal(400, f"Parameter validation failed: Unknown extra_params {sorted(unknown)}")
         return fields
@@ -85,6 +90,8 @@ class Handler(BaseHTTPRequestHandler):
             raise Refusal(400, "distilled Cosmos3 checkpoint: guidance_scale must be 1.0 or left unset")
         if "bleeding" in fields["prompt"] or extras.get("output_type", "video") != kind:
             raise Refusal(500, f"{kind.capitalize()} generation failed")
+        if kind == "video" and modes.asks_for_a_mode(fields):
+            return modes.make(fields, image, self.server)
         settings = {name: value for name, value in fields.items() if name in (*SAMPLING, "num_frames")}
         params = vg.VisualGenParams(
             **settings, extra_params=extras, image_reference=image and vg.MediaRef(image, "bytes")
@@ -108,6 +115,9 @@ class Handler(BaseHTTPRequestHandler):
         line = f"{self.command} {self.path}"
         if line == "GET /health":
             return self.answer(b"", kind="text/plain")
+        if line == "GET /version":
+            self.server.version_calls += 1
+            return self.answer({"version": "1.3.0"})
         if line == "GET /v1/models":
             return self.answer({"object": "list", "data": [{"id": "/models/pocket-4step", "object": "model"}]})
         if line == "POST /v1/images/generations":
@@ -155,12 +165,15 @@ class Handler(BaseHTTPRequestHandler):
 
 
 class StandIn(ThreadingHTTPServer):
-    def __init__(self, engine):
+    def __init__(self, engine=None):
         super().__init__(("127.0.0.1", 0), Handler)
         self.engine = engine
         self.jobs = {}
         self.seen = []
         self.has_ffmpeg = True
+        self.heads = {"action", "sound"}
+        self.is_policy_droid = False
+        self.version_calls = 0
         self.url = f"http://127.0.0.1:{self.server_port}"
         threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
 

@@ -13,7 +13,8 @@ from pydantic import ValidationError
 from visualgen import launch
 from visualgen.batch.dataset import Manifest, ModelIdentity, RowStatus
 from visualgen.batch.rows import BatchRow
-from visualgen.client.http import IMAGES, SYNC
+from visualgen.client.http import IMAGES
+from visualgen.client.jobs import SYNC
 from visualgen.client.results import MediaResult, read_clip, read_picture
 from visualgen.client.transport import Transport, raise_for_error
 from visualgen.errors import CheckpointError, GenerationError, GuardrailError, RequestError, ServerError

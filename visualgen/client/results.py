@@ -2,26 +2,42 @@
 
 import base64
 import contextlib
-import hashlib
 import html
+import warnings
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
-from urllib.parse import quote as quote_url
 
 import numpy as np
 import requests
 
+from visualgen.client.receipts import NO_NOTES, Notes, find_receipt
 from visualgen.client.transport import Transport
 from visualgen.errors import ServerError, quote
 from visualgen.files import PathLike, write_atomically
-from visualgen.media.formats import CLIPS, MEDIA_TYPES, STILLS, decode, encode, format_of
+from visualgen.media.formats import (
+    CLIPS,
+    MEDIA_TYPES,
+    STILLS,
+    SoundAndActions,
+    decode,
+    decode_extras,
+    encode,
+    format_of,
+)
 from visualgen.media.images import encode_image
-from visualgen.request.receipt import RECEIPT_HEADER, ReceiptJson, blank_receipt
+from visualgen.media.readers.tensors import TensorFile
+from visualgen.request.receipt import ReceiptJson
 
 SHOWN_WIDTH = 480
+SHOWN_ROWS = 5
+MOST_SHOWN_BYTES = 100 << 20  # a notebook that holds more may not open again
 DEFAULT_FRAME_RATE = 24
+LOST_SOUND = (
+    "the clip has no sound, as trtllm-serve leaves it out of an AVI, which it sends when it lacks ffmpeg: "
+    'ask for format="safetensors", and save that as mp4'
+)
 
 
 @dataclass(frozen=True, repr=False)
@@ -41,20 +57,22 @@ class MediaResult:
         format = format_of(path)
         if format == self.format:
             return write_atomically(path, self.data)
-        return write_atomically(path, encode(self._frames, format, self._frame_rate()))
+        return write_atomically(path, self._convert(format))
 
-    def _frame_rate(self) -> float | None:
-        return None
+    def _convert(self, format: str) -> bytes:
+        return encode(self._frames, format, None)
 
     def __repr__(self) -> str:
         return f"<{self.format}, {len(self.data):,} bytes, seed {self.receipt['request']['seed']}>"
 
-    def _html(self, template: str) -> str:
-        """Fill in an HTML tag's `source`, `width` and `label`, and put the receipt's warnings after it."""
-        source = f"data:{MEDIA_TYPES[self.format]};base64,{base64.b64encode(self.data).decode()}"
+    def _tag(self, template: str, data: bytes, format: str) -> str:
+        """Fill in an HTML tag's `source`, `width` and `label`."""
+        source = f"data:{MEDIA_TYPES[format]};base64,{base64.b64encode(data).decode()}"
         label = html.escape(self.receipt["request"]["prompt"][:200])
-        warnings = "".join(f"<p>Warning: {html.escape(warning)}</p>" for warning in self.receipt["warnings"])
-        return template.format(source=source, width=SHOWN_WIDTH, label=label) + warnings
+        return template.format(source=source, width=SHOWN_WIDTH, label=label)
+
+    def _shown_warnings(self) -> str:
+        return "".join(f"<p>Warning: {html.escape(warning)}</p>" for warning in self.receipt["warnings"])
 
 
 class Picture(MediaResult):
@@ -68,7 +86,8 @@ class Picture(MediaResult):
     def _repr_html_(self) -> str | None:
         if self.format not in STILLS:
             return None
-        return self._html('<img src="{source}" width="{width}" alt="{label}">')
+        picture = self._tag('<img src="{source}" width="{width}" alt="{label}">', self.data, self.format)
+        return picture + self._shown_warnings()
 
     def _repr_png_(self) -> bytes | None:
         if self.format == "pt":
@@ -84,23 +103,83 @@ class Clip(MediaResult):
         """The decoded frames, as uint8 (T, H, W, 3)."""
         return self._frames
 
+    @cached_property
+    def _extras(self) -> SoundAndActions:
+        return decode_extras(self.data, self.format)
+
+    @property
+    def audio(self) -> np.ndarray | None:
+        """The sound, as float32 (channels, samples) within -1..1, or None."""
+        return self._extras.audio
+
+    @property
+    def sample_rate(self) -> int | None:
+        return self._extras.sample_rate
+
+    @property
+    def actions(self) -> np.ndarray | None:
+        """The actions, as float32 (steps, width) in `units`, or None. Row i leads from frame i to frame i + 1."""
+        return self._extras.action
+
+    @property
+    def units(self) -> str | None:
+        """The space that `actions` are in: "physical" or "model". Unless a call converted them, it is the model's."""
+        if self.actions is None:
+            return None
+        return (self.receipt.get("units") or {}).get("units", "model")
+
     def _frame_rate(self) -> float:
         """Return the file's own frame rate, or else the request's."""
         from visualgen.media.video import read_frame_rate  # PyAV is slow to import
 
+        file_rate = None
         if self.format in CLIPS:
             file_rate = read_frame_rate(self.data)
-            if file_rate:
-                return file_rate
+        elif self.format == "safetensors":
+            file_rate = read_tensor_rate(self.data)
         request = self.receipt["request"]
-        return request.get("frame_rate") or request.get("fps") or DEFAULT_FRAME_RATE
+        return file_rate or request.get("frame_rate") or request.get("fps") or DEFAULT_FRAME_RATE
+
+    def _convert(self, format: str) -> bytes:
+        """Encode the clip again, with its sound. Only safetensors has a place for actions."""
+        data = encode(self._frames, format, self._frame_rate(), **self._extras._asdict())
+        if format in STILLS and self.audio is not None:
+            warnings.warn(f"{format} holds no sound, so it was left out: use mp4", stacklevel=3)
+        return data
 
     def _repr_html_(self) -> str | None:
-        if self.format not in CLIPS:
+        if self.format == "pt":
             return None
-        return self._html(
-            '<video src="{source}" width="{width}" title="{label}" controls autoplay loop muted playsinline></video>'
-        )
+        return self._player() + self._action_table() + self._shown_warnings()
+
+    def _player(self) -> str:
+        """Show the clip as an MP4, which browsers play. They start one unasked only if it is muted."""
+        data = self.data if self.format == "mp4" else self._convert("mp4")
+        if len(data) > MOST_SHOWN_BYTES:
+            return f"<p>This clip of {len(data) >> 20:,} MiB is too large to show here: save it, and open the file.</p>"
+        playing = "autoplay loop muted " if self.audio is None else ""
+        template = '<video src="{source}" width="{width}" title="{label}" controls ' + playing + "playsinline></video>"
+        return self._tag(template, data, "mp4")
+
+    def _action_table(self) -> str:
+        """Show the first rows of the actions, under a caption that names their units."""
+        if self.actions is None:
+            return ""
+        steps, width = self.actions.shape
+        caption = f"{steps} actions, in " + ("physical units" if self.units == "physical" else "the model's units")
+        if steps > SHOWN_ROWS:
+            caption += f". The first {SHOWN_ROWS}:"
+        rows = ["<th>step</th>" + "".join(f"<th>{channel}</th>" for channel in range(width))]
+        for step, action in enumerate(self.actions[:SHOWN_ROWS]):
+            rows.append(f"<th>{step}</th>" + "".join(f"<td>{value:.4f}</td>" for value in action))
+        table = "".join(f"<tr>{row}</tr>" for row in rows)
+        return f'<p>{caption}</p><div style="overflow-x: auto"><table style="text-align: right">{table}</table></div>'
+
+
+def read_tensor_rate(data: bytes) -> float | None:
+    """Return the frame rate that a safetensors file states in its header, as both servers' do."""
+    rate = TensorFile(data).metadata.get("frame_rate")
+    return float(rate) if rate else None
 
 
 def detect_format(data: bytes) -> str | None:
@@ -120,32 +199,6 @@ def detect_format(data: bytes) -> str | None:
     return None
 
 
-def find_receipt(transport: Transport, reply: requests.Response, body: dict[str, Any]) -> ReceiptJson:
-    """Fetch the server's receipt, or else write down what the client knows. A lost receipt must not cost the result."""
-    warnings = []
-    receipt_id = reply.headers.get(RECEIPT_HEADER)
-    if receipt_id:
-        with contextlib.suppress(ServerError, ValueError):
-            found = transport.send("GET", f"/v1/receipts/{quote_url(receipt_id, safe='')}")
-            if found.status_code == 200:
-                return found.json()
-        warnings.append("the server's receipt could not be fetched")
-
-    request = dict(body)
-    image = None
-    reference = body.get("image_reference")
-    if isinstance(reference, dict) and reference.get("format") == "base64":
-        del request["image_reference"]
-        _, _, content = reference["content"].rpartition(",")  # without the head of a data: URI
-        image = {"sha256": hashlib.sha256(base64.b64decode(content)).hexdigest()}
-    return blank_receipt() | {
-        "request": request,
-        "input_image": image,
-        "warnings": warnings,
-        "seconds": {"round_trip": round(reply.elapsed.total_seconds(), 4)},
-    }
-
-
 def read_picture(transport: Transport, reply: requests.Response, body: dict[str, Any]) -> Picture:
     """Take the still out of the image route's reply. `body` is the request, for a server without receipts."""
     data = b""
@@ -158,9 +211,14 @@ def read_picture(transport: Transport, reply: requests.Response, body: dict[str,
     return Picture(data, format, find_receipt(transport, reply, body))
 
 
-def read_clip(transport: Transport, reply: requests.Response, body: dict[str, Any]) -> Clip:
+def read_clip(transport: Transport, reply: requests.Response, body: dict[str, Any], notes: Notes = NO_NOTES) -> Clip:
     """Take the clip out of a video route's reply. `body` is the request, for a server without receipts."""
     format = detect_format(reply.content)
     if format is None:
         raise ServerError(f"{transport.url} answered with no video: {quote(reply.content[:200])}")
-    return Clip(reply.content, format, find_receipt(transport, reply, body))
+    clip = Clip(reply.content, format, notes.added_to(find_receipt(transport, reply, body)))
+    extras = body.get("extra_params")
+    if format == "avi" and isinstance(extras, dict) and extras.get("enable_audio") and clip.audio is None:
+        clip.receipt["warnings"].append(LOST_SOUND)
+        warnings.warn(LOST_SOUND, stacklevel=4)
+    return clip

@@ -4,7 +4,8 @@ import contextlib
 import os
 import re
 import time
-from typing import Any
+from functools import cached_property
+from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
 import requests
@@ -16,6 +17,20 @@ QUICK_SECONDS = 10  # for connecting, and for a reply that takes no work
 BARE_FAILURES = ("Video generation failed", "Image generation failed")
 CALL_SECONDS = 60  # for a reply that may be large, but generates nothing
 MAX_RETRY_PAUSE_SECONDS = 60
+
+
+class Form(NamedTuple):
+    """A multipart body."""
+
+    texts: dict[str, str]
+    files: dict[str, bytes]
+
+
+class ServerFacts(NamedTuple):
+    """What a server says of itself. trtllm-serve says none of it, and nor does our first release."""
+
+    is_ours: bool = False  # it reads any kind of clip, checks requests, and takes `chunked`
+    policy: dict[str, Any] | None = None  # the domain_name, chunk_size and fps of a Policy-DROID checkpoint
 
 
 def check_key(key: str) -> None:
@@ -79,6 +94,17 @@ class Transport:
         if self.key:
             check_key(self.key)
 
+    @cached_property
+    def facts(self) -> ServerFacts:
+        """Ask the server what it is, once. A refused key raises, and is not taken for an answer."""
+        reply = self.send("GET", "/version")
+        if reply.status_code == 404:
+            return ServerFacts()
+        raise_for_error(reply)
+        version = self.document(reply, "version")
+        is_ours = version.get("server") == "visualgen" and "chunked" in version.get("features", ())
+        return ServerFacts(is_ours, version.get("policy"))
+
     def _authorize(self, request: requests.PreparedRequest) -> requests.PreparedRequest:
         request.headers["Authorization"] = f"Bearer {self.key}"
         return request
@@ -87,12 +113,15 @@ class Transport:
         self, method: str, route: str, body: Any = None, timeout: float | None = QUICK_SECONDS
     ) -> requests.Response:
         """Send one request, and return the reply whatever its status."""
+        content: dict[str, Any] = (
+            {"data": body.texts, "files": body.files} if isinstance(body, Form) else {"json": body}
+        )
         with requests.Session() as session:
             session.trust_env = not self._is_local  # a company's proxy cannot reach this machine's loopback
             if self.key:
                 session.auth = self._authorize  # a plain header would lose to ~/.netrc
             try:
-                return session.request(method, self.url + route, json=body, timeout=(QUICK_SECONDS, timeout))
+                return session.request(method, self.url + route, timeout=(QUICK_SECONDS, timeout), **content)
             except (requests.exceptions.InvalidJSONError, TypeError) as error:
                 raise RequestError(f"the request cannot be written as JSON: {error}") from None
             except requests.ReadTimeout:

@@ -40,12 +40,17 @@ class ActionSpace:
     poses: str | None  # the form of the absolute poses that the caller gives in place of steps
     warnings: tuple[str, ...] = ()  # about the choice of units
 
-    def to_model(self, rows: np.ndarray) -> ModelActions:
-        """Convert the caller's rows, as `read_actions` returns them. Refuses a wrong width."""
+    def as_steps(self, rows: np.ndarray) -> np.ndarray:
+        """Return the caller's rows as actions, still in the caller's units. Only poses change."""
         if self.poses:
             rows = steps_from_poses(rows, self.poses, self.domain_name, self.width)
         if rows.shape[1] != self.width:
             raise RequestError(self._describe_wrong_width(rows))
+        return rows
+
+    def to_model(self, rows: np.ndarray) -> ModelActions:
+        """Convert the caller's rows, as `read_actions` returns them. Refuses a wrong width."""
+        rows = self.as_steps(rows)
         check = physical_warnings if self.units == "physical" else model_warnings
         warnings = list(check(self.domain_name, rows, self.scaling))
         if self.units == "physical" and self.scaling:
@@ -142,7 +147,7 @@ def find_domain(name: str) -> str:
 def domain_width(domain_name: str | None) -> int:
     width = DOMAINS[find_domain(domain_name)].width if domain_name else None
     if width is None:
-        raise RequestError(f"the actions of {domain_name or 'this domain'} have no fixed width: set raw_action_dim")
+        raise RequestError(f"the actions of {domain_name or 'this domain'} have no fixed width: set raw_action_dim in extra_params")
     return width
 
 

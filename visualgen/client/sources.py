@@ -1,0 +1,106 @@
+"""Opens a caller's clip, and packs as much of it as a server needs, in a form that this server reads."""
+
+import math
+import os
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from visualgen.client.bodies import Body, extras_of
+from visualgen.client.results import Clip
+from visualgen.client.transport import CALL_SECONDS, Transport
+from visualgen.errors import RequestError
+from visualgen.files import PathLike
+from visualgen.media.clips import InputClip, array_as_clip, open_clip, portable_clip, read_clip_file
+from visualgen.media.readers.containers import find_container
+
+LARGE_BYTES = 256 << 20  # of a larger file or array, only the ending is read to extend it
+LARGEST_LOSSLESS = 48 << 20  # bytes of pixels; more would crowd a JSON body
+MAX_FRAME_RATE = 120
+SIZE_STEP = 16
+MOST_PIXELS = 1280 * 720  # in the largest frames that Cosmos3 was trained on
+
+ClipLike = Clip | PathLike | bytes | np.ndarray
+
+
+def open_source(clip: ClipLike, name: str = "clip") -> InputClip:
+    """Read and check any kind of clip. `name` starts the errors."""
+    try:
+        if isinstance(clip, Clip):
+            data = clip.data
+        elif isinstance(clip, str | os.PathLike):
+            data = read_clip_file(clip)
+        elif isinstance(clip, bytes):
+            data = clip
+        else:
+            data = array_as_clip(clip)
+    except RequestError as error:
+        raise RequestError(f"{name}: {error}", status=error.status) from None
+    return open_clip(data, name)
+
+
+def open_ending(clip: ClipLike, frames: int) -> InputClip:
+    """Open a clip for its last `frames`. Of a large file or array only the ending is read, so no limit applies."""
+    ending = None
+    if isinstance(clip, np.ndarray) and clip.ndim == 4 and clip.nbytes > LARGE_BYTES:
+        ending = array_as_clip(clip[-frames:])
+    elif isinstance(clip, str | os.PathLike):
+        path = Path(clip).expanduser()
+        if os.access(path, os.R_OK) and path.is_file() and path.stat().st_size > LARGE_BYTES:
+            from visualgen.client.ending import copy_ending  # PyAV is slow to import
+
+            ending = copy_ending(path, frames)
+    if ending is None:
+        return open_source(clip)
+    opened = open_clip(ending, "clip")
+    return replace(opened, conversions=("cut from the end of a larger clip", *opened.conversions))
+
+
+def pack(
+    transport: Transport, clip: InputClip, frame_rate: float | None, *, start: int = 0, stop: int | None = None
+) -> bytes:
+    """Return the frames `[start:stop]` as a file for this server. `frame_rate` is for a clip that has none.
+
+    Ours gets the caller's own file if all of it is needed, or else a lossless copy if that is small.
+    """
+    count = len(range(clip.num_frames)[start:stop])
+    width, height = clip.size
+    is_ours = transport.facts.is_ours
+    is_bulky = find_container(clip.data) == "safetensors" and len(clip.data) > LARGEST_LOSSLESS
+    if is_ours and count == clip.num_frames and not is_bulky:
+        return clip.data
+    lossless = is_ours and count * width * height * 3 <= LARGEST_LOSSLESS
+    return portable_clip(clip, start=start, stop=stop, frame_rate=clip.frame_rate or frame_rate, lossless=lossless)
+
+
+def own_frame_rate(clip: InputClip) -> float | None:
+    """Return a clip's rate for the output to keep, and refuse one that no server takes."""
+    if clip.frame_rate and clip.frame_rate > MAX_FRAME_RATE:
+        raise RequestError(
+            f"the clip has {clip.frame_rate:g} frames a second, and the limit is {MAX_FRAME_RATE}: set a lower fps"
+        )
+    return clip.frame_rate
+
+
+def rates_differ(first: float, second: float) -> bool:
+    return not math.isclose(first, second, rel_tol=0.02)  # so 29.97 frames a second may pass for 30
+
+
+def with_own_size(transport: Transport, body: Body, clip: InputClip) -> Body:
+    """Ask for the clip's own size, if the caller named none and the model can make it. Else the server chooses."""
+    if body.keys() & {"size", "width", "height"} or "resolution" in extras_of(body):
+        return body
+    width, height = clip.size
+    if width % SIZE_STEP or height % SIZE_STEP or width * height > MOST_PIXELS:
+        return body
+    size = f"{width}x{height}"
+    if transport.facts.is_ours and objections(transport, size) != objections(transport, "auto"):
+        return body  # a small model knows only its own sizes
+    return body | {"size": size}
+
+
+def objections(transport: Transport, size: str) -> str:
+    """Return what our server says of a plain request of this size: its refusal, or its warnings."""
+    reply = transport.send("POST", "/v1/check/video", {"prompt": "", "size": size}, CALL_SECONDS)
+    return reply.text
