@@ -49,6 +49,7 @@ def test_what_python_holds(source):
         ("a.csv", "0,1,2\n0.5,-1.0,2.0\n0.25,0.0,-0.125\n"),  # pandas, with index=False
         ("a.csv", ",0,1,2\n0,0.5,-1.0,2.0\n1,0.25,0.0,-0.125\n"),
         ("a.csv", 'x,y,z\n"0,5",-1,2\nx,y,z\n"0,25",0,"-0,125"\n'),
+        ("a.tsv", "Time (s)\tx\ty\tz\ns\tm\t\tm\n0\t0.5\t-1\t2\n1\t0.25\t0\t-0.125\n"),
         ("a.txt", "# x y z\n5.0e-01 -1.0e+00  2.0e+00\n2.5e-01 0.0e+00 -1.25e-01\n"),  # numpy's savetxt
     ],
 )
@@ -95,6 +96,7 @@ def test_mistakes(source, message):
         ("x,y,z\n1,,2\n", "line 2: an empty cell"),
         ("x,y,z\n1,2,\n3,4,\n", "line 2 has 2 values, but the header has 3"),
         ("1,2\n3,#N/A\n", "line 2: '#N/A' is not a number"),
+        ("1,2\n#DIV/0!,4\n", "line 2: '#DIV/0!' is not a number"),
         ("1,2\n3,4,5\n", "line 2 has 3 values"),
     ],
 )

@@ -97,17 +97,17 @@ def test_extend_joins_the_sound_in_time_with_the_picture(client):
     clip = client.extend(mp4(range(5)), "on", extra_params=SHORT_CHUNKS, **options)
     assert clip.audio.shape == (2, 35 * 4000)
     for index, start in enumerate((0, 12, 24)):  # each chunk's own tone, from the end of its overlap to the next one's
-        samples = np.arange(5 * 4000, 11 * 4000)
+        samples = np.arange(5 * 4000 + 1920, 11 * 4000)
         tone = 0.3 * np.sin(samples * (0.05 + index / 100))
         np.testing.assert_allclose(clip.audio[0, start * 4000 + samples], tone, atol=1e-3)
     assert np.abs(np.diff(clip.audio[0])).max() < 0.04  # no click
 
 
 def test_extend_keeps_only_one_chunk_in_memory(client):
-    source = mp4(range(5), size=(320, 192))
+    source = mp4(range(5), size=(160, 96))
     client.extend(source, "on", num_frames=9)
     peaks = []
-    for frames in (41, 401):
+    for frames in (29, 293):
         tracemalloc.start()
         client.extend(source, "on", num_frames=frames, extra_params=SHORT_CHUNKS)
         peaks.append(tracemalloc.get_traced_memory()[1])

@@ -19,6 +19,7 @@ LARGEST_VALUE = 1e9  # float32 would still hold it after scaling
 ACTION_KEYS = ("action", "actions")
 # Columns that count rows or time, and are no part of an action. pandas writes its index under the first two.
 COUNTERS = ("", "unnamed: 0", "index", "frame", "frame_index", "step", "t", "time", "timestamp")
+COMMENT = re.compile(r"\s*#(?!N/A|[A-Z/0]+[!?])")  # but not a spreadsheet's error, such as #DIV/0!
 NUMBER = re.compile(r"[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|nan|inf)", re.IGNORECASE)
 
 
@@ -88,7 +89,7 @@ def from_columns(columns: Mapping[Any, Any]) -> Any:
     for key in ACTION_KEYS:
         if key in columns:
             return columns[key]
-    kept = {key: column for key, column in columns.items() if str(key).strip().lower() not in COUNTERS}
+    kept = {key: column for key, column in columns.items() if not is_counter(key)}
     if not all(np.ndim(column) in (1, 2) for column in kept.values()) or len(set(map(len, kept.values()))) != 1:
         raise ValueError(f"it needs the key 'action', or columns of one length (got the keys {quote(list(columns))})")
     return np.column_stack([to_array(column) for column in kept.values()])
@@ -120,34 +121,41 @@ def parse_table(text: str) -> np.ndarray:
     lines = {
         number: line
         for number, line in enumerate(text.splitlines(), start=1)
-        if line.strip(' \t,;|"\ufeff') and not line.lstrip().startswith("#")
+        if line.strip(' \t,;|"\ufeff') and not COMMENT.match(line)
     }
     if len(lines) > MAX_ACTIONS + 100:
         raise ValueError(f"it has more than the limit of {MAX_ACTIONS:,} rows")
     delimiter = next((mark for mark in ";\t|," if sum(mark in line for line in lines.values()) > len(lines) / 2), " ")
     table = {number: split_cells(line, delimiter) for number, line in lines.items()}
 
-    header: list[str] = []
-    rows = []
+    headings: list[list[str]] = []
+    rows: list[list[float]] = []
     for number, cells in table.items():
-        if cells == header:  # of a second table that was joined on
+        if cells in headings:  # of a second table that was joined on
             continue
         if not rows and is_heading(cells):
-            header = cells
+            headings.append(cells)
             continue
         wrong = [cell for cell in cells if not NUMBER.fullmatch(cell)]
         if wrong:
             raise ValueError(f"line {number}: {quote(wrong[0]) if wrong[0] else 'an empty cell'} is not a number")
-        if len(cells) < len(header) and delimiter != " ":  # where spaces divide, a title's words are cells too
-            raise ValueError(f"line {number} has {len(cells)} values, but the header has {len(header)}")
+        # Where spaces divide, a title's words are cells too.
+        if headings and len(cells) < len(headings[-1]) and delimiter != " ":
+            raise ValueError(f"line {number} has {len(cells)} values, but the header has {len(headings[-1])}")
         if rows and len(cells) != len(rows[0]):
             raise ValueError(f"line {number} has {len(cells)} values, but the first row has {len(rows[0])}")
         rows.append([float(cell) for cell in cells])
     if not rows:
         raise ValueError("it has no row of numbers")
-    if len(header) != len(rows[0]):  # a title
-        return np.array(rows)
-    return np.array(rows)[:, [name.lower() not in COUNTERS for name in header]]
+    for names in headings:  # a title may come before the header, and units after it
+        if len(names) == len(rows[0]):
+            return np.array(rows)[:, [not is_counter(name) for name in names]]
+    return np.array(rows)
+
+
+def is_counter(name: object) -> bool:
+    """Say whether a column's name, such as "Time (s)", is one of COUNTERS."""
+    return re.sub(r"(?<=.)[(\[].*", "", str(name)).strip().lower() in COUNTERS
 
 
 def split_cells(line: str, delimiter: str) -> list[str]:
@@ -166,7 +174,7 @@ def split_cells(line: str, delimiter: str) -> list[str]:
 
 def is_heading(cells: list[str]) -> bool:
     """Say whether a line is a title or a header. For an array, pandas writes the header 0, 1, 2 and so on."""
-    named = [cell for cell in cells if cell.lower() not in COUNTERS]
+    named = [cell for cell in cells if not is_counter(cell)]
     if len(named) > 1 and named == [str(number) for number in range(len(named))]:
         return True
     return not any(NUMBER.fullmatch(cell) for cell in cells)

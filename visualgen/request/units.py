@@ -115,6 +115,7 @@ def action_space(
             raise RequestError(f"the model takes these actions of {domain_name} unscaled: leave out stats and scaling")
         return ActionSpace(domain_name, width, units or "physical", None, poses)
 
+    found: Scaling | None
     if stats is not None:
         found = read_scaling(stats, width, scaling, first_arm=domain_name == "umi")  # its published file has two
     elif scaling is not None:
