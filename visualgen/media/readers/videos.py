@@ -70,10 +70,7 @@ class VideoReader:
             self.places[number] = place
         # An AVI, or a raw stream that was put in an MP4, does not say in which order its B-frames are shown.
         self.knows_order = not (may_reorder and shown == sorted(shown))
-        # The packets at which decoding can begin, by their place. If the order is unknown, `decode` finds them.
-        self.keyframes = {0: next(number for number, packet in enumerate(self.packets) if packet.is_keyframe)}
-        if self.knows_order:
-            self.keyframes |= {self.places[number]: number for number in shown[1:] if self.packets[number].is_keyframe}
+        self.keyframes = self.find_keyframes(shown)
 
         timeline = make_timeline([self.packets[number].time for number in shown], tick, declared_rate=declared_rate)
         self.sources = timeline.sources
@@ -160,6 +157,13 @@ class VideoReader:
         if len(shown) < len(visible):  # it was cut from a longer stream, and these predict from frames that are gone
             self.conversions.append(f"{len(visible) - len(shown)} frames before its first keyframe left out")
         return sorted(shown, key=lambda number: self.packets[number].time)
+
+    def find_keyframes(self, shown: list[int]) -> dict[int, int]:
+        """Return the packets at which decoding can begin, by their place. If places are unknown, `decode` adds them."""
+        keyframes = {0: next(number for number, packet in enumerate(self.packets) if packet.is_keyframe)}
+        if self.knows_order:
+            keyframes |= {self.places[number]: number for number in shown[1:] if self.packets[number].is_keyframe}
+        return keyframes
 
     def find_orientation(self, first: av.VideoFrame) -> Orientation:
         """Read the display matrix, which PyAV shows only on frames from the stream's own decoder."""
