@@ -1,5 +1,7 @@
 """Builds the ASGI app: who may call it, the routes that report on the server itself, and the OpenAPI document."""
 
+import asyncio
+import contextlib
 import hmac
 import ipaddress
 import re
@@ -22,12 +24,13 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from visualgen import __version__
 from visualgen.errors import RequestError, VisualGenError, quote
-from visualgen.server.replies import ErrorResponse, error_reply, json_reply
+from visualgen.server.replies import ErrorResponse, PolicyDefaults, VersionResponse, error_reply, json_reply
 from visualgen.server.routes import REF_TEMPLATE, check_and_receipt_routes, image_routes, job_routes, video_routes
 from visualgen.server.serving import Serving
 from visualgen.server.wire import JSON, ImageBody, VideoBody
 
 TEXT = "text/plain"
+MAX_LINGER_SECONDS = 60
 DESCRIPTION = (
     "The HTTP API of `trtllm-serve` VisualGen. A field that is absent or null takes the model's default. "
     "The spellings of OpenAI, vLLM-Omni and SGLang are taken too, where they do not conflict."
@@ -64,7 +67,8 @@ def create_app(serving: Serving, *, loopback: bool) -> ASGIApp:
     app.include_router(check_and_receipt_routes(serving))
     complete_openapi(app, needs_key=bool(serving.settings.api_key))
     # Around the app and not within it, so that it also counts the 500 for an unexpected error.
-    return AccessMiddleware(app, serving.settings.api_key, loopback, metrics.replies)
+    guarded = AccessMiddleware(app, serving.settings.api_key, loopback, metrics.replies)
+    return LingeringClose(guarded)
 
 
 def complete_openapi(app: FastAPI, *, needs_key: bool) -> None:
@@ -111,6 +115,45 @@ class AccessMiddleware:
             await refusal(scope, receive, count_and_send)
             return
         await self._app(scope, receive, count_and_send)
+
+
+class LingeringClose:
+    """Reads and drops the rest of a refused upload, so that its sender gets the refusal and no broken pipe.
+
+    uvicorn does that itself on a connection that is kept alive, but urllib and many proxies ask it to close.
+    """
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """Pass a request on, and hold back the end of its reply until its body has all arrived."""
+        if scope["type"] != "http" or scope["method"] != "POST" or not asks_to_close(scope):
+            await self._app(scope, receive, send)
+            return
+        is_sending = True
+
+        async def receive_and_note() -> Message:
+            nonlocal is_sending
+            message = await receive()
+            is_sending = message.get("more_body", False)
+            return message
+
+        async def send_and_linger(message: Message) -> None:
+            if is_sending and message["type"] == "http.response.body" and not message.get("more_body"):
+                await send({**message, "more_body": True})  # its length is stated, so the caller can read it now
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(MAX_LINGER_SECONDS):
+                        while is_sending:
+                            await receive_and_note()
+                message = {"type": "http.response.body"}
+            await send(message)
+
+        await self._app(scope, receive_and_note, send_and_linger)
+
+
+def asks_to_close(scope: Scope) -> bool:
+    return scope["http_version"] == "1.0" or Headers(scope=scope).get("connection", "").lower() == "close"
 
 
 def check_origin(headers: Headers, method: str) -> None:
@@ -197,9 +240,14 @@ def status_routes(serving: Serving, server_metrics: ServerMetrics) -> APIRouter:
             return Response()
         return Response("The model is loading", status_code=503, media_type=TEXT)
 
-    @router.get("/version")
+    @router.get("/version", response_model=VersionResponse)
     async def version() -> Response:
-        return json_reply({"version": __version__})
+        """Tells a client that this is not trtllm-serve, and what more it may ask for."""
+        policy = serving.service.checkpoint.policy
+        defaults = None
+        if policy:
+            defaults = PolicyDefaults(domain_name=policy.domain_name, chunk_size=policy.chunk_size, fps=policy.fps)
+        return json_reply(VersionResponse(version=__version__, policy=defaults))
 
     @router.get("/v1/models")
     async def models() -> Response:

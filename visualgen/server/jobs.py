@@ -10,15 +10,15 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from visualgen.errors import CheckpointError, OutOfMemoryError, VisualGenError, WorkerLostError
+from visualgen.errors import CheckpointError, OutOfMemoryError, RequestError, VisualGenError, WorkerLostError
 from visualgen.request.plan import Plan
 from visualgen.request.service import Service
-from visualgen.server.replies import JobError, VideoJob
+from visualgen.server.replies import JobChunks, JobError, VideoJob
 from visualgen.server.settings import Settings
-from visualgen.server.storage import Storage, StorageError, insert_result, new_id, not_found
-from visualgen.server.storage_format import StoredPlan, StoredSummary, dump_plan, load_plan
+from visualgen.server.storage import Storage, insert_result, new_id, not_found
+from visualgen.server.storage_format import StoredActionOutput, StoredPlan, StoredSummary, dump_plan, load_plan
 from visualgen.server.supervisor import QueuedRequest, Supervisor
-from visualgen.server.worker import RequestCancelledError, ShuttingDownError, WorkerOutput, WorkerRequest
+from visualgen.server.worker import RequestCancelledError, ShuttingDownError, StorageError, WorkerOutput, WorkerRequest
 
 log = logging.getLogger(__name__)
 
@@ -28,9 +28,13 @@ ERROR_CODES = {
     WorkerLostError: "worker_died",
     OutOfMemoryError: "out_of_memory",
     StorageError: "storage_failed",
+    RequestError: "invalid_input",
 }
-SELECT_JOBS = """SELECT id, status, jobs.created_at, completed_at, error, summary, receipt_id
+SELECT_JOBS = """SELECT id, status, jobs.created_at, completed_at, error, {summary} AS summary, receipt_id
                  FROM jobs LEFT JOIN results ON owner = id"""
+SELECT_JOB = SELECT_JOBS.format(summary="summary")
+# One job's actions can run to megabytes.
+SELECT_LISTED = SELECT_JOBS.format(summary="json_replace(summary, '$.action.data', NULL)")
 
 
 class JobManager:
@@ -48,6 +52,9 @@ class JobManager:
 
     def resume(self) -> None:
         """Queue the jobs that an earlier server left unfinished."""
+        for row in self._storage.select("SELECT id FROM jobs WHERE completed_at IS NULL AND starts > 0"):
+            with contextlib.suppress(StorageError):
+                self._credit_chunks(row["id"])
         # A job that keeps taking the whole machine down is never seen to do so. At least it can go last.
         rows = self._storage.select(
             "SELECT id, starts FROM jobs WHERE completed_at IS NULL ORDER BY starts >= ?, id", MAX_WORKER_DEATHS
@@ -78,7 +85,7 @@ class JobManager:
     def get(self, job_id: str) -> VideoJob:
         # Progress is read first, so a job that ends meanwhile does not seem queued again.
         progress = self._queue.progress(self.unfinished.get(job_id))
-        row = self._storage.select_one(f"{SELECT_JOBS} WHERE id = ?", job_id)
+        row = self._storage.select_one(f"{SELECT_JOB} WHERE id = ?", job_id)
         if row is None:
             raise not_found("Video", job_id)
         return self._describe(row, progress)
@@ -88,10 +95,10 @@ class JobManager:
         unfinished = self.unfinished.copy()  # before the rows are read, as in `get`
         if newest_first:
             cursor = after or "~"  # which sorts after every id
-            rows = self._storage.select(f"{SELECT_JOBS} WHERE id < ? ORDER BY id DESC LIMIT ?", cursor, limit)
+            rows = self._storage.select(f"{SELECT_LISTED} WHERE id < ? ORDER BY id DESC LIMIT ?", cursor, limit)
         else:
             cursor = after or ""
-            rows = self._storage.select(f"{SELECT_JOBS} WHERE id > ? ORDER BY id LIMIT ?", cursor, limit)
+            rows = self._storage.select(f"{SELECT_LISTED} WHERE id > ? ORDER BY id LIMIT ?", cursor, limit)
         jobs = []
         for row in rows:
             progress = self._queue.progress(unfinished.get(row["id"]))
@@ -106,7 +113,9 @@ class JobManager:
             raise not_found("Video", job_id)
         queued = self.unfinished.get(job_id)
         if queued:
-            self._queue.cancel(queued)
+            self._queue.cancel(queued)  # its media go once the worker has stopped writing among them
+        else:
+            self._storage.remove_media(job_id)
 
     def clean_up(self) -> bool:
         """Save the failures that had to wait, and remove some expired results. Return whether there may be more."""
@@ -128,6 +137,9 @@ class JobManager:
         elif progress is not None:
             job.progress = int(100 * progress)
 
+        if job.chunks:
+            self._describe_chunks(job, job.chunks)
+
         if columns["completed_at"]:
             job.completed_at = int(columns["completed_at"])
             job.expires_at = int(columns["completed_at"] + self._settings.retention_seconds)
@@ -137,6 +149,26 @@ class JobManager:
         if columns["error"]:
             job.error = JobError(**json.loads(columns["error"]))
         return job
+
+    def _describe_chunks(self, job: VideoJob, chunks: JobChunks) -> None:
+        """Count a job's finished chunks, and raise its progress to their share, which no restart takes back."""
+        if job.status == "completed":
+            chunks.done = chunks.total
+            return
+        chunks.done = max(chunks.done, self._count_chunks(job.id))
+        job.progress = max(job.progress, min(100 * chunks.done // chunks.total, 99))
+
+    def _count_chunks(self, job_id: str) -> int:
+        return count_finished_chunks(self._storage.chunk_folder(job_id))
+
+    def _credit_chunks(self, job_id: str) -> None:
+        """Write down a job's finished chunks. If there are new ones, it is getting on, so its deaths are forgiven."""
+        with self._storage.transaction() as connection:
+            connection.execute(
+                """UPDATE jobs SET summary = json_set(summary, '$.chunks.done', :done), deaths = 0, starts = 1
+                   WHERE id = :id AND iif(json_valid(summary), json_extract(summary, '$.chunks.done'), NULL) < :done""",
+                {"id": job_id, "done": self._count_chunks(job_id)},
+            )
 
     def _enqueue(self, job_id: str, *, exclusive: bool = False) -> None:
         queued = QueuedRequest(prepare=partial(self._prepare, job_id), exclusive=exclusive)
@@ -159,7 +191,8 @@ class JobManager:
             )
         plan = self._read_plan(job_id, row["plan"])
         self._policy.applies(plan.use_guardrails)  # raises if guardrails have become required since
-        return WorkerRequest(plan, row["format"], self._settings.embed_receipt)
+        folder = self._storage.chunk_folder(job_id) if plan.chunk_count > 1 else None
+        return WorkerRequest(plan, row["format"], self._settings.embed_receipt, folder)
 
     def _read_plan(self, job_id: str, text: str) -> Plan:
         """Read a stored plan. If this server computes otherwise than the one that accepted it, add a warning."""
@@ -171,10 +204,8 @@ class JobManager:
             ) from None
         try:
             plan = load_plan(stored, partial(self._storage.read_media, job_id))
-        except StorageError:
-            if self._storage.select_one("SELECT id FROM jobs WHERE id = ?", job_id) is None:
-                raise RequestCancelledError from None  # it was deleted just now, and its media went with it
-            raise
+        except ValueError as error:
+            raise StorageError(f"the job's input is damaged, as {error}: send the request again") from None
         if stored.server_flags == self._flags:
             return plan
         then, now = (flags or "neither --dtype nor --fast" for flags in (stored.server_flags, self._flags))
@@ -191,14 +222,17 @@ class JobManager:
                     return
                 raise WorkerLostError(f"it ended the worker {MAX_WORKER_DEATHS} times. The last time, {error}")
             self._complete(job_id, future.result())
-        except (RequestCancelledError, ShuttingDownError):
-            pass  # it is deleted, or stays queued for the next start
+        except RequestCancelledError:
+            self._storage.remove_media(job_id)  # it is deleted
+        except ShuttingDownError:
+            pass  # it stays queued for the next start, with its finished chunks
         except VisualGenError as failure:
             self._fail(job_id, failure)
         self.unfinished.pop(job_id, None)
 
     def _count_death(self, job_id: str) -> int:
-        """Charge the worker's death to a job, and return how many it has caused."""
+        """Charge the worker's death to a job, and return how many it has caused since it last finished a chunk."""
+        self._credit_chunks(job_id)
         # If it was one of two suspects before, it has now shown that the earlier death was its own.
         deaths = 2 if self.unfinished[job_id].interrupted else 1
         with self._storage.transaction() as connection:
@@ -215,6 +249,7 @@ class JobManager:
                 exists = mark_finished(connection, job_id, ending)
                 if exists:
                     insert_result(connection, job_id, 0, output.receipt, path)
+                    insert_action(connection, job_id, output)
             is_recorded = exists
         finally:
             if not is_recorded:
@@ -224,6 +259,9 @@ class JobManager:
     def _fail(self, job_id: str, error: VisualGenError) -> None:
         code = ERROR_CODES.get(type(error), "generation_failed")
         log.warning("Job %s failed: %s", job_id, code)
+        with contextlib.suppress(StorageError):
+            self._credit_chunks(job_id)
+        self._storage.remove_chunks(job_id)  # they may be what has filled the disk
         self._unsaved_failures[job_id] = {
             "status": "failed",
             "completed_at": time.time(),
@@ -249,3 +287,20 @@ def mark_finished(connection: sqlite3.Connection, job_id: str, ending: dict[str,
         ending | {"id": job_id},
     )
     return cursor.rowcount > 0
+
+
+def insert_action(connection: sqlite3.Connection, job_id: str, output: WorkerOutput) -> None:
+    """Add the actions of a job that has any to its summary."""
+    if not output.action:
+        return
+    width = len(output.action[0])
+    action = StoredActionOutput(
+        data=output.action,
+        shape=(len(output.action), width),
+        dtype="float32",
+        raw_action_dim=width,
+        domain_id=output.receipt["request"]["actions"]["domain_id"],
+    )
+    connection.execute(
+        "UPDATE jobs SET summary = json_set(summary, '$.action', json(?)) WHERE id = ?", (action.to_text(), job_id)
+    )

@@ -54,8 +54,25 @@ class VideoPath(BaseModel):
 
 
 class JobError(BaseModel):
-    code: str = Field(description="model_changed, worker_died, out_of_memory, storage_failed or generation_failed")
+    code: str = Field(
+        description="model_changed, worker_died, out_of_memory, storage_failed, invalid_input or generation_failed"
+    )
     message: str
+
+
+class JobChunks(BaseModel):
+    done: int
+    total: int
+
+
+class JobAction(BaseModel):
+    """A completed job's actions in the model's own space, as vLLM-Omni gives them."""
+
+    data: list[list[float]] | None = Field(description="A row for each step. Null in the list of jobs")
+    shape: list[int]
+    dtype: str
+    raw_action_dim: int
+    domain_id: int
 
 
 class VideoJob(BaseModel):
@@ -76,6 +93,8 @@ class VideoJob(BaseModel):
     seconds: str = Field(description="The clip's length. A request with it and `fps` gets as many frames")
     duration: float | None = Field(description="The request's `seconds`")
     response_format: str
+    chunks: JobChunks | None = Field(default=None, description="For a clip that is made in several chunks")
+    action: JobAction | None = None
 
 
 class JobList(BaseModel):
@@ -90,6 +109,19 @@ class DeleteResponse(BaseModel):
     id: str
     object: Literal["video.deleted"] = "video.deleted"
     deleted: bool = True
+
+
+class PolicyDefaults(BaseModel):
+    domain_name: str
+    chunk_size: int
+    fps: float
+
+
+class VersionResponse(BaseModel):
+    version: str
+    server: Literal["visualgen"] = "visualgen"
+    features: list[str] = Field(default=["chunked"], description="The keys of extra_params that trtllm-serve lacks")
+    policy: PolicyDefaults | None = Field(description="For a checkpoint that was published as one robot's policy")
 
 
 class CheckResponse(BaseModel):
@@ -115,8 +147,8 @@ class ErrorResponse(BaseModel):
 
 
 class QueueFullError(RequestError):
-    def __init__(self, limit: int, retry_after: int) -> None:
-        super().__init__(f"the queue is full, with {limit} requests and jobs: try again in {retry_after} s", status=429)
+    def __init__(self, contents: str, retry_after: int) -> None:
+        super().__init__(f"the queue is full, with {contents}: try again in {retry_after} s", status=429)
         self.retry_after = retry_after
 
 

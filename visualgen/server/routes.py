@@ -13,7 +13,9 @@ from pydantic import BaseModel
 
 from visualgen.errors import RequestError
 from visualgen.media.formats import CLIPS, MEDIA_TYPES, STILLS, TENSORS
+from visualgen.request.modes import HINT_KINDS
 from visualgen.server.jobs import JobManager
+from visualgen.server.outputs import output_width, warn_of_lost_actions
 from visualgen.server.replies import (
     CheckResponse,
     DeleteResponse,
@@ -29,7 +31,7 @@ from visualgen.server.replies import (
 )
 from visualgen.server.serving import Serving
 from visualgen.server.storage import new_id
-from visualgen.server.storage_format import StoredSummary
+from visualgen.server.storage_format import StoredChunkCount, StoredSummary
 from visualgen.server.wire import JSON, MULTIPART, ImageBody, RequestBody, VideoBody, frames_to_seconds
 
 JOBS_PER_QUERY = 100  # the database and the GIL are free between queries
@@ -47,6 +49,8 @@ def describe_body(kind: type[RequestBody]) -> dict[str, Any]:
         for name in parts:
             if name.endswith("_reference"):
                 parts[name] = BINARY_SCHEMA
+        parts["control_reference"] = BINARY_SCHEMA
+        parts["control_type"] = {"type": "string", "enum": list(HINT_KINDS)}
         content[MULTIPART] = {"schema": {"type": "object", "properties": parts, "required": form["required"]}}
     return {"requestBody": {"required": True, "content": content}}
 
@@ -71,8 +75,8 @@ def image_routes(serving: Serving) -> APIRouter:
         image_id = new_id("image")
         items = []
         receipts = []
-        with serving.reserve_place():
-            body, first = await serving.admit(request, ImageBody)
+        with serving.reserve_place() as hold:
+            body, first = await serving.admit(request, ImageBody, hold)
             for position in range(body.n):
                 plan = replace(first.plan, seed=(first.plan.seed + position) % 2**64)
                 output = await serving.generate(request, replace(first, plan=plan))
@@ -112,9 +116,9 @@ def video_routes(serving: Serving) -> APIRouter:
         """Answers with the clip. Closing the connection stops the work at the next step."""
         started = time.perf_counter()
         video_id = new_id("video")
-        with serving.reserve_place():
-            body, worker_request = await serving.admit(request, VideoBody)
-            output = await serving.generate(request, worker_request)
+        with serving.reserve_place() as hold:
+            body, worker_request = await serving.admit(request, VideoBody, hold)
+            output = await serving.generate(request, warn_of_lost_actions(worker_request))
             path = await serving.save(video_id, 0, output, with_file=body.response_format == "path")
         headers = result_headers([output.receipt], time.perf_counter() - started)
         if path:
@@ -133,18 +137,19 @@ def job_routes(serving: Serving) -> APIRouter:
     @router.post("", status_code=202, response_model=VideoJob, openapi_extra=describe_body(VideoBody))
     async def create_job(request: Request) -> Response:
         """Checks the request at once, and stores it as a job. An accepted job survives a restart."""
-        with serving.reserve_place():
-            body, worker_request = await serving.admit(request, VideoBody)
+        with serving.reserve_place() as hold:
+            body, worker_request = await serving.admit(request, VideoBody, hold)
             plan = worker_request.plan
             summary = StoredSummary(
                 model=body.model or serving.service.checkpoint.name,
                 prompt=body.prompt,
                 seed=plan.seed,
-                size=f"{plan.width}x{plan.height}",
+                size=f"{output_width(plan)}x{plan.height}",
                 fps=plan.frame_rate,
                 seconds=frames_to_seconds(plan.num_frames, plan.frame_rate),
                 duration=body.seconds,
                 response_format=body.response_format,
+                chunks=StoredChunkCount(done=0, total=plan.chunk_count) if plan.chunk_count > 1 else None,
             )
             job = await run_in_threadpool(jobs.create, worker_request, summary)
         return json_reply(job, status=202)
@@ -211,8 +216,8 @@ def check_and_receipt_routes(serving: Serving) -> APIRouter:
     router = APIRouter(prefix="/v1", tags=["server"])
 
     async def check(request: Request, kind: type[ImageBody | VideoBody]) -> Response:
-        with serving.reserve_place():
-            _, worker_request = await serving.admit(request, kind)
+        with serving.reserve_place() as hold:
+            _, worker_request = await serving.admit(request, kind, hold)
         return json_reply(CheckResponse(warnings=list(worker_request.plan.warnings)))
 
     @router.get("/receipts/{receipt_id}")

@@ -20,9 +20,9 @@ import uvicorn
 from visualgen.errors import ServerError
 from visualgen.request.service import Service
 from visualgen.server.settings import Settings
-from visualgen.server.storage import Storage, StorageError
+from visualgen.server.storage import Storage
 from visualgen.server.supervisor import Supervisor
-from visualgen.server.worker import EngineFactory, load_runner
+from visualgen.server.worker import EngineFactory, StorageError, load_runner
 
 log = logging.getLogger(__name__)
 

@@ -1,4 +1,4 @@
-"""The folder under --storage: a SQLite database, finished files in files/, and unfinished jobs' inputs in media/.
+"""The folder under --storage: a SQLite database, finished files in files/, and unfinished work in media/.
 
 A file is always written before the row that names it. So a kill can leave a file without a row, which the next start
 removes, but no job without its media.
@@ -21,11 +21,12 @@ from pathlib import Path
 
 import numpy as np
 
-from visualgen.errors import RequestError, ServerError, quote
+from visualgen.errors import RequestError, quote
 from visualgen.files import remove_partial_files, write_atomically
 from visualgen.request.receipt import ReceiptJson
-from visualgen.server.storage_format import CREATE_TABLES, FORMAT, JobMedia, upgrade_from_format_1
-from visualgen.server.worker import WorkerOutput
+from visualgen.server.storage_format import CREATE_TABLES, FORMAT, upgrade_from_format_1
+from visualgen.server.stored_modes import CLIP_SUFFIX, JobMedia
+from visualgen.server.worker import StorageError, WorkerOutput
 
 log = logging.getLogger(__name__)
 
@@ -33,10 +34,6 @@ log = logging.getLogger(__name__)
 RESULT_FILE_NAME = re.compile(r"(image|video)_[0-9a-f]{32}_\d\.\w+")
 MEDIA_FOLDER_NAME = re.compile(r"video_[0-9a-f]{32}")
 EXPIRY_BATCH_SIZE = 200
-
-
-class StorageError(ServerError):
-    pass
 
 
 @dataclass(frozen=True)
@@ -69,6 +66,16 @@ def move_aside_if_used(folder: Path, our_names: re.Pattern[str]) -> None:
     if folder.is_dir() and any(our_names.fullmatch(path.name) for path in folder.iterdir()):
         aside = folder.rename(folder.with_name(f"{folder.name}-{time.time_ns()}"))
         log.warning("The storage has files but no database, so they were moved to %s", aside)
+
+
+def media_file_name(name: str) -> str:
+    return name if name.endswith(CLIP_SUFFIX) else f"{name}.npy"
+
+
+def as_npy(array: np.ndarray) -> bytes:
+    buffer = io.BytesIO()
+    np.save(buffer, array, allow_pickle=False)
+    return buffer.getvalue()
 
 
 class Storage:
@@ -177,27 +184,34 @@ class Storage:
             return
         folder = self._media / job_id
         try:
-            for name, array in media.items():
-                buffer = io.BytesIO()
-                np.save(buffer, array, allow_pickle=False)
-                write_atomically(folder / f"{name}.npy", buffer.getvalue())
+            for name, content in media.items():
+                data = content if isinstance(content, bytes) else as_npy(content)
+                write_atomically(folder / media_file_name(name), data)
             sync_folder(folder)
             sync_folder(self._media)
         except OSError as error:
             self.remove_media(job_id)
             raise StorageError(f"the server's storage failed: {error.strerror}") from None
 
-    def read_media(self, job_id: str, name: str) -> np.ndarray:
+    def read_media(self, job_id: str, name: str) -> np.ndarray | bytes:
+        path = self._media / job_id / media_file_name(name)
         try:
-            return np.load(self._media / job_id / f"{name}.npy", allow_pickle=False)
+            return path.read_bytes() if name.endswith(CLIP_SUFFIX) else np.load(path, allow_pickle=False)
         except (OSError, ValueError, EOFError):
             raise StorageError(
-                f"the job's input, media/{job_id}/{name}.npy, is missing from the server's storage or is damaged: "
+                f"the job's input, media/{job_id}/{path.name}, is missing from the server's storage or is damaged: "
                 "send the request again"
             ) from None
 
+    def chunk_folder(self, owner: str) -> Path:
+        """Return where a job or a synchronous request keeps its finished chunks. They go with its media."""
+        return self._media / owner / "chunks"
+
+    def remove_chunks(self, owner: str) -> None:
+        shutil.rmtree(self.chunk_folder(owner), ignore_errors=True)
+
     def remove_media(self, job_id: str) -> None:
-        """Remove a job's media. Whatever cannot be removed now is an orphan for the next start."""
+        """Remove a job's media and chunks. Whatever cannot be removed now is an orphan for the next start."""
         shutil.rmtree(self._media / job_id, ignore_errors=True)
 
     def write_result_file(self, owner: str, position: int, output: WorkerOutput) -> Path:
@@ -238,12 +252,9 @@ class Storage:
         return row["receipt"]
 
     def remove(self, owner: str) -> bool:
-        """Remove a job or a synchronous request, with all its files, and return whether there was one."""
+        """Remove a job or a synchronous request, with its results, and return whether there was one."""
         with self.transaction(durable=True) as connection:
-            existed = self._remove_rows_and_results(connection, owner)
-        if existed:  # so `owner` is an id of ours, and no path of a caller's making
-            self.remove_media(owner)
-        return existed
+            return self._remove_rows_and_results(connection, owner)
 
     def remove_expired(self, before: float) -> bool:
         """Remove some of what finished before a time, and return whether there was any. Unfinished jobs stay."""

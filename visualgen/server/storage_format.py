@@ -12,10 +12,19 @@ from collections.abc import Callable
 from typing import Any, Literal
 
 import numpy as np
-from pydantic import BaseModel, ConfigDict
 
 from visualgen.media.images import InputImage
 from visualgen.request.plan import Plan
+from visualgen.server.stored_modes import (
+    JobMedia,
+    ReadMedia,
+    StoredActions,
+    StoredChunks,
+    StoredClip,
+    StoredContinuation,
+    StoredDocument,
+    StoredTransfer,
+)
 from visualgen.server.wire import frames_to_seconds
 
 log = logging.getLogger(__name__)
@@ -51,20 +60,22 @@ PRAGMA user_version = {FORMAT};
 COMMIT;
 """
 
-JobMedia = dict[str, np.ndarray]  # a job's input arrays, by name. Each is kept in a file of that name
+
+class StoredChunkCount(StoredDocument):
+    done: int  # when the job ended, or was last interrupted. Until it ends, its folder of chunks knows better
+    total: int
 
 
-class StoredDocument(BaseModel):
-    # A field from a later release may change the clip, so it must not be dropped in silence.
-    model_config = ConfigDict(extra="forbid", frozen=True)
-
-    def to_text(self) -> str:
-        """Write JSON in ASCII, so that no text of a user's can fail to encode."""
-        return json.dumps(self.model_dump())
+class StoredActionOutput(StoredDocument):
+    data: list[list[float]]
+    shape: tuple[int, int]
+    dtype: str
+    raw_action_dim: int
+    domain_id: int
 
 
 class StoredSummary(StoredDocument):
-    """The fields of the API's job object that never change."""
+    """The fields of the API's job object that have no column."""
 
     model: str
     prompt: str
@@ -74,6 +85,8 @@ class StoredSummary(StoredDocument):
     seconds: str
     duration: float | None
     response_format: str
+    chunks: StoredChunkCount | None = None  # for a job of several
+    action: StoredActionOutput | None = None  # once a job with actions has completed
 
 
 class StoredImage(StoredDocument):
@@ -113,12 +126,19 @@ class StoredPlan(StoredDocument):
     image: StoredImage | None
     warnings: tuple[str, ...]
     guardrail: tuple[dict[str, Any], ...]
+    video: StoredClip | None = None
+    continuation: StoredContinuation | None = None
+    transfer: StoredTransfer | None = None
+    actions: StoredActions | None = None
+    chunks: StoredChunks | None = None
+    sound: bool = False
+    karras_off: bool = False
     server_flags: str = ""  # not the plan's: `Service.flags` of the server that accepted the job
 
 
 def dump_plan(plan: Plan, server_flags: str = "") -> tuple[StoredPlan, JobMedia]:
     """Split a plan into its document and its media."""
-    media = {}
+    media: JobMedia = {}
     image = None
     if plan.image:
         image = StoredImage(
@@ -156,12 +176,19 @@ def dump_plan(plan: Plan, server_flags: str = "") -> tuple[StoredPlan, JobMedia]
         image=image,
         warnings=plan.warnings,
         guardrail=plan.guardrail,
+        video=StoredClip.dump(plan.video, "video", media) if plan.video else None,
+        continuation=StoredContinuation.dump(plan.continuation) if plan.continuation else None,
+        transfer=StoredTransfer.dump(plan.transfer, media) if plan.transfer else None,
+        actions=StoredActions.dump(plan.actions, media) if plan.actions else None,
+        chunks=StoredChunks.dump(plan.chunks) if plan.chunks else None,
+        sound=plan.sound,
+        karras_off=plan.karras_off,
         server_flags=server_flags,
     )
     return stored, media
 
 
-def load_plan(stored: StoredPlan, read_media: Callable[[str], np.ndarray]) -> Plan:
+def load_plan(stored: StoredPlan, read_media: ReadMedia) -> Plan:
     """Put a plan together again. `read_media` gives one of the job's media by its name."""
     image = None
     if stored.image:
@@ -198,6 +225,13 @@ def load_plan(stored: StoredPlan, read_media: Callable[[str], np.ndarray]) -> Pl
         image=image,
         warnings=stored.warnings,
         guardrail=stored.guardrail,
+        video=stored.video.load(read_media) if stored.video else None,
+        continuation=stored.continuation.load() if stored.continuation else None,
+        transfer=stored.transfer.load(read_media) if stored.transfer else None,
+        actions=stored.actions.load(read_media) if stored.actions else None,
+        chunks=stored.chunks.load() if stored.chunks else None,
+        sound=stored.sound,
+        karras_off=stored.karras_off,
     )
 
 
@@ -233,7 +267,7 @@ def convert_format_1_job(row: sqlite3.Row) -> tuple[dict[str, Any], dict[str, An
     if plan["image"]:
         plan["image"]["media"] = "image"
 
-    media = {}
+    media: JobMedia = {}
     if row["pixels"] is not None:  # a finished job has none
         media["image"] = np.frombuffer(row["pixels"], np.uint8).reshape(plan["height"], plan["width"], 3)
 

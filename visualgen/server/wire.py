@@ -1,6 +1,5 @@
-"""The request bodies of trtllm-serve, other servers' spellings of them, and their translation into VisualGenParams."""
+"""The request bodies of trtllm-serve, and their translation into VisualGenParams."""
 
-import re
 from collections.abc import Iterator
 from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
@@ -9,28 +8,21 @@ from pydantic_core import ErrorDetails
 
 from visualgen.checkpoint.reader import Checkpoint
 from visualgen.errors import RequestError, quote, suggest
-from visualgen.files import parse_json
 from visualgen.request.extras import SPECS
+from visualgen.request.mode_keys import MOST_FRAMES
+from visualgen.request.modes import HINT_KINDS
 from visualgen.request.params import MediaRef, Positive, Seed, Strict, VisualGenParams
+from visualgen.request.plan import Plan
+from visualgen.request.resolve import resolve
+from visualgen.server.spellings import translate_spellings
 
 JSON = "application/json"
 MULTIPART = "multipart/form-data"
 
-MAX_FRAMES = 7200
-MAX_SECONDS = 72_000  # that many frames at the lowest rate, so that any job's length can be asked for again
+MAX_FRAMES = 7200  # trtllm-serve's limit, which `chunked` lifts to MOST_FRAMES
+MAX_SECONDS = 10 * MOST_FRAMES  # that many frames at the lowest rate, so that any job's length can be asked for again
 MAX_REPORTED_PROBLEMS = 10
-
-# How OpenAI, vLLM-Omni and SGLang spell what trtllm-serve has under another name.
-FIELD_ALIASES = {"output_format": "format", "extra_args": "extra_params"}
-EXTRA_PARAM_ALIASES = {"guardrails": "use_guardrails"}
-TOP_LEVEL_EXTRA_PARAMS = {"flow_shift": "flow_shift", "generate_sound": "enable_audio"}
-# OpenAI's options, at the values that ask for nothing. At any other they stay unknown fields.
-IGNORED_VALUES = {
-    "stream": (None, False),
-    "background": (None, "auto", "opaque"),
-    "moderation": (None, "auto"),
-    "partial_images": (None, 0),
-}
+METADATA_MODES = ("same", "inverse", "none")
 
 
 def seconds_to_frames(seconds: float, frame_rate: float) -> int:
@@ -94,6 +86,11 @@ class RequestBody(Strict):
             raise RequestError(
                 f"extra_params.output_type must be {output_type!r} here (got {quote(asked_type)}); see {other_route}"
             )
+        extra_params = self.extra_params | {"output_type": output_type}
+        metadata_mode = extra_params.pop("negative_metadata_mode", None)
+        if metadata_mode not in (None, *METADATA_MODES):
+            choices = ", ".join(METADATA_MODES)
+            raise RequestError(f"extra_params.negative_metadata_mode: {quote(metadata_mode)} is none of {choices}")
         width = self.width
         height = self.height
         if width is None and self.size != "auto":
@@ -106,15 +103,22 @@ class RequestBody(Strict):
             "num_inference_steps": self.num_inference_steps,
             "max_sequence_length": self.max_sequence_length,
             "guidance_scale": self.guidance_scale,
-            "extra_params": self.extra_params | {"output_type": output_type},
+            "extra_params": extra_params,
         }
 
-    def warnings(self, checkpoint: Checkpoint) -> Iterator[str]:
+    def warnings(self, checkpoint: Checkpoint, plan: Plan) -> Iterator[str]:
         """Yield a warning for each field that was sent but has no effect."""
         if self.model not in (None, checkpoint.name):
             yield f"model {quote(self.model)} was asked for, but this server runs {checkpoint.name}"
         if self.width and self.size not in ("auto", f"{self.width}x{self.height}"):
             yield "size has no effect beside width and height"
+        asked_mode = self.extra_params.get("negative_metadata_mode")
+        mode = "none" if plan.negative_text == plan.negative_prompt else "same"
+        if asked_mode not in (None, mode):
+            yield (
+                f"negative_metadata_mode {asked_mode!r} has no effect, and the negative prompt was written as with "
+                f"{mode!r}: use_duration_template and use_resolution_template decide that for both prompts"
+            )
 
 
 class ImageBody(RequestBody):
@@ -128,8 +132,8 @@ class ImageBody(RequestBody):
     def params(self, checkpoint: Checkpoint) -> VisualGenParams:
         return VisualGenParams(**self._shared_params("image", other_route="/v1/videos/sync"))
 
-    def warnings(self, checkpoint: Checkpoint) -> Iterator[str]:
-        yield from super().warnings(checkpoint)
+    def warnings(self, checkpoint: Checkpoint, plan: Plan) -> Iterator[str]:
+        yield from super().warnings(checkpoint, plan)
         if self.quality:
             yield f"quality has no effect on {checkpoint.family.name}"
         if self.style:
@@ -141,7 +145,9 @@ class VideoBody(RequestBody):
 
     response_format: Literal["file", "path"] = "file"
     format: Literal["auto", "mp4", "avi", "safetensors", "pt"] = "auto"
-    num_frames: Annotated[int, Field(ge=1, le=MAX_FRAMES)] | None = None
+    num_frames: Annotated[int, Field(ge=1, le=MOST_FRAMES)] | None = Field(
+        default=None, description=f"{MAX_FRAMES} at most, unless extra_params.chunked is true"
+    )
     seconds: Annotated[Positive, Field(le=MAX_SECONDS)] | None = None
     fps: FrameRate | None = None
     frame_rate: FrameRate | None = None
@@ -157,45 +163,71 @@ class VideoBody(RequestBody):
             raise ValueError(f"fps and frame_rate are one field, but they differ ({self.fps} and {self.frame_rate})")
         return self
 
+    @model_validator(mode="after")
+    def _check_length(self) -> Self:
+        if self.num_frames and self.num_frames > self._frame_limit():
+            raise ValueError(f"num_frames: it is {self.num_frames}, and {self._describe_frame_limit()}")
+        return self
+
     def params(self, checkpoint: Checkpoint) -> VisualGenParams:
-        num_frames = self.num_frames
-        if num_frames is None and self.seconds:
-            num_frames = seconds_to_frames(self.seconds, self._effective_rate(checkpoint))
-            if num_frames < 1:
-                raise RequestError(f"Derived frame count is 0: {self.seconds} seconds is less than one frame")
-            if num_frames > MAX_FRAMES:
-                raise RequestError(f"Derived frame count is {num_frames}, and the limit is {MAX_FRAMES}")
-        return VisualGenParams(
+        """Translate the body. If it gives a length in seconds but no rate, this may read its clips, to find one."""
+        untyped = self.untyped_reference()
+        params = VisualGenParams(
             **self._shared_params("video", other_route="/v1/images/generations"),
-            num_frames=num_frames,
+            num_frames=self.num_frames,
             frame_rate=self.fps or self.frame_rate,
-            image_reference=self._images(),
+            image_reference=[untyped] if untyped else self.image_reference,
             video_reference=self.video_reference,
             audio_reference=self.audio_reference,
         )
+        if self.num_frames or not self.seconds:
+            return params
+        if params.frame_rate is None and self._has_own_rate(checkpoint):
+            # It is stated, since a clip's rate would give way to the model's once there is a frame count.
+            params.frame_rate = resolve(self.prompt, params, checkpoint).frame_rate
+        num_frames = seconds_to_frames(self.seconds, params.frame_rate or checkpoint.profile.video.frame_rate)
+        if num_frames < 1:
+            raise RequestError(f"Derived frame count is 0: {self.seconds} seconds is less than one frame")
+        if num_frames > self._frame_limit():
+            raise RequestError(f"Derived frame count is {num_frames}, and {self._describe_frame_limit()}")
+        params.num_frames = num_frames
+        return params
 
-    def warnings(self, checkpoint: Checkpoint) -> Iterator[str]:
-        yield from super().warnings(checkpoint)
-        if self.sound_duration:
+    def warnings(self, checkpoint: Checkpoint, plan: Plan) -> Iterator[str]:
+        yield from super().warnings(checkpoint, plan)
+        if self.sound_duration and not plan.sound:
             yield "sound_duration has no effect, as no sound is made"
-        if self.input_reference and self.image_reference:
-            yield "input_reference has no effect beside image_reference"
+        elif self.sound_duration and abs(self.sound_duration * plan.frame_rate - plan.num_frames) >= 1:
+            length = plan.num_frames / plan.frame_rate
+            yield f"sound_duration has no effect, as the sound lasts as long as the clip: {length:.4g} s"
+        if self.input_reference and not self.untyped_reference():
+            yield f"input_reference has no effect beside {'image' if self.image_reference else 'video'}_reference"
         # NVIDIA's notebook asks for a still as one frame of one second, which is no mistake.
         if self.seconds and self.num_frames and self.num_frames > 1:
-            frames_apart = abs(self.seconds * self._effective_rate(checkpoint) - self.num_frames)
+            frames_apart = abs(self.seconds * plan.frame_rate - self.num_frames)
             if frames_apart >= 1:
                 yield "seconds has no effect beside num_frames"
 
-    def _effective_rate(self, checkpoint: Checkpoint) -> float:
-        return self.fps or self.frame_rate or checkpoint.profile.video.frame_rate
-
-    def _images(self) -> list[MediaRef]:
-        """Return `image_reference`, or else `input_reference`, which is its older name."""
-        if self.image_reference or not self.input_reference:
-            return self.image_reference
+    def untyped_reference(self) -> MediaRef | None:
+        """Return `input_reference`, an image or a video, unless one of the fields that have replaced it was sent."""
+        if self.image_reference or self.video_reference or not self.input_reference:
+            return None
         if isinstance(self.input_reference, str):
-            return [MediaRef(self.input_reference, "base64")]
-        return [self.input_reference]
+            return MediaRef(self.input_reference, "base64")
+        return self.input_reference
+
+    def _has_own_rate(self, checkpoint: Checkpoint) -> bool:
+        """Say whether a clip, a hint or a robot sets the default frame rate, and not the model."""
+        has_mode = any(self.extra_params.get(key) is not None for key in (*HINT_KINDS, "action_mode"))
+        return bool(has_mode or self.video_reference or checkpoint.policy)
+
+    def _frame_limit(self) -> int:
+        return MOST_FRAMES if self.extra_params.get("chunked") is True else MAX_FRAMES
+
+    def _describe_frame_limit(self) -> str:
+        if self._frame_limit() == MOST_FRAMES:
+            return f"the limit is {MOST_FRAMES:,}"
+        return f"the limit is {MAX_FRAMES}, or {MOST_FRAMES:,} with extra_params.chunked"
 
 
 BodyT = TypeVar("BodyT", bound=RequestBody)
@@ -223,71 +255,3 @@ def describe_problem(problem: ErrorDetails, kind: type[RequestBody]) -> str:
         return f"Unknown request field {quote(name)}{hint} (model-specific settings go in extra_params)"
     text = problem["msg"].removeprefix("Value error, ")
     return f"{name}: {text}" if name else text
-
-
-def translate_spellings(sent: dict[str, Any]) -> dict[str, Any]:
-    """Put the spellings of OpenAI, vLLM-Omni and SGLang into trtllm-serve's."""
-    fields: dict[str, Any] = {}
-    extra_params: dict[str, Any] = {}
-    for name, value in sent.items():
-        if name in IGNORED_VALUES and value in IGNORED_VALUES[name]:
-            continue
-        field, key = split_form_name(name)
-        is_extra_params = field in ("extra_params", "extra_args")
-        if is_extra_params and key:
-            set_extra_param(extra_params, key, parse_form_value(value))
-        elif is_extra_params and isinstance(value, dict):
-            for extra_name, extra_value in value.items():
-                set_extra_param(extra_params, extra_name, extra_value)
-        elif name in TOP_LEVEL_EXTRA_PARAMS:
-            set_once(extra_params, TOP_LEVEL_EXTRA_PARAMS[name], parse_form_value(value))
-        elif field in ("image_reference", "input_reference"):
-            reference = {key: value} if key else value
-            set_once(fields, field, translate_image_url(reference))
-        else:
-            set_once(fields, FIELD_ALIASES.get(name, name), value)
-    if extra_params:
-        set_once(fields, "extra_params", extra_params)
-    return fields
-
-
-def split_form_name(name: str) -> tuple[str, str]:
-    """Split `field[key]`, which is how the openai SDK puts an object in a form. A plain name's key is ""."""
-    match = re.fullmatch(r"(?P<field>\w+)\[(?P<key>\w+)\]", name)
-    if match:
-        return match["field"], match["key"]
-    return name, ""
-
-
-def set_once(fields: dict[str, Any], name: str, value: Any) -> None:
-    """Set a field, and refuse it if another spelling has already given it another value."""
-    if fields.get(name) is None:
-        fields[name] = value
-    elif value is not None and value != fields[name]:
-        both = f"{quote(fields[name])} and {quote(value)}"
-        raise RequestError(f"{quote(name)} is given under two spellings, as {both}", status=422)
-
-
-def set_extra_param(extra_params: dict[str, Any], name: str, value: Any) -> None:
-    """Set a key of `extra_params` under the name that trtllm-serve has for it."""
-    set_once(extra_params, EXTRA_PARAM_ALIASES.get(name, name), value)
-
-
-def parse_form_value(value: Any) -> Any:
-    """Read text such as "True" or "3.0" as what it spells: a form has only text, but extra_params have types."""
-    if not isinstance(value, str):
-        return value
-    try:
-        return parse_json(value.lower())
-    except ValueError:
-        return value
-
-
-def translate_image_url(reference: Any) -> Any:
-    """Turn `{"image_url": ...}` into a reference of trtllm-serve's, and leave anything else as it is."""
-    if not isinstance(reference, dict) or len(reference) != 1:
-        return reference
-    url = reference.get("image_url")
-    if not isinstance(url, str):
-        return reference
-    return {"content": url, "format": "base64" if url.startswith("data:") else "url"}

@@ -7,6 +7,7 @@ pipe. Meanwhile the main thread takes the next request.
 
 import contextlib
 import ctypes
+import errno
 import logging
 import multiprocessing
 import os
@@ -16,6 +17,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from visualgen.errors import (
@@ -38,6 +40,7 @@ if TYPE_CHECKING:  # the HTTP process imports this module too, and must not impo
 log = logging.getLogger(__name__)
 
 POLL_SECONDS = 0.1
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,7 @@ class WorkerRequest:
     plan: Plan
     format: str
     embed_receipt: bool
+    folder: Path | None = None  # for the finished chunks of a plan that has several
 
 
 @dataclass(frozen=True)
@@ -52,6 +56,7 @@ class WorkerOutput:
     data: bytes  # the encoded file
     format: str
     receipt: ReceiptJson
+    action: list[list[float]] | None = None  # for a job's `action`, whatever the file's format
 
 
 class SharedState(ctypes.Structure):
@@ -69,6 +74,10 @@ class RequestCancelledError(RequestError):
 
 
 class ShuttingDownError(ServerError):
+    pass
+
+
+class StorageError(ServerError):
     pass
 
 
@@ -91,13 +100,15 @@ def as_visualgen_error(error: Exception, fallback: type[GenerationError] = Gener
     """Convert an error into one that the HTTP process can unpickle without importing torch."""
     if isinstance(error, VisualGenError):
         return error
+    if isinstance(error, OSError) and error.errno in NO_ROOM:
+        return StorageError(f"the server's storage failed: {error.strerror}")
     log.error("Unexpected error", exc_info=error)
     if isinstance(error, MemoryError):
         return OutOfMemoryError("out of memory: try a smaller size or fewer frames")
     return fallback(f"{type(error).__name__}: {error}")
 
 
-def generate(engine: "Executor", plan: Plan, shared: SharedState) -> "Generation":
+def generate(engine: "Executor", request: WorkerRequest, shared: SharedState) -> "Generation":
     """Make the frames. After each step, report the progress, or stop if the request has been cancelled."""
 
     def on_step(step: "Step") -> None:
@@ -106,7 +117,7 @@ def generate(engine: "Executor", plan: Plan, shared: SharedState) -> "Generation
         shared.progress = step.number / (step.total + 1)  # decoding counts as one more
 
     try:
-        return engine.generate(plan, on_step)
+        return engine.generate(request.plan, on_step, folder=request.folder)
     except Exception as error:
         engine.check_device(error)
         raise
@@ -115,7 +126,8 @@ def generate(engine: "Executor", plan: Plan, shared: SharedState) -> "Generation
 def encode_and_send(engine: "Executor", request: WorkerRequest, generation: "Generation", outputs: Connection) -> None:
     try:
         data, receipt = engine.encode(generation, request.format, request.embed_receipt)
-        outputs.send(WorkerOutput(data, request.format, receipt))
+        action = generation.outputs.action
+        outputs.send(WorkerOutput(data, request.format, receipt, None if action is None else action.tolist()))
     except Exception as error:
         outputs.send(as_visualgen_error(error))
 
@@ -145,7 +157,7 @@ def worker_main(
     while True:
         try:
             request = requests.recv()
-            generation = generate(engine, request.plan, shared)
+            generation = generate(engine, request, shared)
             encoder.submit(encode_and_send, engine, request, generation, outputs)
             del generation  # or the frames would stay in memory all through the next request
             requests.send(None)
