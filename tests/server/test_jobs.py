@@ -227,7 +227,7 @@ def test_storage_of_format_1_opens_whole(tmp_path):
         database.executescript(script.replace("FINGERPRINT", fingerprint(locate("pocket"))))
         database.execute(  # a fourth job, with a field that no release has written
             """INSERT INTO jobs (id, created_at, fingerprint, format, summary, plan)
-               SELECT 'video_unknown', created_at, fingerprint, format, summary, json_set(plan, '$.sound', 1)
+               SELECT 'video_unknown', created_at, fingerprint, format, summary, json_set(plan, '$.smell', 1)
                FROM jobs WHERE status = 'queued'"""
         )
     done = f"video_{1:032x}"

@@ -1,6 +1,7 @@
 import asyncio
 import dataclasses
 import http.client
+import io
 import json
 import subprocess
 import sys
@@ -15,7 +16,7 @@ from pydantic import BaseModel
 import visualgen as vg
 from tests.helpers import run_cli, wait_until
 from tests.server.stub import Process, first_image
-from visualgen.server import serving
+from visualgen.server import bodies
 from visualgen.server.settings import Settings, check_references
 from visualgen.server.wire import VideoBody
 
@@ -28,6 +29,8 @@ PLACES = {
     "input_reference": lambda reference: {"input_reference": reference},
     "extra_params.edge": lambda reference: {"extra_params": {"edge": reference}},
     "extra_params.depth.control": lambda reference: {"extra_params": {"depth": {"control": reference}}},
+    "extra_params.wsm.control_path": lambda reference: {"extra_params": {"wsm": {"control_path": reference["content"]}}},
+    "extra_params.blur.control_path": lambda reference: {"extra_params": {"blur": reference["content"]}},
     "extra_params.seg.control": lambda reference: {"extra_args": {"seg": [{"control": [reference]}]}},
 }
 
@@ -215,9 +218,10 @@ def test_an_upload_that_stalls_or_breaks_off_is_refused(monkeypatch, hangs_up, s
             await asyncio.Event().wait()
         return {"type": "http.disconnect"}
 
-    monkeypatch.setattr(serving, "MAX_SILENCE_SECONDS", 0.01)
+    monkeypatch.setattr(bodies, "MAX_SILENCE_SECONDS", 0.01)
+    request = Request({"type": "http", "headers": []}, receive)
     with pytest.raises(vg.RequestError, match=message) as caught:
-        asyncio.run(serving.read_body(Request({"type": "http", "headers": []}, receive)))
+        asyncio.run(bodies.read_body(request, "application/json", io.BytesIO(), hold=print))
     assert caught.value.status == status
 
 

@@ -19,8 +19,9 @@ from tests.helpers import ROOT
 from visualgen.media.images import InputImage
 from visualgen.request.plan import Plan
 from visualgen.server import storage as storage_module
-from visualgen.server.storage import Storage, StorageError
+from visualgen.server.storage import Storage
 from visualgen.server.storage_format import StoredImage, StoredPlan, StoredSummary, dump_plan, load_plan
+from visualgen.server.worker import StorageError
 
 RELEASE_1 = ROOT / "tests/release_1/data/storage"
 JOB = f"video_{1:032x}"
