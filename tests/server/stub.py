@@ -3,6 +3,7 @@
 Run as a module, it takes `visualgen`'s arguments.
 """
 
+import errno
 import os
 import re
 import signal
@@ -23,6 +24,7 @@ from visualgen.checkpoint.fingerprint import fingerprint
 from visualgen.errors import WorkerLostError
 from visualgen.media.formats import encode
 from visualgen.request.receipt import start_receipt
+from visualgen.server.storage import CHUNK_FILES
 
 STEP_SECONDS = 0.01
 
@@ -65,9 +67,12 @@ class Gate:
 class StubEngine:
     """Stands in for the engine, and fails on command.
 
-    The prompts `crash`, `memory` and `break the device` do that, and `hold PATH` waits in step 2 (see `wait_at`).
+    The prompts `crash`, `memory`, `damaged video` and `break the device` do that. `hold PATH` waits in step 2.
 
     Once the frames are made, `crash encoding`, `fail encoding` and `encoding PATH` do likewise.
+
+    A plan of several chunks leaves an empty file for each. It holds in its third chunk, and there meets the prompts
+    `crash in chunk 3` and `fill the disk`. `crash after each chunk` does that.
     """
 
     def __init__(self, service):
@@ -75,12 +80,36 @@ class StubEngine:
         self.fingerprint = fingerprint(service.checkpoint.location)
         self.broken = False
 
-    def generate(self, plan, on_step):
-        for number in range(1, plan.num_inference_steps + 1):
+    def take_steps(self, plan, on_step, chunk):
+        steps = plan.num_inference_steps
+        for number in range(1, steps + 1):
             time.sleep(STEP_SECONDS)
-            if number == 2:
+            if number == 2 and chunk == min(plan.chunk_count, 3):
                 wait_at(plan.prompt, "hold")
-            on_step(SimpleNamespace(number=number, total=plan.num_inference_steps))
+            on_step(SimpleNamespace(number=(chunk - 1) * steps + number, total=plan.chunk_count * steps))
+
+    def make_chunks(self, plan, on_step, folder):
+        for chunk in range(1, plan.chunk_count + 1):
+            path = folder / CHUNK_FILES.replace("*", str(chunk))
+            if path.exists():
+                continue
+            self.take_steps(plan, on_step, chunk)
+            if chunk == 3 and plan.prompt == "crash in chunk 3":
+                os.kill(os.getpid(), signal.SIGKILL)
+            if chunk == 3 and plan.prompt == "fill the disk":
+                raise OSError(errno.ENOSPC, "No space left on device")
+            folder.mkdir(parents=True, exist_ok=True)
+            path.touch()
+            if plan.prompt == "crash after each chunk":
+                os.kill(os.getpid(), signal.SIGKILL)
+
+    def generate(self, plan, on_step, *, folder=None):
+        if plan.chunk_count > 1:
+            self.make_chunks(plan, on_step, folder)
+        else:
+            self.take_steps(plan, on_step, chunk=1)
+        if plan.prompt == "damaged video":
+            raise vg.RequestError("frame 70 could not be decoded")
         if plan.prompt == "crash":
             os.kill(os.getpid(), signal.SIGKILL)
         if plan.prompt == "memory":
@@ -91,10 +120,11 @@ class StubEngine:
         frames = frames_for(plan.seed, plan.num_frames)
         if plan.image:
             frames[0] = plan.image.pixels
-        return plan, frames
+        return SimpleNamespace(plan=plan, outputs=SimpleNamespace(video=frames, action=None))
 
     def encode(self, generation, format, embed_receipt):
-        plan, frames = generation
+        plan = generation.plan
+        frames = generation.outputs.video
         wait_at(plan.prompt, "encoding")
         if plan.prompt == "crash encoding":
             os.kill(os.getpid(), signal.SIGKILL)

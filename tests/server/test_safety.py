@@ -29,7 +29,9 @@ PLACES = {
     "input_reference": lambda reference: {"input_reference": reference},
     "extra_params.edge": lambda reference: {"extra_params": {"edge": reference}},
     "extra_params.depth.control": lambda reference: {"extra_params": {"depth": {"control": reference}}},
-    "extra_params.wsm.control_path": lambda reference: {"extra_params": {"wsm": {"control_path": reference["content"]}}},
+    "extra_params.wsm.control_path": lambda reference: {
+        "extra_params": {"wsm": {"control_path": reference["content"]}}
+    },
     "extra_params.blur.control_path": lambda reference: {"extra_params": {"blur": reference["content"]}},
     "extra_params.seg.control": lambda reference: {"extra_args": {"seg": [{"control": [reference]}]}},
 }

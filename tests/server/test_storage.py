@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import errno
+import hashlib
 import json
 import math
 import shutil
@@ -16,9 +17,12 @@ import numpy as np
 import pytest
 
 from tests.helpers import ROOT
+from visualgen.media.clips import InputClip
 from visualgen.media.images import InputImage
+from visualgen.request.modes import Actions, Chunks, Continuation, Hint, Transfer
 from visualgen.request.plan import Plan
 from visualgen.server import storage as storage_module
+from visualgen.server import stored_modes
 from visualgen.server.storage import Storage
 from visualgen.server.storage_format import StoredImage, StoredPlan, StoredSummary, dump_plan, load_plan
 from visualgen.server.worker import StorageError
@@ -37,6 +41,52 @@ FORMAT_2_PLAN = """{
     "image": {"media": "image", "sha256": "ab", "size": [12, 9], "crop": [0, 1, 12, 9], "conversions": ["turned"]}
 }"""
 PIXELS = np.arange(4 * 6 * 3, dtype=np.uint8).reshape(4, 6, 3)
+# The modes' fields as they were first written, under the same rule. No real plan has them all.
+FORMAT_2_MODES = """{
+    "video": {"media": "video.clip", "size": [8, 6], "num_frames": 40, "frame_rate": 29.97, "conversions": ["turned"],
+              "sha256": "ca978112ca1bbdcafac231b39a23dc4da786eff8147c4e72b9807785afee48bb"},
+    "continuation": {"latent_indexes": [0, 2], "keep": "last"},
+    "transfer": {
+        "hints": [
+            {"kind": "edge", "clip": null, "preset": "low"},
+            {"kind": "depth", "preset": null,
+             "clip": {"media": "depth.clip", "size": [4, 2], "num_frames": 9, "frame_rate": null, "conversions": [],
+                      "sha256": "3e23e8160039594a33894f6564e1b1348bbd7a0088d42c4acb73eeaed59c009d"}}
+        ],
+        "control_guidance": 1.5, "control_guidance_interval": [100, 900.5], "first_frames": 5, "show_hints": true,
+        "show_input": false, "share_positions": false, "emphasize": true
+    },
+    "actions": {"mode": "forward_dynamics", "domain_name": "pusht", "domain_id": 4, "width": 2, "chunk_size": 16,
+                "fps": 10.5, "given": "actions", "state": [0.5, 0.25], "picture": [6, 4], "canvas": [8, 10],
+                "stride": 3, "view_point": "ego_view"},
+    "chunks": {"frames": 9, "overlap": 5, "count": 3}, "sound": true, "karras_off": true
+}"""
+MODE_MEDIA = {"video.clip": b"a", "depth.clip": b"b", "actions": np.array([[0.1, -0.2], [1 / 3, 1]])}
+DEPTH = InputClip(b"b", hashlib.sha256(b"b").hexdigest(), (4, 2), 9, None, ())
+MODES = {
+    "video": InputClip(b"a", hashlib.sha256(b"a").hexdigest(), (8, 6), 40, 29.97, ("turned",)),
+    "continuation": Continuation((0, 2), "last"),
+    "transfer": Transfer(
+        (Hint("edge", None, "low"), Hint("depth", DEPTH, None)), 1.5, (100, 900.5), 5, True, False, False, True
+    ),
+    "actions": Actions(
+        "forward_dynamics",
+        "pusht",
+        4,
+        2,
+        16,
+        10.5,
+        ((0.1, -0.2), (1 / 3, 1)),
+        (0.5, 0.25),
+        (6, 4),
+        (8, 10),
+        3,
+        "ego_view",
+    ),
+    "chunks": Chunks(9, 5, 3),
+    "sound": True,
+    "karras_off": True,
+}
 
 
 def connect(folder):
@@ -74,9 +124,20 @@ def release_1(tmp_path):
     return Path(shutil.copytree(RELEASE_1, tmp_path / "storage"))
 
 
-@pytest.mark.parametrize(("ours", "stored"), [(Plan, StoredPlan), (InputImage, StoredImage)])
+@pytest.mark.parametrize(
+    ("ours", "stored"),
+    [
+        (Plan, StoredPlan),
+        (InputImage, StoredImage),
+        (InputClip, stored_modes.StoredClip),
+        *[
+            (kind, getattr(stored_modes, f"Stored{kind.__name__}"))
+            for kind in (Chunks, Continuation, Hint, Transfer, Actions)
+        ],
+    ],
+)
 def test_the_schema_carries_every_field(ours, stored):
-    fields = {field.name for field in dataclasses.fields(ours)} - {"pixels"}  # which are among the media
+    fields = {field.name for field in dataclasses.fields(ours)} - {"pixels", "data"}  # which are among the media
     missing = fields - set(stored.model_fields)
     assert not missing, (
         f"a job would lose {ours.__name__}'s {sorted(missing)}: add them to {stored.__name__}, dump_plan and "
@@ -87,7 +148,7 @@ def test_the_schema_carries_every_field(ours, stored):
 def test_both_conversions_carry_every_field():
     """Give every field that has a default another value, so that none can come back by its default alone."""
     plan = load_plan(StoredPlan.model_validate_json(FORMAT_2_PLAN), {"image": PIXELS}.get)
-    changed = {"guardrail": ({"stage": "other"},), "guidance_scale_2": 7.0, "text_rule": 3}
+    changed = {"guardrail": ({"stage": "other"},), "guidance_scale_2": 7.0, "text_rule": 3} | MODES
     optional = {field.name for field in dataclasses.fields(Plan) if field.default is not dataclasses.MISSING}
     optional |= {field.name for field in dataclasses.fields(Plan) if field.default_factory is not dataclasses.MISSING}
     assert optional <= set(changed), "give Plan's new field a value here"
@@ -104,6 +165,21 @@ def test_format_2_is_read_and_written():
     assert list(media) == ["image"]
     del document["version"], document["image"]["media"]
     assert_plan_is(plan, document, PIXELS)
+
+
+def test_the_modes_of_format_2_are_read_and_written(tmp_path):
+    document = json.loads(FORMAT_2_PLAN) | json.loads(FORMAT_2_MODES) | {"image": None}
+    with opened(tmp_path) as storage:
+        storage.write_media(JOB, MODE_MEDIA)
+        load = partial(load_plan, StoredPlan.model_validate(document), partial(storage.read_media, JOB))
+        plan = load()
+        assert {name: getattr(plan, name) for name in MODES} == MODES
+        stored, media = dump_plan(plan)
+        assert json.loads(stored.to_text()).items() >= document.items()
+        assert sorted(media) == sorted(MODE_MEDIA)
+        (tmp_path / "media" / JOB / "depth.clip").write_bytes(b"c")
+        with pytest.raises(ValueError, match=r"depth\.clip is not the file that was sent"):
+            load()
 
 
 def test_media_of_any_shape_and_type_come_back(tmp_path):

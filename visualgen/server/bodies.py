@@ -31,7 +31,9 @@ BODY_LIMITS = {JSON: MAX_TEXT_BYTES, MULTIPART: MAX_FORM_BYTES}
 HoldBytes = Callable[[int], None]  # is told of the bytes that a request brings, and may refuse them
 
 
-async def read_fields(request: Request, content_types: tuple[str, ...], hold: HoldBytes, folder: Path) -> dict[str, Any]:
+async def read_fields(
+    request: Request, content_types: tuple[str, ...], hold: HoldBytes, folder: Path
+) -> dict[str, Any]:
     """Read a JSON or multipart body into plain fields. A long one passes through a nameless file in `folder`."""
     header, options = parse_options_header(request.headers.get("content-type"))
     content_type = header.decode("latin-1").lower()

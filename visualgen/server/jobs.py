@@ -155,11 +155,8 @@ class JobManager:
         if job.status == "completed":
             chunks.done = chunks.total
             return
-        chunks.done = max(chunks.done, self._count_chunks(job.id))
+        chunks.done = max(chunks.done, self._storage.count_chunks(job.id))
         job.progress = max(job.progress, min(100 * chunks.done // chunks.total, 99))
-
-    def _count_chunks(self, job_id: str) -> int:
-        return count_finished_chunks(self._storage.chunk_folder(job_id))
 
     def _credit_chunks(self, job_id: str) -> None:
         """Write down a job's finished chunks. If there are new ones, it is getting on, so its deaths are forgiven."""
@@ -167,7 +164,7 @@ class JobManager:
             connection.execute(
                 """UPDATE jobs SET summary = json_set(summary, '$.chunks.done', :done), deaths = 0, starts = 1
                    WHERE id = :id AND iif(json_valid(summary), json_extract(summary, '$.chunks.done'), NULL) < :done""",
-                {"id": job_id, "done": self._count_chunks(job_id)},
+                {"id": job_id, "done": self._storage.count_chunks(job_id)},
             )
 
     def _enqueue(self, job_id: str, *, exclusive: bool = False) -> None:
