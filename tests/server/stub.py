@@ -17,14 +17,16 @@ from types import SimpleNamespace
 import numpy as np
 import psutil
 import requests
+import safetensors.numpy
 
 import visualgen as vg
 from tests.helpers import ROOT, wait_until
 from visualgen.checkpoint.fingerprint import fingerprint
 from visualgen.errors import WorkerLostError
+from visualgen.files import write_atomically
 from visualgen.media.formats import encode
+from visualgen.request.progress import PROGRESS_FILE, Progress, chunks_done
 from visualgen.request.receipt import start_receipt
-from visualgen.server.storage import CHUNK_FILES
 
 STEP_SECONDS = 0.01
 
@@ -71,7 +73,7 @@ class StubEngine:
 
     Once the frames are made, `crash encoding`, `fail encoding` and `encoding PATH` do likewise.
 
-    A plan of several chunks leaves an empty file for each. It holds in its third chunk, and there meets the prompts
+    A plan of several chunks keeps only their count. It holds in its third chunk, and there meets the prompts
     `crash in chunk 3` and `fill the disk`. `crash after each chunk` does that.
     """
 
@@ -89,17 +91,14 @@ class StubEngine:
             on_step(SimpleNamespace(number=(chunk - 1) * steps + number, total=plan.chunk_count * steps))
 
     def make_chunks(self, plan, on_step, folder):
-        for chunk in range(1, plan.chunk_count + 1):
-            path = folder / CHUNK_FILES.replace("*", str(chunk))
-            if path.exists():
-                continue
+        for chunk in range(chunks_done(folder) + 1, plan.chunk_count + 1):
             self.take_steps(plan, on_step, chunk)
             if chunk == 3 and plan.prompt == "crash in chunk 3":
                 os.kill(os.getpid(), signal.SIGKILL)
             if chunk == 3 and plan.prompt == "fill the disk":
                 raise OSError(errno.ENOSPC, "No space left on device")
-            folder.mkdir(parents=True, exist_ok=True)
-            path.touch()
+            progress = Progress(request="", chunks_done=chunk).model_dump_json()
+            write_atomically(folder / PROGRESS_FILE, safetensors.numpy.save({}, {"progress": progress}))
             if plan.prompt == "crash after each chunk":
                 os.kill(os.getpid(), signal.SIGKILL)
 

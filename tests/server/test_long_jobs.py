@@ -2,6 +2,7 @@
 
 import http.client
 import json
+import re
 import signal
 
 import numpy as np
@@ -88,7 +89,7 @@ def test_a_synchronous_requests_chunks_go_when_it_ends_or_at_the_next_start(serv
     body = json.dumps({"prompt": denoising.prompt} | FIVE_CHUNKS)
     connection.request("POST", "/v1/videos/sync", body, {"content-type": "application/json"})
     denoising.wait_until_reached()
-    assert len(list(server.storage.glob("media/*/chunks/*"))) == 2
+    assert len(list(server.storage.glob("media/*/chunks/*"))) == 1
     if hangs_up:
         connection.close()
         denoising.open()
@@ -97,6 +98,10 @@ def test_a_synchronous_requests_chunks_go_when_it_ends_or_at_the_next_start(serv
         connection.close()
         server.start()
     wait_until(lambda: server.media() == [])
+
+
+def resumed_after(server):
+    return int(re.search(r"Going on after chunk (\d+) of 24", server.logs)[1])
 
 
 @pytest.mark.slow
@@ -111,21 +116,20 @@ def test_a_job_killed_midway_ends_with_the_pixels_of_one_left_alone(tmp_path, om
         alone = requests.post(f"{server.url}/v1/videos/sync", data=form, files=upload)
         job_id = requests.post(f"{server.url}/v1/videos", data=form, files=upload).json()["id"]
         route = f"/v1/videos/{job_id}"
-        chunks = server.storage / "media" / job_id / "chunks"
 
         wait_until(lambda: state(server, route)[1] >= 2, 120)
         server.worker.kill()
         _, done, _ = state(server, route)
-        first_files = {path: path.stat().st_mtime_ns for path in sorted(chunks.glob("[!.]*"))[:2]}
         wait_until(lambda: state(server, route)[1] >= done + 2, 120)
         _, done, progress = state(server, route)
         server.stop(signal.SIGKILL)
-        assert {path: path.stat().st_mtime_ns for path in first_files} == first_files  # they were not made again
+        assert resumed_after(server) >= 2
         server.start()
         status, done_now, _ = state(server, route)
         assert status != "completed" and done_now >= done and progress < 100
 
         assert ending(server, route)["chunks"] == {"done": 24, "total": 24}
+        assert resumed_after(server) >= done
         resumed = safetensors.numpy.load(server.get(f"{route}/content").content)
     for key, wanted in safetensors.numpy.load(alone.content).items():
         assert np.array_equal(resumed[key], wanted), key

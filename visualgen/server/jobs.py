@@ -12,6 +12,7 @@ from typing import Any
 
 from visualgen.errors import CheckpointError, OutOfMemoryError, RequestError, VisualGenError, WorkerLostError
 from visualgen.request.plan import Plan
+from visualgen.request.progress import chunks_done
 from visualgen.request.service import Service
 from visualgen.server.replies import JobChunks, JobError, VideoJob
 from visualgen.server.settings import Settings
@@ -155,7 +156,7 @@ class JobManager:
         if job.status == "completed":
             chunks.done = chunks.total
             return
-        chunks.done = max(chunks.done, self._storage.count_chunks(job.id))
+        chunks.done = max(chunks.done, chunks_done(self._storage.chunk_folder(job.id)))
         job.progress = max(job.progress, min(100 * chunks.done // chunks.total, 99))
 
     def _credit_chunks(self, job_id: str) -> None:
@@ -164,7 +165,7 @@ class JobManager:
             connection.execute(
                 """UPDATE jobs SET summary = json_set(summary, '$.chunks.done', :done), deaths = 0, starts = 1
                    WHERE id = :id AND iif(json_valid(summary), json_extract(summary, '$.chunks.done'), NULL) < :done""",
-                {"id": job_id, "done": self._storage.count_chunks(job_id)},
+                {"id": job_id, "done": chunks_done(self._storage.chunk_folder(job_id))},
             )
 
     def _enqueue(self, job_id: str, *, exclusive: bool = False) -> None:

@@ -33,7 +33,6 @@ log = logging.getLogger(__name__)
 # Only what has one of these names is ours to remove.
 RESULT_FILE_NAME = re.compile(r"(image|video)_[0-9a-f]{32}_\d\.\w+")
 MEDIA_FOLDER_NAME = re.compile(r"video_[0-9a-f]{32}")
-CHUNK_FILES = "chunk-*.safetensors"  # what the engine leaves for each finished chunk
 EXPIRY_BATCH_SIZE = 200
 
 
@@ -207,10 +206,6 @@ class Storage:
     def chunk_folder(self, owner: str) -> Path:
         """Return where a job or a synchronous request keeps its finished chunks. They go with its media."""
         return self._media / owner / "chunks"
-
-    def count_chunks(self, owner: str) -> int:
-        """Count the chunks that have been finished, by whichever worker or server."""
-        return len(list(self.chunk_folder(owner).glob(CHUNK_FILES)))
 
     def remove_chunks(self, owner: str) -> None:
         shutil.rmtree(self.chunk_folder(owner), ignore_errors=True)

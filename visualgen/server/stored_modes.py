@@ -155,6 +155,7 @@ class StoredActions(StoredDocument):
 
     @classmethod
     def dump(cls, actions: Actions, media: JobMedia) -> Self:
+        """Describe the actions, and add any given rows to `media`."""
         given = None
         if actions.given is not None:
             given = "actions"
@@ -175,6 +176,7 @@ class StoredActions(StoredDocument):
         )
 
     def load(self, read_media: ReadMedia) -> Actions:
+        """Put the actions together again, with their given rows."""
         given = None
         if self.given:
             given = tuple(tuple(row) for row in read_media(self.given).tolist())
