@@ -47,6 +47,10 @@ class OutOfMemoryError(GenerationError):
     """The same request may work when more memory is free, so a server answers 503."""
 
 
+class DiskError(GenerationError):
+    """The chunks of a long clip could not be kept, most often for lack of room."""
+
+
 class WorkerLostError(GenerationError):
     """A process that holds the model died, or met an error after which every later call would fail too."""
 

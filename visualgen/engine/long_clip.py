@@ -16,40 +16,27 @@ import os
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Literal
 
 import numpy as np
 import safetensors.numpy
 import torch
-from pydantic import BaseModel
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from visualgen.checkpoint.reader import Checkpoint
 from visualgen.engine.chunks import add_receipt
-from visualgen.errors import GenerationError
+from visualgen.errors import DiskError
 from visualgen.files import write_atomically
 from visualgen.models.outputs import Outputs
 from visualgen.request.chunk import Carry, Chunk
 from visualgen.request.plan import Plan
+from visualgen.request.progress import PROGRESS_FILE, Progress
 from visualgen.request.receipt import Receipt, embedded_form, start_receipt
 from visualgen.request.seams import NEIGHBOURS, crossfade, measure_seam
 
 log = logging.getLogger(__name__)
 
-PROGRESS_FILE = "progress.safetensors"
 DTYPES = {"frames": torch.uint8, "sound": torch.float32, "actions": torch.float32}  # by the name of the file
-
-
-class Progress(BaseModel):
-    """Another format, like another request, starts the clip afresh: the folder is only a saving of time."""
-
-    format: Literal[1] = 1
-    request: str  # a hash of the model, the request and its inputs
-    chunks_done: int = 0
-    shapes: dict[str, tuple[int, ...]] = {}  # of what each raw file holds so far
-    sample_rate: int | None = None
-    receipt: Receipt | None = None
 
 
 class FramesOnDisk:
@@ -78,15 +65,6 @@ def identify(plan: Plan, checkpoint: Checkpoint, fingerprint: str) -> str:
     receipt = start_receipt(plan, checkpoint, fingerprint)
     receipt.warnings = []  # a restarted server may add one
     return hashlib.sha256(embedded_form(receipt.to_json()).encode()).hexdigest()
-
-
-def chunks_done(folder: Path) -> int:
-    """Count the finished chunks in a folder."""
-    try:
-        with safe_open(folder / PROGRESS_FILE, "np") as file:
-            return Progress.model_validate_json(file.metadata()["progress"]).chunks_done
-    except (OSError, SafetensorError, ValueError):
-        return 0
 
 
 class LongClip:
@@ -144,7 +122,7 @@ class LongClip:
         needed = plan.num_frames * plan.height * plan.width * panels * 3 - self.recorded_bytes(self.progress, "frames")
         free = shutil.disk_usage(self.folder).free
         if needed > free:
-            raise GenerationError(
+            raise DiskError(
                 f"the frames of {plan.shape} need {needed / 1e9:.1f} GB of disk until they are encoded, and "
                 f"{self.folder.parent} has {free / 1e9:.1f} GB free: ask for less, or free some space"
             )
@@ -172,7 +150,7 @@ class LongClip:
             write_atomically(self.folder / PROGRESS_FILE, saved)
         except OSError as error:
             advice = ": free some space" if error.errno == errno.ENOSPC else ""
-            raise GenerationError(f"chunk {chunk.index + 1} could not be kept ({error.strerror}){advice}") from None
+            raise DiskError(f"chunk {chunk.index + 1} could not be kept ({error.strerror}){advice}") from None
 
     def append(self, name: str, array: np.ndarray) -> None:
         with self.path(name).open("ab") as file:

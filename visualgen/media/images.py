@@ -46,8 +46,12 @@ class InputImage:
     conversions: tuple[str, ...]
 
 
-def fetch_image(url: str) -> bytes:
-    """Download an image. Redirects are refused, since they could lead away from an address that a server allows."""
+def fetch_image(url: str, name: str = "image_reference") -> bytes:
+    return fetch_file(url, name, MAX_IMAGE_BYTES)
+
+
+def fetch_file(url: str, name: str, limit: int) -> bytes:
+    """Download a reference. Redirects are refused, since they could lead away from an address that a server allows."""
     import requests  # it is slow to import
     import urllib3
 
@@ -61,12 +65,12 @@ def fetch_image(url: str) -> bytes:
                 raise ValueError(f"it answered {reply.status_code}")
             while chunk := reply.raw.read1(1 << 16, decode_content=True):
                 data += chunk
-                if len(data) > MAX_IMAGE_BYTES or time.monotonic() > deadline:
-                    raise ValueError(f"it is past the limit of {MAX_IMAGE_BYTES >> 20} MiB or {FETCH_SECONDS} s")
+                if len(data) > limit or time.monotonic() > deadline:
+                    raise ValueError(f"it is past the limit of {limit >> 20} MiB or {FETCH_SECONDS} s")
     except (requests.RequestException, urllib3.exceptions.HTTPError) as error:
-        raise RequestError(f"image_reference: cannot fetch {quote(url)} ({type(error).__name__})") from None
+        raise RequestError(f"{name}: cannot fetch {quote(url)} ({type(error).__name__})") from None
     except ValueError as error:
-        raise RequestError(f"image_reference: cannot fetch {quote(url)}: {error}") from None
+        raise RequestError(f"{name}: cannot fetch {quote(url)}: {error}") from None
     return bytes(data)
 
 

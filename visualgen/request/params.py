@@ -9,10 +9,11 @@ from pydantic.dataclasses import dataclass
 
 from visualgen.errors import RequestError
 from visualgen.files import read_bytes
-from visualgen.media.clips import array_as_clip, read_clip_file
-from visualgen.media.images import MAX_IMAGE_BYTES, fetch_image, is_video
+from visualgen.media.clips import MAX_CLIP_BYTES, array_as_clip, read_clip_file
+from visualgen.media.images import MAX_IMAGE_BYTES, fetch_file, fetch_image, is_video
 
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+BASE64_PIECE = 1 << 20  # characters; a multiple of 4
 SEED_LIMIT = 2**64
 Seed = Annotated[int, Field(ge=0, lt=SEED_LIMIT)]
 
@@ -85,7 +86,7 @@ def read_reference(reference: MediaRef, name: str = "image_reference") -> bytes:
     if isinstance(content, bytes):
         return content
     if reference.format == "url":
-        return fetch_image(content)
+        return fetch_image(content, name)
     if reference.format == "path":
         try:
             return read_bytes(content.removeprefix("file://"), MAX_IMAGE_BYTES)
@@ -94,9 +95,17 @@ def read_reference(reference: MediaRef, name: str = "image_reference") -> bytes:
     if content.startswith("data:"):
         _media_type, _, content = content.partition(",")
     try:
-        return base64.b64decode("".join(content.split()), validate=True)  # the base64 command wraps its lines
+        return decode_base64(content)
     except ValueError:
         raise RequestError(f"{name} is not valid base64") from None
+
+
+def decode_base64(text: str) -> bytes:
+    """Decode a piece at a time, so that a video's worth does not keep the GIL from a server's other threads."""
+    starts = range(0, len(text), BASE64_PIECE)
+    # The base64 command wraps its lines.
+    packed = "".join("".join(text[start : start + BASE64_PIECE].split()) for start in starts)
+    return b"".join(base64.b64decode(packed[start : start + BASE64_PIECE], validate=True) for start in starts)
 
 
 def read_image_reference(reference: MediaRef) -> bytes:
@@ -108,8 +117,10 @@ def read_image_reference(reference: MediaRef) -> bytes:
 
 def read_clip_reference(reference: MediaRef, name: str) -> bytes:
     """Read a clip's bytes. Its path may be a folder of frames, and it may be larger than an image."""
-    if reference.format != "path" or not isinstance(reference.content, str):
+    if reference.format not in ("path", "url") or not isinstance(reference.content, str):
         return read_reference(reference, name)
+    if reference.format == "url":
+        return fetch_file(reference.content, name, MAX_CLIP_BYTES)
     try:
         return read_clip_file(reference.content.removeprefix("file://"))
     except RequestError as error:
