@@ -111,7 +111,7 @@ def test_a_job_killed_midway_ends_with_the_pixels_of_one_left_alone(tmp_path, om
     form = FIVE_CHUNKS | {"prompt": "a car", "seed": 1, "size": "96x64", "num_frames": 101}
     form["extra_params"] = json.dumps(extras)
     upload = {"video_reference": encode_mp4(frames_for(0, 13), 24)}
-    flags = ("--config", tmp_path / "config.yaml")
+    flags = ("--visual_gen_args", tmp_path / "config.yaml")
     with Process(tmp_path / "storage", *flags, model=omni["base"], module="visualgen") as server:
         alone = requests.post(f"{server.url}/v1/videos/sync", data=form, files=upload)
         job_id = requests.post(f"{server.url}/v1/videos", data=form, files=upload).json()["id"]

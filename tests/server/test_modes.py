@@ -74,7 +74,7 @@ def served(tmp_path_factory, omni, site):
     (site.folder / "open/clip.mp4").write_bytes(MP4)
     (site.folder / "open/hint.mp4").write_bytes(HINT)
     flags = (
-        "--config",
+        "--visual_gen_args",
         folder / "config.yaml",
         "--allow_path",
         site.folder / "open",
@@ -185,7 +185,7 @@ def test_actions_come_as_tensors_unless_only_mp4_is_accepted(served):
     assert "action" in tensors(send(served, POLICY, IMAGE, headers=only_mp4, format="auto"))
     reply = send(served, POLICY, {"input_reference": PNG}, headers=only_mp4, num_frames=5, flow_shift=5.0)
     assert reply.headers["content-type"] == "video/mp4"
-    assert "an MP4 holds no actions" in receipt_of(served, reply)["warnings"][-1]
+    assert "an MP4 holds no actions" in str(receipt_of(served, reply)["warnings"])
 
 
 def test_a_job_carries_its_actions_whatever_its_format(served):
@@ -259,7 +259,7 @@ REFUSED = [
     ({"condition_video_latent_indexes": []}, VIDEO, {}, "condition_video_latent_indexes"),
     ({"condition_video_latent_indexes": [3]}, VIDEO, {"num_frames": 9}, "out of range"),
     ({}, VIDEO | IMAGE, {}, "image_reference"),
-    ({}, {"video_reference": PNG}, {}, "PNG image, not a video"),
+    ({}, {"video_reference": PNG}, {}, "an image (PNG), not a video"),
     ({}, UPLOADED_HINT, {}, "needs a control_type"),
     ({}, {}, {"control_type": "depth"}, "control_reference must be a file"),
     ({"depth": b64(HINT)}, UPLOADED_HINT, {"control_type": "depth"}, "conflicts with control_reference"),
@@ -283,7 +283,7 @@ def test_a_conflict_is_a_400_on_every_route(served, extras, files, fields, words
 def test_actions_cannot_be_asked_of_the_image_route(served):
     reply = served.post("/v1/images/generations", extra_params=POLICY)
     assert reply.status_code == 400
-    assert "action" in reply.json()["message"]
+    assert "output_type cannot be image" in reply.json()["message"]
 
 
 def test_only_chunked_lifts_the_limit_on_frames(served):

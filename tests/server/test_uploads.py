@@ -26,7 +26,7 @@ from visualgen.server.supervisor import Supervisor
 ROUTES = ("/v1/videos/sync", "/v1/videos")
 MP4 = encode_mp4(frames_for(0, 13), 12)
 DAMAGED = {
-    "cut short": MP4[: len(MP4) * 2 // 3],
+    "truncated": MP4[: len(MP4) * 2 // 3],
     "not a recognized video": b"not a video at all",
     "is empty": b"",
 }

@@ -10,7 +10,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from visualgen.errors import CheckpointError, OutOfMemoryError, RequestError, VisualGenError, WorkerLostError
+from visualgen.errors import CheckpointError, DiskError, OutOfMemoryError, RequestError, VisualGenError, WorkerLostError
 from visualgen.request.plan import Plan
 from visualgen.request.progress import chunks_done
 from visualgen.request.service import Service
@@ -29,6 +29,7 @@ ERROR_CODES = {
     WorkerLostError: "worker_died",
     OutOfMemoryError: "out_of_memory",
     StorageError: "storage_failed",
+    DiskError: "storage_failed",
     RequestError: "invalid_input",
 }
 SELECT_JOBS = """SELECT id, status, jobs.created_at, completed_at, error, {summary} AS summary, receipt_id

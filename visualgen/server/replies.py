@@ -12,7 +12,7 @@ from fastapi.responses import StreamingResponse
 from pydantic import BaseModel, Field
 from starlette.exceptions import HTTPException
 
-from visualgen.errors import GuardrailError, OutOfMemoryError, RequestError, ServerError, printable
+from visualgen.errors import DiskError, GuardrailError, OutOfMemoryError, RequestError, ServerError, printable
 from visualgen.media.formats import MEDIA_TYPES, format_of
 from visualgen.request.receipt import RECEIPT_HEADER, ReceiptJson
 from visualgen.server.storage import StoredResult
@@ -210,7 +210,7 @@ def error_reply(request: Request, error: Exception) -> Response:
         status = error.status_code
         message = f"{error.detail}: {request.method} {request.scope['path']}"
         headers.update(error.headers or {})
-    elif isinstance(error, ServerError | OutOfMemoryError):
+    elif isinstance(error, ServerError | OutOfMemoryError | DiskError):
         status = 503
     else:
         status = 500
