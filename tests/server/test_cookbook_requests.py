@@ -76,7 +76,8 @@ def send(upstream, student_server, teacher_server):
 
 
 @pytest.mark.parametrize(
-    ("name", "frames", "fps"), [("distilled t2i", 1, 8), ("distilled i2v", 17, 24), ("t2v", 17, 24), ("i2v", 17, 24)]
+    ("name", "frames", "fps"),
+    [("distilled t2i", 1, 8), ("distilled i2v", 17, 24), ("t2v", 17, 24), ("i2v", 17, 24), ("v2v", 17, 24)],
 )
 def test_video_replies(send, name, frames, fps):
     reply = send(name)
@@ -98,10 +99,9 @@ def test_the_image_reply(send):
     assert (image.format, image.size) == ("PNG", (96, 64))
 
 
-@pytest.mark.parametrize(("name", "named"), [("sound", "enable_audio"), ("v2v", "video_reference")])
-def test_sound_and_video_to_video_are_named_400s(send, name, named):
-    reply = send(name)
-    assert reply.status_code == 400 and f"{named}: not built yet" in reply.json()["message"]
+def test_sound_from_a_model_without_it_is_a_named_400(send):
+    reply = send("sound")
+    assert reply.status_code == 400 and "enable_audio: pocket has no audio tower" in reply.json()["message"]
 
 
 @pytest.mark.parametrize("name", ["distilled t2i", "distilled i2v", "t2i", "t2v", "i2v", "sound", "v2v"])
