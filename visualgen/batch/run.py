@@ -17,7 +17,7 @@ from visualgen.execution.devices import UNNAMED_GPU, this_cpu
 from visualgen.execution.dtypes import default_dtype
 from visualgen.execution.fast import PARTS
 from visualgen.request.service import Service
-from visualgen.server.wire import ImageBody, VideoBody, validate
+from visualgen.server.wire import ImageBody, VideoBody, make_plan, validate
 
 SHOWN_PROBLEMS = 20
 
@@ -38,9 +38,7 @@ def own_server(service: Service, start_child: Callable[[], ChildEndpoint]) -> Se
 
     def check(row: BatchRow) -> list[str]:
         body = validate(ImageBody, row.body()) if row.is_still else validate(VideoBody, row.body())
-        warnings = list(body.warnings(checkpoint))
-        plan = service.admit(body.prompt, body.params(checkpoint))
-        return [*warnings, *plan.warnings]
+        return list(make_plan(body, service).warnings)
 
     @contextlib.contextmanager
     def start() -> Iterator[list[Endpoint]]:

@@ -40,7 +40,7 @@ async def read_fields(
     if content_type not in content_types:
         raise RequestError(f"Unsupported content-type {quote(content_type)}: send {' or '.join(content_types)}")
     try:
-        with tempfile.SpooledTemporaryFile(MAX_BYTES_IN_MEMORY, dir=folder) as body:
+        with tempfile.SpooledTemporaryFile(MAX_BYTES_IN_MEMORY, dir=str(folder)) as body:
             await read_body(request, content_type, body, hold)
             if content_type == JSON:
                 return await run_in_threadpool(parse_json_body, body)

@@ -13,7 +13,6 @@ from fastapi import Request
 from fastapi.concurrency import run_in_threadpool
 
 from visualgen.errors import GenerationError, RequestError
-from visualgen.request.plan import Plan
 from visualgen.request.service import Service
 from visualgen.server.bodies import HoldBytes, read_fields
 from visualgen.server.inputs import BodyInput, find_inputs, read_input
@@ -23,7 +22,7 @@ from visualgen.server.replies import QueueFullError
 from visualgen.server.settings import Settings, check_references
 from visualgen.server.storage import Storage, new_id
 from visualgen.server.supervisor import QueuedRequest, Supervisor
-from visualgen.server.wire import ImageBody, VideoBody, validate
+from visualgen.server.wire import ImageBody, VideoBody, make_plan, validate
 from visualgen.server.worker import StorageError, WorkerOutput, WorkerRequest
 
 log = logging.getLogger(__name__)
@@ -85,7 +84,7 @@ class Serving:
             for found in list(find_inputs(body)):
                 await self._read_input(body, found, hold)
         async with self._check_slots:
-            plan = await run_in_threadpool(self._make_plan, body)
+            plan = await run_in_threadpool(make_plan, body, self.service)
         format = choose_format(body, plan, request.headers.get("accept", ""))
         check_room(plan, format, self.storage.folder)
         return body, WorkerRequest(plan, format, self.settings.embed_receipt)
@@ -135,11 +134,6 @@ class Serving:
                 count = await run_in_threadpool(read_input, body, found)
         if found.reference.format in ("url", "path"):
             hold(count)
-
-    def _make_plan(self, body: ImageBody | VideoBody) -> Plan:
-        checkpoint = self.service.checkpoint
-        plan = self.service.admit(body.prompt, body.params(checkpoint))
-        return dataclasses.replace(plan, warnings=(*body.warnings(checkpoint, plan), *plan.warnings))
 
     def _retry_after(self) -> int:
         """Estimate the seconds until a place is free, from the time that requests have taken so far."""

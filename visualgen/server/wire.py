@@ -1,6 +1,7 @@
 """The request bodies of trtllm-serve, and their translation into VisualGenParams."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
 from pydantic import BeforeValidator, Field, PositiveInt, ValidationError, model_validator
@@ -14,6 +15,7 @@ from visualgen.request.modes import HINT_KINDS
 from visualgen.request.params import MediaRef, Positive, Seed, Strict, VisualGenParams
 from visualgen.request.plan import Plan
 from visualgen.request.resolve import resolve
+from visualgen.request.service import Service
 from visualgen.server.spellings import translate_spellings
 
 JSON = "application/json"
@@ -228,6 +230,12 @@ class VideoBody(RequestBody):
         if self._frame_limit() == MOST_FRAMES:
             return f"the limit is {MOST_FRAMES:,}"
         return f"the limit is {MAX_FRAMES}, or {MOST_FRAMES:,} with extra_params.chunked"
+
+
+def make_plan(body: ImageBody | VideoBody, service: Service) -> Plan:
+    """Admit a body's request, and add the warnings about fields that only the wire has."""
+    plan = service.admit(body.prompt, body.params(service.checkpoint))
+    return replace(plan, warnings=(*body.warnings(service.checkpoint, plan), *plan.warnings))
 
 
 BodyT = TypeVar("BodyT", bound=RequestBody)
