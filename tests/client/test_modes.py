@@ -1,0 +1,143 @@
+"""The calls for sound, long clips, transfer and actions, against our own server and the engine's results."""
+
+import numpy as np
+import pytest
+
+import visualgen as vg
+from tests.client.robots import arm_poses, car_poses, droid_steps, matrices, scaled, steps
+from tests.helpers import QUICK
+from tests.modes.oracles import clip as make_frames
+from visualgen.media.clips import array_as_clip
+from visualgen.media.formats import encode
+
+FRAMES = make_frames(11)
+FAST = {"seed": 0, "num_inference_steps": 1, "guidance_scale": 1, "negative_prompt": ""}
+SMALL = FAST | {"size": "96x64"}
+FOURS = {"action_chunk_size": 4}
+
+
+@pytest.fixture(scope="module")
+def client(omni):
+    with vg.serve(omni["base"], config=QUICK) as server:
+        yield vg.Client(server.url)
+
+
+@pytest.fixture(scope="module")
+def engine(omni):
+    with vg.VisualGen(omni["base"], QUICK) as engine:
+        yield engine
+
+
+def generate(engine, prompt, extras, **params):
+    return engine.generate(prompt, vg.VisualGenParams(**FAST, width=96, height=64, extra_params=extras, **params))
+
+
+def test_sound(client, engine):
+    clip = client.video("a bell", sound=True, num_frames=5, format="safetensors", **SMALL)
+    expected = generate(engine, "a bell", {"enable_audio": True}, num_frames=5)
+    np.testing.assert_allclose(clip.audio, expected.audio.reshape(2, -1), atol=1e-4)
+    as_mp4 = client.submit("a bell", sound=True, num_frames=5, **SMALL).result()
+    assert as_mp4.sample_rate == clip.sample_rate == 48000 and "muted" not in as_mp4._repr_html_()
+
+
+def test_extend_is_one_job_that_goes_on_from_the_exact_ending(client, engine):
+    source = array_as_clip(FRAMES, 10)
+    extras = {"num_video_frames_per_chunk": 9}
+    seen = []
+    options = FAST | {"seconds": 1, "sound": True, "format": "safetensors", "extra_params": extras}
+    clip = client.extend(source, "on", on_progress=lambda job: seen.append(job.chunks), **options)
+    extras = extras | {"chunked": True, "condition_video_keep": "last", "enable_audio": True}
+    expected = generate(engine, "on", extras, num_frames=15, video_reference=vg.MediaRef(source, "bytes"))
+    assert (
+        clip.frames.shape == (15, 64, 96, 3) and np.abs(clip.frames - expected.video[0].numpy().astype(int)).max() <= 1
+    )
+    assert clip.audio.shape[1] >= 1.5 * 48000 and seen[-1] == {"done": 3, "total": 3}
+    assert len(clip.receipt["seams"]) == 2 and clip.receipt["input_video"]["num_frames"] == 11
+    assert clip.receipt["request"]["frame_rate"] == 10
+
+    job = client.extend(source, "on", wait=False, **options)
+    assert job.chunks["total"] == 3 and "of 3 chunks" in repr(job) and job.result().data == clip.data
+
+
+def test_an_interrupt_cancels_the_job_that_nobody_holds(client):
+    jobs = []
+
+    def interrupt(job):
+        jobs.append(job)
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        client.extend(
+            FRAMES, "on", seconds=60, on_progress=interrupt, extra_params={"num_video_frames_per_chunk": 9}, **FAST
+        )
+    assert jobs[0].id not in [job.id for job in client.jobs()]
+
+
+def test_a_small_model_keeps_its_own_size(student_server):
+    clip = vg.Client(student_server.url).extend(make_frames(5, 192, 128), "a red car", seconds=0.5, fps=24)
+    assert clip.frames.shape == (17, 64, 96, 3)
+
+
+def test_transfer(client, engine, monkeypatch):
+    monkeypatch.setattr("visualgen.client.bodies.LARGEST_JSON_VIDEO", 100)  # so the source goes in a form
+    source = encode(FRAMES, "mp4", 15)
+    depth = make_frames(11, seed=1)
+    clip = client.transfer(
+        source, "rain", control={"depth": depth, "edge": "low"}, control_guidance=2, format="safetensors", **FAST
+    )
+    extras = {"depth": array_as_clip(depth), "edge": {"preset_edge_threshold": "low"}, "control_guidance": 2}
+    expected = generate(engine, "rain", extras, video_reference=vg.MediaRef(source, "bytes"))
+    assert np.abs(clip.frames - expected.video[0].numpy().astype(int)).max() <= 1 and len(clip.frames) == 11
+    assert clip.receipt["request"]["frame_rate"] == 15
+    assert len(client.transfer(None, "rain", control={"seg": depth}, num_frames=5, **FAST).frames) == 5
+
+
+def test_simulate(client):
+    poses = arm_poses(11)
+    options = SMALL | {"domain": "droid_lerobot", "extra_params": FOURS}
+    clip = client.simulate(FRAMES[0], poses, units="physical", poses="euler_xyz", **options)
+    np.testing.assert_allclose(clip.receipt["request"]["actions"]["given"], scaled(droid_steps(poses)), atol=1e-5)
+    assert (len(clip.frames), clip.actions.shape, clip.receipt["units"]["units"]) == (11, (10, 10), "physical")
+    assert not any("look" in warning for warning in clip.receipt["warnings"])
+    with pytest.warns(UserWarning, match="look physical"):
+        raw = client.simulate(FRAMES[0], clip.actions[:4], units="model", **options)
+    assert sum("look physical" in warning for warning in raw.receipt["warnings"]) == 1
+
+
+def test_a_vehicles_steps_are_the_same_in_both_units(client):
+    rows = steps(matrices(car_poses(5)))
+    clips = [
+        client.simulate(FRAMES[0], rows, domain="av", units=units, extra_params=FOURS, **SMALL)
+        for units in ("physical", "model")
+    ]
+    assert clips[0].data == clips[1].data
+
+
+def test_infer_actions_and_act(client):
+    found = client.infer_actions(FRAMES, domain="av", **SMALL)
+    rollout = client.act(FRAMES[0], "drive", domain="av", seconds=1, extra_params=FOURS, **SMALL)
+    for result in (found, rollout):
+        assert (result.actions.shape, len(result.frames), result.units) == ((10, 9), 11, "physical")
+        np.testing.assert_allclose(np.linalg.norm(result.actions[:, 3:].reshape(-1, 3), axis=1), 1, atol=1e-5)
+    with pytest.raises(vg.RequestError, match="only for a Policy-DROID"):
+        client.act(FRAMES[0], "drive", state=[0] * 8)
+
+
+def test_a_model_without_the_head_says_so(student_server):
+    with pytest.raises(vg.RequestError, match="action_gen"):
+        vg.Client(student_server.url).act(FRAMES[0], "drive", domain="av")
+
+
+@pytest.mark.slow
+def test_policy_droid(omni):
+    state = [0, -0.6, 0, -2.5, 0, 1.9, 0, 1]
+    with vg.serve(omni["policy"], config=QUICK) as server:
+        client = vg.Client(server.url)
+        physical, model = (
+            client.act(FRAMES[0], "lift", state=state, units=units, **SMALL) for units in (None, "model")
+        )
+        with pytest.raises(vg.RequestError, match="must be told the robot's state"):
+            client.act(FRAMES[0], "lift")
+        assert client.act(FRAMES[0], "lift", extra_params={"use_state": False}, **SMALL).actions.shape == (8, 8)
+    assert physical.actions.shape == (8, 8) and np.array_equal(physical.actions, model.actions)
+    assert physical.receipt["request"]["actions"]["state"] == state
