@@ -65,7 +65,7 @@ def test_downloading_and_loading_one_more_component_leaves_the_fingerprint_alone
     sound = {"sound_tokenizer/config.json": {}, f"sound_tokenizer/{weights}": b"sound"}
     hub.publish(write_files(tmp_path / "model", OUTLINES["cosmos3"] | sound))
     snapshot = vg.checkpoint_path(REPO)
-    assert not (snapshot / "sound_tokenizer").exists()
+    assert not (snapshot / "sound_tokenizer" / weights).exists()
 
     loaded = index.weighted_parts(snapshot) | {"sound_tokenizer": "diffusers"}
     for module in (index, locating):

@@ -53,9 +53,13 @@ def test_an_ordinary_model_may_carry_the_keys(tmp_path):
     assert open_checkpoint(folder).distilled
 
 
-@pytest.mark.parametrize("use", [open_checkpoint, vg.checkpoint_path])
 @pytest.mark.parametrize(
-    ("file", "keys", "kind"), [("config.json", BLOCK, "block-causal"), ("checkpoint.json", POLICY, "robot policy")]
+    ("use", "file", "keys", "kind"),
+    [
+        (open_checkpoint, "config.json", BLOCK, "block-causal"),
+        (vg.checkpoint_path, "config.json", BLOCK, "block-causal"),
+        (open_checkpoint, "checkpoint.json", POLICY, "robot policy"),  # without a head for actions
+    ],
 )
 def test_a_hub_model_is_refused_before_its_weights_are_fetched(hub, tmp_path, use, file, keys, kind):
     hub.publish(declare(copy_model("pocket-4step", tmp_path), file, keys))

@@ -6,7 +6,6 @@ import math
 import numpy as np
 import pytest
 import torch
-from diffusers import AutoencoderKLWan
 from PIL import Image
 
 import visualgen as vg
@@ -14,6 +13,7 @@ from tests.helpers import FIRST_FRAME, IMAGE, INT8, copy_model, edit_json, file_
 from visualgen.kernels import library
 from visualgen.media.compare import psnr
 from visualgen.media.video import decode_video
+from visualgen.models.vae import Autoencoder
 
 FRAME = vg.MediaRef(FIRST_FRAME, "path")
 STILL, CLIP = vg.VisualGenParams(seed=0, extra_params=IMAGE), vg.VisualGenParams(seed=0, image_reference=FRAME)
@@ -196,13 +196,13 @@ def test_warm_up_follows_the_config(caplog, config, wanted):
 @pytest.mark.parametrize(("lengths", "encoded"), [([1], []), ([4], []), ([1, 5], [(32, 64)])])
 def test_warm_up_runs_the_encoder_for_clips_in_no_more_requests(caplog, monkeypatch, lengths, encoded):
     sizes = []
-    encode = AutoencoderKLWan.encode
+    encode = Autoencoder.encode
 
-    def watched(vae, pixels, *arguments, **options):
-        sizes.append(tuple(pixels.shape[-2:]))
-        return encode(vae, pixels, *arguments, **options)
+    def watched(autoencoder, frames):
+        sizes.append(tuple(frames.shape[1:3]))
+        return encode(autoencoder, frames)
 
-    monkeypatch.setattr(AutoencoderKLWan, "encode", watched)
+    monkeypatch.setattr(Autoencoder, "encode", watched)
     with caplog.at_level("INFO", "visualgen"):
         vg.VisualGen("pocket", {"compilation_config": {"resolutions": [[32, 64]], "num_frames": lengths}}).shutdown()
     assert sizes == encoded

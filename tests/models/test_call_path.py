@@ -92,5 +92,5 @@ def test_tune_runs_the_sampler_and_forward_pass_that_serve(served, tmp_path):
         flags = ["--prompt", "a red car", "--num_frames", "1", "--seeds", "1", "-o", str(tmp_path / "tuned.yaml")]
         result = CliRunner().invoke(app, ["tune", "pocket-4step", *flags])
     assert result.exit_code == 0, result.output
-    start = "ModelRunner.generate"
+    start = "Executor.generate"
     assert names_from(start, calls.stacks[0]) == names_from(start, served)

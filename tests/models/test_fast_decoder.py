@@ -150,14 +150,14 @@ def test_int8_that_spoils_the_picture_runs_in_float32_with_a_warning(folder, mon
 
 
 def test_a_cpu_with_no_kernel_for_bfloat16_runs_in_float32_with_a_warning(folder, monkeypatch):
-    chunks = Autoencoder.chunks
+    decoded_groups = Autoencoder.decoded_groups
 
     def only_in_float32(self, latents):
         if self.dtype != torch.float32:
             raise RuntimeError("could not create a primitive descriptor")
-        return chunks(self, latents)
+        return decoded_groups(self, latents)
 
-    monkeypatch.setattr(Autoencoder, "chunks", only_in_float32)
+    monkeypatch.setattr(Autoencoder, "decoded_groups", only_in_float32)
     ours = Autoencoder(folder, "cpu", torch.bfloat16)
     assert (ours.dtype, ours.kernel) == (torch.float32, "float32") and "primitive descriptor" in ours.warnings[0]
 

@@ -17,12 +17,13 @@ def load(folder, dtype="float32"):
     return Cosmos3Pipeline(replace(plan_on_cpu(folder), dtype=dtype)).transformer
 
 
-def test_shards_load_without_the_unused_heads_and_the_small_layers_stay_float32(published):
+def test_shards_load_without_the_head_for_text_and_the_small_layers_stay_float32(published):
     assert len(list((published["base"] / "transformer").glob("*.safetensors"))) > 3
     dtypes = {name: weight.dtype for name, weight in load(published["base"], "bfloat16").named_parameters()}
-    assert not [name for name in dtypes if name.startswith(("lm_head", "audio", "action"))]
+    assert not [name for name in dtypes if name.startswith("lm_head")]
     assert all(
-        (dtype == torch.float32) == name.startswith(("time_embedder", "proj_")) for name, dtype in dtypes.items()
+        (dtype == torch.float32) == name.startswith(("time_embedder", "proj_", "audio_", "action_"))
+        for name, dtype in dtypes.items()
     )
     assert {"reasoner.0.self_attn.to_q.weight", "generator.0.self_attn.add_q_proj.weight"} <= set(dtypes)
 

@@ -123,7 +123,7 @@ def test_each_layout_matches_one_rank_and_sends_what_the_planner_says(model, fam
     cases = {name: case for name, case in cases.items() if ParallelConfig(**case[1]["parallel_config"]).ranks == ranks}
     requests = {name: (*case[:2], PROMPT, vg.VisualGenParams(**case[2])) for name, case in cases.items()}
     results, plain = run_on_ranks(ranks, requests), alone(model, {}, FIELDS)
-    for name, (frames, receipt, _) in results.items():
+    for name, (frames, receipt, *_) in results.items():
         wanted, wanted_receipt = plain if name.startswith("{") else alone(*cases[name])
         if name in MIXES and MIXES[name][2]:
             assert psnr(torch.from_numpy(frames), wanted) > 28, name

@@ -24,7 +24,7 @@ def test_the_specs_are_those_of_release_1():
         "use_resolution_template": ("bool", True, "State the size in the prompt", None),
         "use_system_prompt": ("bool", None, "Put the system prompt first; null follows the checkpoint", None),
         "use_guardrails": ("bool", True, "Check the prompts before generating", None),
-        "enable_audio": ("bool", False, "Sound is not built yet, so true is refused", None),
+        "enable_audio": ("bool", False, "Make sound with the clip, if the checkpoint can", None),
         "flow_shift": ("float", None, "Moves a base model's steps towards high noise", (0.01, 1000.0)),
         "guidance_scale_2": ("float", None, "Guidance for the low-noise transformer", (1.0, 1000.0)),
     }
@@ -58,8 +58,8 @@ def test_what_is_accepted(pocket, extras):
         ("output_type", ["image"], "expected type str (got ['image'])"),
         ("output_type", "Image", "'Image' is out of range ['video', 'image']"),
         ("guidance_scale_2", 2, "Cosmos3 does not take it"),
-        ("condition_video_keep", "last", "not built yet: video-to-video"),
-        ("action", np.zeros((2, 4)), "not built yet: action generation"),
+        ("condition_video_keep", "end", "Input should be 'first' or 'last' (got 'end')"),
+        ("chunked", 1, "Input should be a valid boolean (got 1)"),
     ],
 )
 def test_what_is_refused(pocket, key, value, problem):

@@ -26,6 +26,8 @@ class CaseResult(NamedTuple):
     frames: np.ndarray
     receipt: ReceiptJson
     weights: int  # bytes of Cosmos3's generator on rank 0
+    audio: np.ndarray | None
+    action: np.ndarray | None
 
 
 def run_on_ranks(ranks: int, cases: Mapping[str, Case]) -> dict[str, CaseResult]:
@@ -46,6 +48,7 @@ def run_on_ranks(ranks: int, cases: Mapping[str, Case]) -> dict[str, CaseResult]
 
 def run_case(model: Any, config: dict[str, Any], prompt: str, params: VisualGenParams) -> dict[str, Any] | None:
     """Load and run one case on this rank. Rank 0 returns a `CaseResult`'s fields, as here the class is __main__'s."""
+    from visualgen.engine.output import as_array
     from visualgen.engine.runner import ModelRunner
     from visualgen.models.cosmos3.pipeline import Cosmos3Pipeline
     from visualgen.parallel.mesh import lay_out
@@ -60,7 +63,13 @@ def run_case(model: Any, config: dict[str, Any], prompt: str, params: VisualGenP
     weights = 0
     if isinstance(runner.pipeline, Cosmos3Pipeline):
         weights = sum(tensor.nbytes for tensor in runner.pipeline.transformer.generator.state_dict().values())
-    return {"frames": outputs.video.numpy(), "receipt": receipt.to_json(), "weights": weights}
+    return {
+        "frames": outputs.video.numpy(),
+        "receipt": receipt.to_json(),
+        "weights": weights,
+        "audio": as_array(outputs.audio),
+        "action": as_array(outputs.action),
+    }
 
 
 def run_rank(folder: Path) -> None:

@@ -95,8 +95,8 @@ def task_warnings(plan: Plan, params: VisualGenParams, checkpoint: Checkpoint) -
     """Warn of a task that the checkpoint runs but was not published for, and of templates that it does not use."""
     task = plan.task
     if checkpoint.trained_for and task not in checkpoint.trained_for:
-        trained = " and ".join(checkpoint.trained_for)
-        yield f"{checkpoint.name} was published for {trained} alone, so {task} may look wrong"
+        trained = ", ".join(checkpoint.trained_for)
+        yield f"{checkpoint.name} was published for another task ({trained}), so {task} may look wrong"
     elif checkpoint.distilled and (plan.transfer or plan.actions or plan.sound):
         asked = "sound" if plan.sound else task
         yield f"{checkpoint.name} is distilled, and no distilled Cosmos3 was published for {asked}, so it may be wrong"

@@ -171,7 +171,7 @@ ACTION_KEYS = (
     "action_fps",
     "view_point",
 )
-MODE_KEYS = (*ModeKeys.model_fields, *OLDER_NAMES)
+MODE_KEYS = frozenset([*ModeKeys.model_fields, *OLDER_NAMES])
 SWITCHES = [key for key, field in ModeKeys.model_fields.items() if field.annotation == StrictBool | None]
 # The type of each key, as `VisualGen.extra_param_specs` names it.
 MODE_TYPES = {
@@ -196,7 +196,7 @@ def asks_for_nothing(key: str, value: Any) -> bool:
 def sent_values(extras: Mapping[str, Any]) -> dict[str, Any]:
     """Pick the modes' keys, under their present names. Null means absent, and so does false unless for a switch."""
     values = {}
-    for key in MODE_KEYS:
+    for key in [*OLDER_NAMES, *ModeKeys.model_fields]:
         value = extras.get(key)
         if value is not None and (value is not False or key in SWITCHES):
             values[OLDER_NAMES.get(key, key)] = value

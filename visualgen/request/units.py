@@ -148,7 +148,9 @@ def find_domain(name: str) -> str:
 def domain_width(domain_name: str | None) -> int:
     width = DOMAINS[find_domain(domain_name)].width if domain_name else None
     if width is None:
-        raise RequestError(f"the actions of {domain_name or 'this domain'} have no fixed width: set raw_action_dim in extra_params")
+        raise RequestError(
+            f"the actions of {domain_name or 'this domain'} have no fixed width: set raw_action_dim in extra_params"
+        )
     return width
 
 

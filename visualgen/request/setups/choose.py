@@ -110,7 +110,7 @@ def stray_key_problems(request: StatedRequest, task: str) -> Iterator[str]:
     """Name each key that asks for something of another mode than the request's."""
     keys = request.keys
     has_actions = action_mode(request) is not None
-    needs = {}
+    needs: dict[str, str] = {}  # for each key that is out of place, where it belongs
     if task != "continuation":
         needs |= dict.fromkeys(CONTINUATION_KEYS, "a continuation: a video_reference, without hints or action_mode")
     if task != "transfer":
