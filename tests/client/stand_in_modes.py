@@ -11,6 +11,8 @@ import math
 import av
 import numpy as np
 import safetensors.numpy
+import safetensors.torch
+import torch
 from PIL import Image
 
 from visualgen.media.formats import encode
@@ -103,7 +105,10 @@ def make(fields, image, server):
         tone = 0.3 * np.sin(np.arange(samples) * (0.05 + fields["seed"] % 7 / 100), dtype=np.float32)
         tensors |= {"audio": np.stack([tone, tone / 2]), "audio_sample_rate": np.array(SAMPLE_RATE)}
     if fields.get("format") == "safetensors":
-        return safetensors.numpy.save(tensors, {"frame_rate": str(fps)})
+        tensors = {name: torch.from_numpy(array) for name, array in tensors.items()}
+        if sound:
+            tensors["audio"] = tensors["audio"].bfloat16()  # the model's dtype
+        return safetensors.torch.save(tensors, {"frame_rate": str(fps)})
     if not server.has_ffmpeg:
         return encode(frames, "avi", fps)
     return encode(frames, "mp4", fps, audio=tensors.get("audio"), sample_rate=SAMPLE_RATE)

@@ -99,7 +99,7 @@ def test_extend_joins_the_sound_in_time_with_the_picture(client):
     for index, start in enumerate((0, 12, 24)):  # each chunk's own tone, from the end of its overlap to the next one's
         samples = np.arange(5 * 4000 + 1920, 11 * 4000)
         tone = 0.3 * np.sin(samples * (0.05 + index / 100))
-        np.testing.assert_allclose(clip.audio[0, start * 4000 + samples], tone, atol=1e-3)
+        np.testing.assert_allclose(clip.audio[0, start * 4000 + samples], tone, atol=2e-3)
     assert np.abs(np.diff(clip.audio[0])).max() < 0.04  # no click
 
 

@@ -17,6 +17,7 @@ CLIPS = {"mp4": "video/mp4", "avi": "video/x-msvideo"}
 TENSORS = dict.fromkeys(("safetensors", "pt"), "application/octet-stream")
 MEDIA_TYPES = STILLS | CLIPS | TENSORS
 RATE_DTYPES = {"frame_rate": np.float32, "audio_sample_rate": np.int64}
+TENSOR_DTYPES = {"U8": "u1", "I32": "<i4", "I64": "<i8", "BF16": "<u2", "F16": "<f2", "F32": "<f4", "F64": "<f8"}
 OTHER_NAMES = {"jpg": "jpeg", "auto": "mp4"}
 
 
@@ -110,6 +111,19 @@ def encode_tensors(tensors: dict[str, Any]) -> bytes:
     return b"".join((data[:start], in_order, memoryview(data)[start + len(in_order) :]))
 
 
+def load_tensors(data: bytes) -> dict[str, np.ndarray]:
+    """Read a safetensors file. trtllm-serve writes sound in the model's dtype, so 16-bit floats become float32."""
+    arrays = {}
+    for name, tensor in safetensors.deserialize(data):
+        array = np.frombuffer(tensor["data"], TENSOR_DTYPES[tensor["dtype"]])
+        if tensor["dtype"] == "BF16":  # numpy lacks it, but it is the upper half of a float32
+            array = (array.astype(np.uint32) << 16).view(np.float32)
+        elif tensor["dtype"] == "F16":
+            array = array.astype(np.float32)
+        arrays[name] = array.reshape(tensor["shape"])
+    return arrays
+
+
 def decode_extras(data: bytes, format: str) -> SoundAndActions:
     """Decode a file's sound and actions. Each is None if the file has none."""
     if format in STILLS:
@@ -121,7 +135,7 @@ def decode_extras(data: bytes, format: str) -> SoundAndActions:
             from visualgen.media.video import decode_sound
 
             return SoundAndActions(*decode_sound(data) or ())
-        tensors = safetensors.numpy.load(data)
+        tensors = load_tensors(data)
         sample_rate = int(tensors["audio_sample_rate"]) if "audio_sample_rate" in tensors else None
         return SoundAndActions(tensors.get("audio"), sample_rate, tensors.get("action"))
     except Exception as error:  # decoders raise many kinds on broken files
@@ -139,7 +153,7 @@ def decode(data: bytes, format: str) -> np.ndarray:
             from visualgen.media.video import decode_video
 
             return decode_video(data)
-        tensors = safetensors.numpy.load(data)
+        tensors = load_tensors(data)
         if "video" in tensors:
             return tensors["video"]
         return tensors["image"][None]
