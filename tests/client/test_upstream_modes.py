@@ -3,7 +3,8 @@
 import base64
 import hashlib
 import json
-import tracemalloc
+import subprocess
+import sys
 
 import av
 import numpy as np
@@ -14,6 +15,7 @@ import visualgen as vg
 from tests.client.robots import Q01, Q99, STILL, arm_poses, droid_steps, scaled
 from tests.client.stand_in import Handler, StandIn
 from tests.client.stand_in_modes import Refusal, bars, positions_of, read_video
+from tests.helpers import ROOT
 from visualgen.media.clips import array_as_clip
 from visualgen.media.formats import decode_extras, encode
 
@@ -103,27 +105,48 @@ def test_extend_joins_the_sound_in_time_with_the_picture(client):
     assert np.abs(np.diff(clip.audio[0])).max() < 0.04  # no click
 
 
-def test_extend_keeps_only_one_chunk_in_memory(client):
-    source = mp4(range(5), size=(160, 96))
-    client.extend(source, "on", num_frames=9)
-    peaks = []
-    for frames in (29, 293):
-        tracemalloc.start()
-        client.extend(source, "on", num_frames=frames, extra_params=SHORT_CHUNKS)
-        peaks.append(tracemalloc.get_traced_memory()[1])
-        tracemalloc.stop()
-    assert peaks[1] < 1.2 * peaks[0]
+PEAKS = """
+import sys, tracemalloc, numpy as np, visualgen as vg
+client = vg.Client(sys.argv[1])
+for frames in (29, 29, 293):  # the first loads the libraries
+    tracemalloc.start()
+    source = np.zeros((5, 96, 160, 3), np.uint8)
+    client.extend(source, "on", num_frames=frames, extra_params={"num_video_frames_per_chunk": 17})
+    print(tracemalloc.get_traced_memory()[1])
+    tracemalloc.stop()
+"""
 
 
-def test_extend_outlasts_an_outage(server, client, monkeypatch):
+def test_extend_keeps_only_one_chunk_in_memory(server):
+    """In a process of its own, since the stand-in's threads hold chunks too."""
+    output = subprocess.check_output([sys.executable, "-c", PEAKS, server.url], cwd=ROOT)
+    _, short, ten_times = map(int, output.split())
+    assert ten_times < 1.2 * short
+
+
+def fail_the_second_request(monkeypatch, status):
     make = Handler.make
 
     def fail_once(handler, kind, fields):
-        if len(server.seen) == 2:
-            raise Refusal(503, "out of memory")
+        if len(handler.server.seen) == 2:
+            raise Refusal(status, "Video generation failed")
         return make(handler, kind, fields)
 
     monkeypatch.setattr(Handler, "make", fail_once)
+
+
+def test_a_chunk_that_fails_does_not_cost_the_earlier_ones(client, monkeypatch, tmp_path):
+    fail_the_second_request(monkeypatch, 500)
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    with pytest.raises(vg.GenerationError, match="Chunk 2 of 2 failed") as caught:
+        client.extend(mp4(range(5)), "on", seconds=2, sound=True, extra_params=SHORT_CHUNKS)
+    (saved,) = tmp_path.iterdir()
+    assert caught.value.__notes__[0].endswith(str(saved))
+    assert positions_of(client.extend(saved, "on", seconds=1).frames) == list(range(12, 29))
+
+
+def test_extend_outlasts_an_outage(client, monkeypatch):
+    fail_the_second_request(monkeypatch, 503)
     monkeypatch.setattr("visualgen.client.chunks.MAX_POLL_SECONDS", 0)
     clip = client.extend(mp4(range(5)), "on", seconds=2, extra_params=SHORT_CHUNKS)
     assert positions_of(clip.frames) == list(range(29))
@@ -152,6 +175,7 @@ def test_of_a_large_file_only_the_ending_is_read(client, tmp_path, monkeypatch, 
 def test_a_size_that_the_model_cannot_make_is_left_to_the_server(server, client):
     clip = client.extend(bars(range(5), (99, 51)), "on", seconds=1, extra_params=SHORT_CHUNKS)
     assert clip.frames.shape == (29, 80, 128, 3) and "24 was assumed" in clip.receipt["warnings"][0]
+    assert "of the 99x51 clip was cropped away" in clip.receipt["warnings"][1]
 
 
 def test_transfer_covers_the_whole_clip_at_its_rate(server, client):

@@ -1,83 +1,26 @@
 """Makes a long clip on a server that makes only one chunk for each request, as trtllm-serve does.
 
-Each chunk comes back as tensors, without loss, and goes to a temporary file. So memory holds one chunk at a time.
+Each chunk comes back as tensors, so that the whole clip is compressed only once.
 """
 
 import tempfile
 import time
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
-
-import numpy as np
 
 from visualgen.client.bodies import Body
 from visualgen.client.jobs import MAX_OUTAGE_SECONDS, MAX_POLL_SECONDS, OnProgress, make_clip
 from visualgen.client.receipts import Notes, own_receipt
 from visualgen.client.results import Clip
+from visualgen.client.spool import Spool
 from visualgen.client.transport import Transport
-from visualgen.errors import GenerationError, ServerError
-from visualgen.media.formats import encode
+from visualgen.errors import GenerationError, ServerError, VisualGenError
 from visualgen.request.modes import Chunks
-from visualgen.request.receipt import SeamRecord
-from visualgen.request.seams import NEIGHBOURS, crossfade, measure_seam, seam_warnings
+from visualgen.request.receipt import ReceiptJson
+from visualgen.request.seams import seam_warnings
 
 SEEDS = 1 << 63
-
-
-class Spool:
-    """The frames and the sound of a clip, in files to which each chunk is added. It is read as `Frames` are."""
-
-    def __init__(self, folder: Path) -> None:
-        self._frames_path = folder / "frames"
-        self._sound_path = folder / "sound"
-        self._last_sound: np.ndarray | None = None  # the next chunk still has to fade in over its end
-        self._samples = 0  # that are in the file
-        self.shape: tuple[int, ...] = (0, 0, 0, 3)
-
-    def __len__(self) -> int:
-        return self.shape[0]
-
-    def __getitem__(self, index: int) -> np.ndarray:
-        size = int(np.prod(self.shape[1:]))
-        offset = range(len(self))[index] * size
-        return np.fromfile(self._frames_path, np.uint8, size, offset=offset).reshape(self.shape[1:])
-
-    def __iter__(self) -> Iterator[np.ndarray]:
-        return (self[index] for index in range(len(self)))
-
-    def last(self, count: int) -> np.ndarray:
-        return np.stack([self[index] for index in range(len(self))[-count:]])
-
-    def add_frames(self, frames: np.ndarray) -> None:
-        if len(self) and frames.shape[1:] != self.shape[1:]:
-            raise GenerationError(f"the server made a chunk of the shape {frames.shape[1:]} after {self.shape[1:]}")
-        with self._frames_path.open("ab") as file:
-            frames.tofile(file)
-        self.shape = (len(self) + len(frames), *frames.shape[1:])
-
-    def add_sound(self, audio: np.ndarray, start: int) -> None:
-        """Add a chunk's sound, which begins at the sample `start` of the whole clip."""
-        if self._last_sound is not None:
-            audio = crossfade(self._write_sound(self._last_sound, start), audio)
-        self._last_sound = audio
-
-    def finish_sound(self, samples: int) -> np.ndarray | None:
-        """Return the whole sound, which stays on disk, or None if there is none."""
-        if self._last_sound is None:
-            return None
-        self._write_sound(self._last_sound, samples)
-        return np.memmap(self._sound_path, np.float32, "r", shape=(samples, len(self._last_sound))).T
-
-    def _write_sound(self, audio: np.ndarray, until: int) -> np.ndarray:
-        """Write the sound up to the sample `until` of the whole clip, and return what is left of it."""
-        count = until - self._samples
-        missing = max(count - audio.shape[1], 0)  # a chunk's sound may be a sample short of its frames
-        with self._sound_path.open("ab") as file:
-            np.pad(audio[:, :count], ((0, 0), (0, missing))).astype(np.float32).T.tofile(file)
-        self._samples = until
-        return audio[:, count:]
 
 
 @dataclass(frozen=True)
@@ -111,38 +54,28 @@ class ChunkLoop:
     next_request: Callable[[int, Spool], ChunkRequest]  # is also given the chunk's index
 
     def run(self, format: str, notes: Notes, on_progress: OnProgress | None = None) -> Clip:
-        """Make the chunks in turn, and join them in one file."""
+        """Make the chunks in turn, and join them in one file. If one fails, save those before it, and say where."""
         started = time.monotonic()
-        seams: list[SeamRecord] = []
-        actions = []
-        warnings = []
-        sample_rate = 0
         with tempfile.TemporaryDirectory(prefix="visualgen-") as folder:
-            spool = Spool(Path(folder))
+            spool = Spool(Path(folder), self.frame_rate)
             for index in range(self.chunks.count):
                 self._report(on_progress, index)
-                request = self.next_request(index, spool)
-                chunk = self._make_chunk(request.body, index)
-                known = len(spool) - request.start  # the frames that it shares with earlier chunks
-                wanted = min(self.chunks.frames, self.num_frames - request.start)
-                check_chunk(chunk, wanted, request.body)
-                new_frames = chunk.frames[known:wanted]
-                if index:
-                    seams.append(measure_seam(spool.last(NEIGHBOURS), new_frames, len(spool)))
-                spool.add_frames(new_frames)
-                if chunk.actions is not None:
-                    actions.append(chunk.actions[max(known - 1, 0) : wanted - 1])
-                if chunk.audio is not None and chunk.sample_rate:
-                    sample_rate = chunk.sample_rate
-                    spool.add_sound(chunk.audio, self._sample_at(request.start, sample_rate))
-                warnings += chunk.receipt["warnings"]
-                del chunk, new_frames  # before the next one arrives
-            audio = spool.finish_sound(self._sample_at(self.num_frames, sample_rate))
-            action = np.concatenate(actions) if actions else None
-            data = encode(spool, format, self.frame_rate, audio=audio, sample_rate=sample_rate, action=action)
+                try:
+                    self._add_chunk(spool, index)
+                except VisualGenError as error:
+                    if index:
+                        error.add_note(f"Chunk {index + 1} of {self.chunks.count} failed. {rescue(spool, format)}")
+                    raise
+            data = spool.finish(format)
         self._report(on_progress, self.chunks.count)
-        receipt = self._receipt(seams, warnings, time.monotonic() - started)
-        return Clip(data, format, notes.added_to(receipt))
+        return Clip(data, format, notes.added_to(self._receipt(spool, time.monotonic() - started)))
+
+    def _add_chunk(self, spool: Spool, index: int) -> None:
+        request = self.next_request(index, spool)
+        chunk = self._make_chunk(request.body, index)
+        length = min(self.chunks.frames, self.num_frames - request.start)
+        check_chunk(chunk, length, request.body)
+        spool.add(chunk, request.start, length)
 
     def _make_chunk(self, body: Body, index: int) -> Clip:
         """Ask for a chunk, with its own seed. Once there is work to lose, wait for a server that has gone."""
@@ -158,21 +91,28 @@ class ChunkLoop:
                     raise
                 time.sleep(MAX_POLL_SECONDS)
 
-    def _sample_at(self, frame: int, sample_rate: int) -> int:
-        return round(frame / self.frame_rate * sample_rate)
-
     def _report(self, on_progress: OnProgress | None, done: int) -> None:
         if on_progress:
             total = self.chunks.count
             status = "completed" if done == total else "in_progress"
             on_progress(LoopProgress(status, 100 * done // total, {"done": done, "total": total}))
 
-    def _receipt(self, seams: list[SeamRecord], warnings: list[str], seconds: float) -> dict[str, Any]:
+    def _receipt(self, spool: Spool, seconds: float) -> ReceiptJson:
+        _, height, width, _ = spool.shape
         receipt = own_receipt(self.body, seconds)
-        receipt["request"] |= {"num_frames": self.num_frames, "fps": self.frame_rate, "chunks": vars(self.chunks)}
-        receipt["seams"] = [seam.model_dump() for seam in seams] or None
-        receipt["warnings"] = [*warnings, *seam_warnings(seams)]
+        receipt["request"] |= {"width": width, "height": height, "num_frames": self.num_frames, "fps": self.frame_rate}
+        receipt["request"]["chunks"] = asdict(self.chunks)
+        receipt["seams"] = [seam.model_dump() for seam in spool.seams] or None
+        receipt["warnings"] = list(seam_warnings(spool.seams))
         return receipt
+
+
+def rescue(spool: Spool, format: str) -> str:
+    """Save the clip so far in a file that stays, and return a sentence that names it."""
+    with tempfile.NamedTemporaryFile(prefix="visualgen-unfinished-", suffix=f".{format}", delete=False) as file:
+        file.write(spool.finish(format))
+    units = ", with any actions in the model's units" if format == "safetensors" else ""
+    return f"The {len(spool)} frames before it are saved as {file.name}{units}"
 
 
 def check_chunk(chunk: Clip, frames: int, body: Body) -> None:

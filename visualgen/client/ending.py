@@ -54,6 +54,8 @@ def copy_last_packets(source: InputContainer, copy: OutputContainer, frames: int
         time = packet.dts if packet.pts is None else packet.pts
         if packet.is_corrupt or time is None:  # the second is the empty packet that ends a stream
             break
+        if packet.is_discard and origin is not None and time >= end:  # an edit list has trimmed off the rest
+            break
         if origin is None:
             origin = time
         latest = max(latest, time + (packet.duration or 0))

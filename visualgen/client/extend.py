@@ -1,8 +1,8 @@
 """`Client.extend`: one job on our server, and a loop of continuations on trtllm-serve."""
 
-import math
 from collections.abc import Iterator
 
+from visualgen.checkpoint.profile import Shape
 from visualgen.client.bodies import (
     Body,
     check_count,
@@ -12,15 +12,17 @@ from visualgen.client.bodies import (
     take_length,
     with_extras,
 )
-from visualgen.client.chunks import ChunkLoop, ChunkRequest, Spool
+from visualgen.client.chunks import ChunkLoop, ChunkRequest
 from visualgen.client.jobs import Job, Waiting, start_job
 from visualgen.client.receipts import Notes
 from visualgen.client.results import Clip
-from visualgen.client.sources import ClipLike, open_ending, own_frame_rate, pack, rates_differ, with_own_size
+from visualgen.client.sources import ClipLike, open_ending, own_frame_rate, pack, with_own_size
+from visualgen.client.spool import Spool
 from visualgen.client.transport import Transport
 from visualgen.errors import RequestError, quote
 from visualgen.media.clips import FALLBACK_RATE, MAX_CLIP_FRAMES, InputClip
 from visualgen.request.modes import Chunks
+from visualgen.request.setups.common import clip_warnings, even_chunk_length
 
 FRAMES_PER_LATENT = 4
 OPENING_FRAMES = 5  # two latent frames: one alone carries no motion
@@ -53,9 +55,9 @@ def extend_clip(transport: Transport, clip: ClipLike, body: Body, waiting: Waiti
 
     if not waiting.wait:
         raise RequestError("wait=False needs a visualgen server: on this one, the client makes the chunks itself")
-    format = final_format(body)
-    notes = notes.warning(*source_warnings(source, opening, frame_rate))
-    return plan_loop(transport, body, num_frames, opening).run(format, notes, waiting.on_progress)
+    result = plan_loop(transport, body, num_frames, opening).run(final_format(body), notes, waiting.on_progress)
+    result.receipt["warnings"] += source_warnings(source, opening, result.receipt["request"])
+    return result
 
 
 def count_opening_frames(body: Body) -> int:
@@ -77,12 +79,12 @@ def final_format(body: Body) -> str:
     return "mp4" if format == "auto" else format
 
 
-def source_warnings(source: InputClip, opening: int, frame_rate: float) -> Iterator[str]:
+def source_warnings(source: InputClip, opening: int, request: Body) -> Iterator[str]:
     """Give the warnings about a source that our server would, and trtllm-serve does not."""
     if source.num_frames < opening:
         yield f"the clip has {source.num_frames} of the {opening} opening frames, so its last is repeated"
-    if source.frame_rate and rates_differ(source.frame_rate, frame_rate):
-        yield f"frames are not resampled, so the motion runs at {frame_rate / source.frame_rate:.2g} times the speed"
+    shape = Shape(width=request["width"], height=request["height"], num_frames=request["num_frames"])
+    yield from clip_warnings("clip", source, shape, request["fps"])
 
 
 def whole_latents(frames: int) -> int:
@@ -99,8 +101,7 @@ def choose_chunks(num_frames: int, length: int | None, overlap: int, opening: in
             f"num_video_frames_per_chunk must be above the {max(overlap, opening)} frames that are given"
         )
     if length is None:
-        count = Chunks.covering(num_frames, LONGEST_CHUNK, overlap).count
-        length = max(overlap + math.ceil((num_frames - overlap) / count), opening + 1)
+        length = max(even_chunk_length(num_frames, LONGEST_CHUNK, overlap), opening + 1, overlap + 1)
     return Chunks.covering(num_frames, whole_latents(length), overlap)
 
 

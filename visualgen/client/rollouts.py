@@ -8,13 +8,14 @@ from typing import Any
 import numpy as np
 
 from visualgen.client.bodies import Body, as_reference, image_bytes, with_extras
-from visualgen.client.chunks import ChunkLoop, ChunkRequest, Spool
+from visualgen.client.chunks import ChunkLoop, ChunkRequest
 from visualgen.client.receipts import Notes
 from visualgen.client.results import Clip
-from visualgen.client.sources import rates_differ
+from visualgen.client.spool import Spool
 from visualgen.client.transport import Transport
 from visualgen.media.clips import InputClip, iter_frames
 from visualgen.request.modes import Chunks
+from visualgen.request.setups.common import rates_differ
 from visualgen.request.units import ActionSpace
 
 

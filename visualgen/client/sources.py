@@ -1,6 +1,5 @@
 """Opens a caller's clip, and packs as much of it as a server needs, in a form that this server reads."""
 
-import math
 import os
 from dataclasses import replace
 from pathlib import Path
@@ -14,10 +13,10 @@ from visualgen.errors import RequestError
 from visualgen.files import PathLike
 from visualgen.media.clips import InputClip, array_as_clip, open_clip, portable_clip, read_clip_file
 from visualgen.media.readers.containers import find_container
+from visualgen.request.setups.common import MAX_FRAME_RATE
 
 LARGE_BYTES = 256 << 20  # of a larger file or array, only the ending is read to extend it
 LARGEST_LOSSLESS = 48 << 20  # bytes of pixels; more would crowd a JSON body
-MAX_FRAME_RATE = 120
 SIZE_STEP = 16
 MOST_PIXELS = 1280 * 720  # in the largest frames that Cosmos3 was trained on
 
@@ -81,10 +80,6 @@ def own_frame_rate(clip: InputClip) -> float | None:
             f"the clip has {clip.frame_rate:g} frames a second, and the limit is {MAX_FRAME_RATE}: set a lower fps"
         )
     return clip.frame_rate
-
-
-def rates_differ(first: float, second: float) -> bool:
-    return not math.isclose(first, second, rel_tol=0.02)  # so 29.97 frames a second may pass for 30
 
 
 def with_own_size(transport: Transport, body: Body, clip: InputClip) -> Body:
