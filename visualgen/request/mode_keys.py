@@ -74,7 +74,8 @@ Number = Annotated[float, Field(strict=True, allow_inf_nan=False), BeforeValidat
 Count = Annotated[StrictInt, Field(ge=0, le=MOST_FRAMES), BeforeValidator(as_plain)]
 Length = Annotated[StrictInt, Field(ge=1, le=MOST_FRAMES), BeforeValidator(as_plain)]
 Indexes = Annotated[list[Count], Field(min_length=1, fail_fast=True), BeforeValidator(as_plain)]
-Row = Annotated[list[Number], Field(min_length=1, fail_fast=True)]
+Value = Annotated[float, Field(strict=True, allow_inf_nan=False, ge=-1e30, le=1e30)]  # within float32
+Row = Annotated[list[Value], Field(min_length=1, fail_fast=True)]
 Rows = Annotated[list[Row], Field(min_length=1, max_length=MOST_FRAMES - 1, fail_fast=True), BeforeValidator(as_rows)]
 Tier = Annotated[Literal[256, 480, 704, 720], BeforeValidator(as_tier)]
 Interval = Annotated[tuple[Number, Number], AfterValidator(in_order)]
