@@ -172,6 +172,15 @@ def test_of_a_large_file_only_the_ending_is_read(client, tmp_path, monkeypatch, 
             client.extend(path, "on", seconds=1)
 
 
+def test_a_large_file_that_was_trimmed_ends_where_it_is_shown_to(client, tmp_path, monkeypatch):
+    data = bytearray(mp4(range(120), rate=30))
+    length_at = data.index(b"elst") + 12
+    data[length_at : length_at + 4] = (int.from_bytes(data[length_at : length_at + 4]) * 3 // 4).to_bytes(4)
+    (tmp_path / "trimmed.mp4").write_bytes(data)
+    monkeypatch.setattr("visualgen.client.sources.LARGE_BYTES", 1000)
+    assert positions_of(client.extend(tmp_path / "trimmed.mp4", "on", num_frames=7).frames) == list(range(85, 92))
+
+
 def test_a_size_that_the_model_cannot_make_is_left_to_the_server(server, client):
     clip = client.extend(bars(range(5), (99, 51)), "on", seconds=1, extra_params=SHORT_CHUNKS)
     assert clip.frames.shape == (29, 80, 128, 3) and "24 was assumed" in clip.receipt["warnings"][0]
