@@ -1,11 +1,12 @@
 """Receives a request's body within the limits, and parses it into plain fields."""
 
 import asyncio
+import io
 import itertools
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, cast
 
 from fastapi import Request
 from fastapi.concurrency import run_in_threadpool
@@ -129,8 +130,8 @@ def parse_multipart(body: IO[bytes], boundary: bytes) -> dict[str, Any]:
         name = name_next_part(part)
         if not name.endswith("_reference"):
             raise RequestError(f"{quote(name)} must be a text part, not a file (with curl, write < for @)", status=422)
-        part.file_object.seek(0)
-        fields[name] = MediaRef(part.file_object.read(), "bytes")
+        with cast(io.BytesIO, part.file_object) as file:
+            fields[name] = MediaRef(file.getvalue(), "bytes")  # which, unlike `read`, makes no copy
 
     try:
         parser = FormParser(

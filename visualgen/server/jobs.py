@@ -56,7 +56,7 @@ class JobManager:
         """Queue the jobs that an earlier server left unfinished."""
         for row in self._storage.select("SELECT id FROM jobs WHERE completed_at IS NULL AND starts > 0"):
             with contextlib.suppress(StorageError):
-                self._credit_chunks(row["id"])
+                self._credit_chunks(row["id"], self._count_chunks(row["id"]))
         # A job that keeps taking the whole machine down is never seen to do so. At least it can go last.
         rows = self._storage.select(
             "SELECT id, starts FROM jobs WHERE completed_at IS NULL ORDER BY starts >= ?, id", MAX_WORKER_DEATHS
@@ -157,16 +157,19 @@ class JobManager:
         if job.status == "completed":
             chunks.done = chunks.total
             return
-        chunks.done = max(chunks.done, chunks_done(self._storage.chunk_folder(job.id)))
+        chunks.done = max(chunks.done, self._count_chunks(job.id))
         job.progress = max(job.progress, min(100 * chunks.done // chunks.total, 99))
 
-    def _credit_chunks(self, job_id: str) -> None:
+    def _count_chunks(self, job_id: str) -> int:
+        return chunks_done(self._storage.chunk_folder(job_id))
+
+    def _credit_chunks(self, job_id: str, done: int) -> None:
         """Write down a job's finished chunks. If there are new ones, it is getting on, so its deaths are forgiven."""
         with self._storage.transaction() as connection:
             connection.execute(
                 """UPDATE jobs SET summary = json_set(summary, '$.chunks.done', :done), deaths = 0, starts = 1
-                   WHERE id = :id AND iif(json_valid(summary), json_extract(summary, '$.chunks.done'), NULL) < :done""",
-                {"id": job_id, "done": chunks_done(self._storage.chunk_folder(job_id))},
+                   WHERE id = :id AND json_extract(summary, '$.chunks.done') < :done""",
+                {"id": job_id, "done": done},
             )
 
     def _enqueue(self, job_id: str, *, exclusive: bool = False) -> None:
@@ -231,7 +234,7 @@ class JobManager:
 
     def _count_death(self, job_id: str) -> int:
         """Charge the worker's death to a job, and return how many it has caused since it last finished a chunk."""
-        self._credit_chunks(job_id)
+        self._credit_chunks(job_id, self._count_chunks(job_id))
         # If it was one of two suspects before, it has now shown that the earlier death was its own.
         deaths = 2 if self.unfinished[job_id].interrupted else 1
         with self._storage.transaction() as connection:
@@ -258,9 +261,10 @@ class JobManager:
     def _fail(self, job_id: str, error: VisualGenError) -> None:
         code = ERROR_CODES.get(type(error), "generation_failed")
         log.warning("Job %s failed: %s", job_id, code)
+        done = self._count_chunks(job_id)
+        self._storage.remove_chunks(job_id)  # first, as they may be what has filled the disk
         with contextlib.suppress(StorageError):
-            self._credit_chunks(job_id)
-        self._storage.remove_chunks(job_id)  # they may be what has filled the disk
+            self._credit_chunks(job_id, done)
         self._unsaved_failures[job_id] = {
             "status": "failed",
             "completed_at": time.time(),
