@@ -9,6 +9,7 @@ import urllib.error
 import urllib.request
 
 import numpy as np
+import psutil
 import pytest
 import requests
 
@@ -84,6 +85,17 @@ def test_a_large_hint_passes_through_the_disk_and_is_not_echoed(server):
         assert len(reply.content) < 2000
     assert len(server.new_logs) < 2000
     assert {path.name for path in server.storage.iterdir()} == {"files", "media", "jobs.sqlite3", "jobs.sqlite3-wal"}
+
+
+def test_refused_uploads_do_not_pile_up_in_memory(server):
+    process = psutil.Process(server.process.pid)
+    before = process.memory_info().rss
+    for _ in range(8):
+        reply = requests.post(
+            f"{server.url}/v1/videos", data={"prompt": "a"}, files={"video_reference": bytes(40 << 20)}
+        )
+        assert reply.status_code == 400
+        assert process.memory_info().rss - before < 150 << 20
 
 
 def test_too_many_actions_are_refused_by_name(server):

@@ -4,7 +4,7 @@ import base64
 import os
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveInt, field_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveInt, StrictStr, field_validator
 from pydantic.dataclasses import dataclass
 
 from visualgen.errors import RequestError
@@ -39,7 +39,8 @@ class Strict(BaseModel):
 class MediaRef:
     """An input file: its path, its URL, its bytes, or those in base64 (a `data:` URI will do)."""
 
-    content: Annotated[str | bytes, BeforeValidator(path_as_text)] = Field(repr=False)
+    # Strict, or pydantic would try to decode a whole video as text.
+    content: Annotated[StrictStr | bytes, BeforeValidator(path_as_text)] = Field(repr=False)
     format: Literal["path", "url", "base64", "bytes"] = Field()
     role: Literal["reference", "first_frame", "last_frame"] | None = None
 

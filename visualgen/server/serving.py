@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import dataclasses
+import gc
 import logging
 import math
 from collections.abc import Iterator
@@ -28,6 +29,7 @@ from visualgen.server.worker import StorageError, WorkerOutput, WorkerRequest
 log = logging.getLogger(__name__)
 
 MAX_HELD_BYTES = 2 << 30  # of all open requests' uploads together. A job's are on disk once it is accepted
+MAX_DROPPED_BYTES = 64 << 20  # of ended requests' uploads, which may still be in memory
 MAX_CONCURRENT_CHECKS = 2  # decoding an upload can take a gigabyte, and more threads would slow /health down
 MAX_RETRY_AFTER_SECONDS = 60
 
@@ -45,6 +47,7 @@ class Serving:
         self.jobs = JobManager(storage, supervisor, service, settings)
         self._open_requests = 0
         self._held_bytes = 0
+        self._dropped_bytes = 0
         self._check_slots = asyncio.Semaphore(MAX_CONCURRENT_CHECKS)
 
     @contextlib.contextmanager
@@ -55,6 +58,10 @@ class Serving:
         """
         if self._open_requests + len(self.jobs.unfinished) >= self.settings.max_queue:
             raise QueueFullError(f"{self.settings.max_queue} requests and jobs", self._retry_after())
+        if self._dropped_bytes > MAX_DROPPED_BYTES:
+            # Tracebacks and the form parser keep uploads in reference cycles, and the collector does not weigh them.
+            gc.collect()
+            self._dropped_bytes = 0
         held = 0
 
         def hold(count: int) -> None:
@@ -72,6 +79,7 @@ class Serving:
         finally:
             self._open_requests -= 1
             self._held_bytes -= held
+            self._dropped_bytes += held
 
     async def admit(
         self, request: Request, kind: type[GenerationBodyT], hold: HoldBytes
