@@ -107,6 +107,7 @@ BAD = [
     (SYNC, {"json": CAR | {"guidance_scale": 6.0}}, 400, "guidance_scale must be 1.0 or left unset (got 6.0)"),
     (SYNC, {"json": CAR | {"guidance_scale": 0}}, 422, "guidance_scale: "),
     (SYNC, {"json": CAR | {"use_guardrails": None}}, 422, "'use_guardrails'; it belongs in extra_params"),
+    (SYNC, {"json": CAR | {"chunked": True}}, 422, "'chunked'; it belongs in extra_params"),
     (SYNC, {"json": CAR | {"flow_shift": 2, "extra_args": {"flow_shift": 3}}}, 422, "two spellings"),
     (SYNC, {"json": CAR | {"generate_sound": True}}, 400, "no audio tower"),
     (SYNC, {"json": CAR | {"image_reference": {"image_url": "http://127.0.0.1:1/a.png"}}}, 400, "no URLs"),

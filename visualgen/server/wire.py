@@ -10,7 +10,7 @@ from pydantic_core import ErrorDetails
 from visualgen.checkpoint.reader import Checkpoint
 from visualgen.errors import RequestError, quote, suggest
 from visualgen.request.extras import SPECS
-from visualgen.request.mode_keys import MOST_FRAMES
+from visualgen.request.mode_keys import MODE_KEYS, MOST_FRAMES
 from visualgen.request.modes import HINT_KINDS
 from visualgen.request.params import MediaRef, Positive, Seed, Strict, VisualGenParams
 from visualgen.request.plan import Plan
@@ -220,7 +220,7 @@ class VideoBody(RequestBody):
 
     def _has_own_rate(self, checkpoint: Checkpoint) -> bool:
         """Say whether a clip, a hint or a robot sets the default frame rate, and not the model."""
-        has_mode = any(self.extra_params.get(key) is not None for key in (*HINT_KINDS, "action_mode"))
+        has_mode = any(self.extra_params.get(key) not in (None, False) for key in (*HINT_KINDS, "action_mode"))
         return bool(has_mode or self.video_reference or checkpoint.policy)
 
     def _frame_limit(self) -> int:
@@ -259,7 +259,8 @@ def validate(kind: type[BodyT], sent: dict[str, Any]) -> BodyT:
 def describe_problem(problem: ErrorDetails, kind: type[RequestBody]) -> str:
     name = ".".join(map(str, problem["loc"]))
     if problem["type"] == "extra_forbidden":
-        hint = "; it belongs in extra_params" if name in SPECS else suggest(name, kind.model_fields)
+        is_extra = name in SPECS or name in MODE_KEYS
+        hint = "; it belongs in extra_params" if is_extra else suggest(name, kind.model_fields)
         return f"Unknown request field {quote(name)}{hint} (model-specific settings go in extra_params)"
     text = problem["msg"].removeprefix("Value error, ")
     return f"{name}: {text}" if name else text
