@@ -21,6 +21,7 @@ from tests.server.stub import Process
 from visualgen import cli
 from visualgen.engine.executor import Executor, Generation
 from visualgen.models.outputs import OnStep, Outputs
+from visualgen.request.chunk import Chunk
 from visualgen.request.plan import Plan
 from visualgen.request.receipt import start_receipt
 from visualgen.request.service import Service
@@ -45,7 +46,7 @@ class WaitingExecutor(Executor):
         grainy = (picture + np.random.default_rng(0).normal(0, 4, picture.shape)).clip(0, 255).astype(np.uint8)
         self.frames = torch.from_numpy(np.stack([np.roll(grainy, 3 * index, axis=1) for index in range(FRAMES)]))
 
-    def generate(self, plan: Plan, on_step: OnStep | None = None) -> Generation:
+    def generate_chunk(self, plan: Plan, chunk: Chunk, on_step: OnStep | None) -> Generation:
         time.sleep(DEVICE_SECONDS)
         return Generation(Outputs(self.frames), start_receipt(plan, self.checkpoint, self.fingerprint))
 
