@@ -22,6 +22,9 @@ class SoundDecoder:
         if taken != made:
             raise CheckpointError(f"the sound_tokenizer of {checkpoint.name} takes {taken} channels, not its {made}")
         self.decoder = tokenizer.decoder
+        for layer in self.decoder.modules():
+            if hasattr(layer, "weight_g"):  # it would keep its normalised weight on the device after each call
+                torch.nn.utils.remove_weight_norm(layer)
         self.device = device
         self.sample_rate = checkpoint.sound.sample_rate
 
