@@ -33,9 +33,11 @@ class Notes:
         """Return the receipt with these notes. A warning that the server gave too stands once."""
         receipt = receipt | {"warnings": list(dict.fromkeys([*self.warnings, *receipt["warnings"]]))}
         if self.source:
-            receipt["input_video"] = ClipRecord.model_validate(self.source, from_attributes=True).model_dump(
-                mode="json"
-            )
+            source = ClipRecord.model_validate(self.source, from_attributes=True).model_dump(mode="json")
+            upload = receipt.get("input_video")
+            if upload and upload["sha256"] != source["sha256"]:  # a replay must give the model that very copy
+                source["upload"] = upload
+            receipt["input_video"] = source
         if self.units:
             receipt["units"] = self.units
         return receipt
