@@ -7,7 +7,7 @@ import struct
 from collections import defaultdict
 
 import torch
-from diffusers import AutoencoderKLWan, Cosmos3OmniTransformer
+from diffusers import AutoencoderKLWan, Cosmos3AVAEAudioTokenizer, Cosmos3OmniTransformer
 
 from tests.helpers import edit_json
 from visualgen.checkpoint.locate import BUNDLED
@@ -44,6 +44,16 @@ def write_vae(folder, **config):
         vae = AutoencoderKLWan(**VAE | config)
     vae.save_config(folder)
     write_sparse(folder / WEIGHTS, {name: ("BF16", tensor.shape) for name, tensor in vae.state_dict().items()})
+
+
+def write_sound_decoder(checkpoint):
+    """Add the sound tokenizer, whose published sizes are diffusers' defaults."""
+    with torch.device("meta"):
+        tokenizer = Cosmos3AVAEAudioTokenizer(encoder_enabled=False)
+    folder = checkpoint / "sound_tokenizer"
+    tokenizer.save_config(folder)
+    write_sparse(folder / WEIGHTS, {name: ("F32", tensor.shape) for name, tensor in tokenizer.state_dict().items()})
+    edit_json(checkpoint / "model_index.json", sound_tokenizer=["diffusers", type(tokenizer).__name__])
 
 
 def write_transformer(folder, config, fp8):

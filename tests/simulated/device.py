@@ -146,7 +146,8 @@ class Gpu(TorchDispatchMode):
             return args[0]
         if name is aten._to_copy and kwargs.get("device") == torch.device("cpu"):
             self.wait()
-            return torch.empty_like(args[0], device="cpu", dtype=kwargs.get("dtype"))
+            downloaded = torch.empty_like(args[0], device="cpu", dtype=kwargs.get("dtype"))
+            return downloaded.zero_() if downloaded.dtype == torch.float32 else downloaded  # so it holds no NaN
 
         if elsewhere := [x for x in given if not self.holds(x) and (x.ndim or x.is_meta)]:
             if name not in TRANSFERS:

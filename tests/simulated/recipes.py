@@ -20,6 +20,7 @@ from visualgen.execution.memory import KEPT_PROMPTS, estimate_memory
 from visualgen.guardrail.policy import make_policy
 from visualgen.models.state import RequestState
 from visualgen.parallel.mesh import Group, Mesh
+from visualgen.request.demand import demand_of
 from visualgen.request.service import open_service
 
 NANO = "nvidia/Cosmos3-Nano"
@@ -132,10 +133,15 @@ def keep_other_prompts(runner, plan):
         pipeline.read_prompt([token] * PROMPT_TOKENS, request)
 
 
-def simulate(folder, config, card="H100", *, still=False, memory_gb=None):
+def estimate_for(service, plan):
+    demand = demand_of(plan)
+    return estimate_memory(service.checkpoint, service.args, demand.shape, workload=demand.workload)
+
+
+def simulate(folder, config, card="H100", *, still=False, memory_gb=None, params=None):
     """Load a model on a simulated card, and serve one request when as many prompts are kept as can be."""
     service = open_service(folder, config, "cuda", make_policy("off", None, False))
-    params = request_for(service, still)
+    params = params or request_for(service, still)
     plan = service.admit("red " * PROMPT_TOKENS, params)
     with (
         simulated_cuda(sm=find_gpu(card).sm, memory_gb=memory_gb or 1000) as gpu,
@@ -147,9 +153,13 @@ def simulate(folder, config, card="H100", *, still=False, memory_gb=None):
         loaded = SimpleNamespace(peak=gpu.peak, line=gpu.peak_line)
         gpu.start_counting()
         outputs, receipt = runner.generate(plan)
+        left = gpu.used
     shape = plan.shape
     assert outputs.video.shape == (shape.num_frames, shape.height, shape.width, 3)
     return SimpleNamespace(
+        outputs=outputs,
+        left=left,
+        demand=demand_of(plan),
         peak=max(gpu.peak, loaded.peak),
         peak_line=gpu.peak_line if gpu.peak > loaded.peak else loaded.line,
         uploaded=gpu.uploaded,
@@ -157,5 +167,5 @@ def simulate(folder, config, card="H100", *, still=False, memory_gb=None):
         pinned=gpu.pinned,
         offloaded=sum(copy.nbytes for copies in runner.pipeline.offload.copies.values() for _, copy in copies),
         receipt=receipt.to_json(),
-        estimate=estimate_memory(service.checkpoint, service.args, shape) if service.checkpoint.is_cosmos3 else None,
+        estimate=estimate_for(service, plan) if service.checkpoint.is_cosmos3 else None,
     )

@@ -6,6 +6,7 @@ its config.json with the defaults filled in, and `itemsize` is the bytes of one 
 
 import math
 from collections.abc import Sequence
+from itertools import pairwise
 from statistics import mean
 from typing import Any, NamedTuple
 
@@ -29,6 +30,7 @@ PUBLISHED_DECODER_WIDTH = 256
 VAE_WEIGHTS = 705_000_000  # of the published VAE; they grow with the square of the decoder's width
 # The decoder's peak, in frames of its last and largest level. These were counted on the simulated device.
 DECODER_FRAMES = {"still": 24, "clip": 78}
+ENCODER_FRAMES = {"still": 10, "clip": 50}  # the same for the encoder, whose first level is its largest
 DECODER_SHARED = 0.05  # the part of that which every tile or strip repeats
 STRIP_EXCESS = 1.2  # a strip's tensors are copied to take on their neighbours' edges
 TILE_MARGIN = 4  # latents that a tile carries beyond its own, weighted by the memory of the levels that do so
@@ -38,6 +40,28 @@ USUAL_ROUNDING_BYTES = 14
 SAMPLER_LATENTS = 10  # copies of the latents that the sampler holds
 SPARSE_BLOCK = 64  # tokens in a block of sparse attention
 BYTES_PER_BLOCK_PAIR = 24  # its score, its masks, and its place in the sorted list
+# What diffusers assumes where the sound decoder's config.json is silent, which are the published sizes.
+SOUND_DEFAULTS: dict[str, Any] = {
+    "sampling_rate": 48000,
+    "vocoder_input_dim": 64,
+    "dec_dim": 320,
+    "dec_c_mults": (1, 2, 4, 8, 16),
+    "dec_strides": (2, 4, 5, 6, 8),
+}
+SOUND_COPIES = 5  # of the sound decoder's last level, at its peak
+
+
+class Workload(NamedTuple):
+    """What a request's mode adds to making one video of a shape. For a long clip, these are of one chunk."""
+
+    hints: int = 0  # control videos, each with as many tokens as the output
+    control_branch: bool = False  # a third pass in each step, without the hints
+    encoded: Shape | None = None  # the most that goes through the VAE's encoder as one clip
+    sound_seconds: float = 0
+    actions: int = 0  # rows, each of which is a token
+
+
+PLAIN = Workload()
 
 
 class Estimate(NamedTuple):
@@ -56,13 +80,15 @@ class Estimate(NamedTuple):
         return self.weights + self.prompts + self.activations
 
 
-def estimate_memory(checkpoint: Checkpoint, args: VisualGenArgs, shape: Shape, itemsize: int = 2) -> Estimate:
+def estimate_memory(
+    checkpoint: Checkpoint, args: VisualGenArgs, shape: Shape, itemsize: int = 2, *, workload: Workload = PLAIN
+) -> Estimate:
     """Estimate as `memory_needed` does, on a GPU that is not named and in a dtype of that size."""
     execution = plan_for_memory(args, checkpoint, dtype={2: "bfloat16", 4: "float32"}[itemsize])
-    return memory_needed(execution, shape)
+    return memory_needed(execution, shape, workload=workload)
 
 
-def memory_needed(execution: ExecutionPlan, shape: Shape) -> Estimate:
+def memory_needed(execution: ExecutionPlan, shape: Shape, *, workload: Workload = PLAIN) -> Estimate:
     """Estimate what one rank needs to make that shape, in the planned dtype, weight format and offload."""
     checkpoint = execution.checkpoint
     args = execution.args
@@ -82,29 +108,43 @@ def memory_needed(execution: ExecutionPlan, shape: Shape) -> Estimate:
     prompts = itemsize * KEPT_TOKENS * transformer["num_hidden_layers"] * key_values
 
     prompt_tokens = checkpoint.longest_prompt * parallel.sequence_ranks  # every rank reads the whole prompt
-    tokens = math.prod(checkpoint.token_grid(shape.num_frames, shape.height, shape.width))
+    tokens = count_tokens(checkpoint, shape, workload)
     strips = parallel.parallel_vae_size
-    branches = 1 if checkpoint.distilled else 2 // parallel.cfg_size
-    cached = cache_bytes(transformer, args, tokens, branches, itemsize)
+    branches = 1 if checkpoint.distilled else 2
+    if workload.control_branch:
+        branches += 1
+    cached = cache_bytes(transformer, args, tokens, math.ceil(branches / parallel.cfg_size), itemsize)
+    encoding = encoding_bytes(checkpoint, workload.encoded, vae_itemsize) if workload.encoded else 0
     activations = {
         "reasoner": denoising_bytes(transformer, args, scheme, prompt_tokens, itemsize),
         "generator": denoising_bytes(transformer, args, scheme, tokens, itemsize) + cached,
-        "vae": decoding_bytes(checkpoint, shape, vae_itemsize, strips=strips),
+        "vae": max(decoding_bytes(checkpoint, shape, vae_itemsize, strips=strips), encoding),
     }
+    if workload.sound_seconds:  # its decoder visits the device, beside whatever the VAE's stage has left there
+        weights["sound"] = weights["vae"]
+        latents = tokens * FLOAT32 * SAMPLER_LATENTS * transformer["patch_latent_dim"]
+        activations["sound"] = sound_bytes(checkpoint, workload.sound_seconds) + latents
     tiled = dict(activations)
     if strips == 1:  # ranks that decode together cannot start again
-        tiled["vae"] = decoding_bytes(checkpoint, shape, vae_itemsize, tiles=MOST_TILES)
+        tiled["vae"] = max(decoding_bytes(checkpoint, shape, vae_itemsize, tiles=MOST_TILES), encoding)
 
-    largest = max(sizes, key=lambda name: weights[name] + activations[name])
+    largest = max(weights, key=lambda name: weights[name] + activations[name])
     return Estimate(
         stages=sizes,
         weights=weights[largest],
         prompts=prompts,
         activations=activations[largest],
-        least=prompts + max(weights[name] + tiled[name] for name in sizes),
+        least=prompts + max(weights[name] + tiled[name] for name in weights),
         most_weights=max(weights.values()),
         offloaded=sum(size for name, size in sizes.items() if is_offloaded(name, moving)),
     )
+
+
+def count_tokens(checkpoint: Checkpoint, shape: Shape, workload: Workload) -> int:
+    """Count the tokens of a step's longest pass, without the prompt's."""
+    video = math.prod(checkpoint.token_grid(shape.num_frames, shape.height, shape.width))
+    sound = math.ceil(workload.sound_seconds * checkpoint.files.transformer.get("sound_latent_fps", 25))
+    return (1 + workload.hints) * video + sound + workload.actions
 
 
 def tower_bytes(transformer: dict[str, Any], tower: str, itemsize: int, scheme: Scheme | None, tp_size: int) -> float:
@@ -123,7 +163,18 @@ def tower_bytes(transformer: dict[str, Any], tower: str, itemsize: int, scheme: 
         outside_blocks = 2 * width * transformer["vocab_size"]
     else:  # the projections of patches in and out, and the timestep's MLP
         outside_blocks = FLOAT32 * width * (2 * transformer["patch_latent_dim"] + TIMESTEP_FEATURES + width)
+        outside_blocks += head_bytes(transformer)
     return sum(in_blocks) / tp_size + outside_blocks
+
+
+def head_bytes(transformer: dict[str, Any]) -> float:
+    """Add up the projections of sound and of actions, in and out. Those of actions have a copy for each domain."""
+    channels = 0
+    if transformer.get("sound_gen"):
+        channels += transformer.get("sound_dim") or 64
+    if transformer.get("action_gen"):
+        channels += (transformer.get("action_dim") or 64) * transformer.get("num_embodiment_domains", 32)
+    return FLOAT32 * 2 * channels * transformer["hidden_size"]
 
 
 def bytes_per_weight(transformer: dict[str, Any], tower: str, itemsize: int, scheme: Scheme) -> float:
@@ -223,6 +274,26 @@ def decoding_bytes(checkpoint: Checkpoint, shape: Shape, itemsize: int, *, strip
     else:
         share = 1
     return whole * (DECODER_SHARED + (1 - DECODER_SHARED) * share)
+
+
+def encoding_bytes(checkpoint: Checkpoint, shape: Shape, itemsize: int) -> float:
+    """Estimate the encoder's peak. It takes a few frames at a time, and cannot work in tiles."""
+    vae = checkpoint.files.vae
+    patch_size = vae.get("patch_size") or 1
+    frame = itemsize * vae.get("base_dim", 96) * shape.height * shape.width / patch_size**2
+    return frame * ENCODER_FRAMES["still" if shape.num_frames == 1 else "clip"]
+
+
+def sound_bytes(checkpoint: Checkpoint, seconds: float) -> float:
+    """Estimate the sound decoder's peak for that long a sound, in float32, with the weights that it brings along."""
+    sound = SOUND_DEFAULTS | (checkpoint.files.sound or {})
+    widths = [sound["dec_dim"] * multiple for multiple in (1, *sound["dec_c_mults"])]
+    weights = 7 * sound["vocoder_input_dim"] * widths[-1]
+    for (narrow, wide), stride in zip(pairwise(widths), sound["dec_strides"], strict=True):
+        # Each level has one transposed convolution, then three units with kernels of 7 and of 1.
+        weights += 2 * stride * wide * narrow + 3 * (7 + 1) * narrow**2
+    last_level = seconds * sound["sampling_rate"] * sound["dec_dim"]
+    return FLOAT32 * (weights + SOUND_COPIES * last_level)
 
 
 def decoder_width(vae: dict[str, Any]) -> int:
