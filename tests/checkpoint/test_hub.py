@@ -17,6 +17,7 @@ from visualgen.check.configs import check_config
 from visualgen.checkpoint.reader import open_checkpoint
 from visualgen.cli import app
 from visualgen.execution.devices import find_gpu
+from visualgen.request.demand import Demand
 
 PLAIN = "diffusion_pytorch_model.safetensors"
 WEIGHTS = {f"transformer/{PLAIN}", f"vae/{PLAIN}"}
@@ -242,5 +243,5 @@ def test_a_config_whose_revision_cannot_be_opened_is_not_called_clean(hub, model
     hub.publish(model)
     (config := tmp_path / "typo.yaml").write_text("revision: fp9")
     checkpoint = open_checkpoint(REPO)
-    section = check_config(config, checkpoint, find_gpu("H100"), checkpoint.profile.video.shape)
+    section = check_config(config, checkpoint, find_gpu("H100"), Demand(checkpoint.profile.video.shape))
     assert "it has no revision" in str(section.findings) and "command" not in section.facts.to_json()

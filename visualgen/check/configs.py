@@ -16,6 +16,7 @@ from visualgen.execution.fast import FastChoice, list_candidates
 from visualgen.execution.memory import estimate_memory
 from visualgen.execution.plan import ExecutionPlan, plan_execution, plan_for_memory, refuse_incompatible
 from visualgen.execution.rules import idle_keys, refuse_unsupported
+from visualgen.request.demand import Demand
 from visualgen.request.resolve import defaults_for
 from visualgen.request.warm_up import plan_warm_up
 
@@ -104,6 +105,8 @@ def describe_model(checkpoint: Checkpoint) -> CheckResult:
     result = CheckResult(name=checkpoint.name, kind="model")
     facts = result.facts
     facts.family = f"{checkpoint.family.name}: {', '.join(checkpoint.tasks)}"
+    if checkpoint.is_cosmos3:
+        describe_modes(result, checkpoint)
     if checkpoint.distilled:
         steps = f"{len(checkpoint.sigmas)} steps at noise levels {[round(sigma, 4) for sigma in checkpoint.sigmas]}"
         facts.contract = f"distilled: {steps}, guidance 1.0; other values are refused"
@@ -116,6 +119,26 @@ def describe_model(checkpoint: Checkpoint) -> CheckResult:
     sizes = f"multiples of {checkpoint.size_step} with {checkpoint.frames_per_latent}k+1 frames"
     facts.sizes = f"{sizes}, up to {checkpoint.profile.largest}"
     return result
+
+
+def describe_modes(result: CheckResult, checkpoint: Checkpoint) -> None:
+    """State which of Cosmos3's other modes the checkpoint can run, and which it was not made for."""
+    result.facts.modes = list(checkpoint.modes)
+    policy = checkpoint.policy
+    if policy:
+        result.facts.policy = f"for {policy.domain_name}: {policy.chunk_size} actions at {policy.fps:g} a second"
+        result.notes.append("it runs only as a policy, whose actions are 7 joint positions and a gripper, unscaled")
+        return
+    if checkpoint.trained_for:
+        result.facts.published_for = list(checkpoint.trained_for)
+    lacking = []
+    if "policy" not in checkpoint.modes:
+        lacking.append("actions (no action_gen)")
+    if "sound" not in checkpoint.modes:
+        has_head = checkpoint.files.transformer.get("sound_gen")
+        lacking.append("sound (no sound_tokenizer)" if has_head else "sound (no sound_gen)")
+    if lacking:
+        result.facts.lacks = " and ".join(lacking)
 
 
 def describe_defaults(checkpoint: Checkpoint, output_type: str) -> str:
@@ -136,20 +159,20 @@ def describe_weights(checkpoint: Checkpoint, shape: Shape, dtype: str | None) ->
 
 
 def check_model(
-    checkpoint: Checkpoint, gpu: Gpu | None, shape: Shape, *, has_config: bool = False, flags: RunFlags = NO_FLAGS
+    checkpoint: Checkpoint, gpu: Gpu | None, demand: Demand, *, has_config: bool = False, flags: RunFlags = NO_FLAGS
 ) -> CheckResult:
     """Describe a model. Unless a config is checked with it, say how it runs without one, and whether it fits."""
     result = describe_model(checkpoint)
     try:
         if checkpoint.is_cosmos3:
-            result.facts.transformer_weights = describe_weights(checkpoint, shape, flags.dtype)
+            result.facts.transformer_weights = describe_weights(checkpoint, demand.shape, flags.dtype)
         if not has_config:
             execution = report_plan(result, VisualGenArgs(), checkpoint, gpu, flags)
             if gpu:
-                check_memory(result, execution, shape, gpu)
+                check_memory(result, execution, demand, gpu)
         elif gpu and checkpoint.is_cosmos3:
             execution = plan_for_memory(VisualGenArgs(), checkpoint, gpu.as_device(), dtype=flags.dtype)
-            state_memory(result, execution, shape)
+            state_memory(result, execution, demand)
             result.notes.append("that estimate is without any config: each config below has its own")
     except (ConfigError, CheckpointError) as error:
         report_refusal(result, error, gpu=None)  # no prediction of trtllm-serve follows, so it is a finding
@@ -176,7 +199,7 @@ def check_with_model(
     args: VisualGenArgs,
     checkpoint: Checkpoint,
     gpu: Gpu | None,
-    shape: Shape | None,
+    demand: Demand | None,
     flags: RunFlags,
 ) -> None:
     """Report the config's plan, the shapes that cannot be warmed up, and whether it fits the GPU."""
@@ -184,12 +207,12 @@ def check_with_model(
     _plans, problems = plan_warm_up(args, checkpoint)
     for problem in problems:
         result.fail(f"compilation_config: cannot warm up {problem}")
-    if gpu and shape:
-        check_memory(result, execution, shape, gpu)
+    if gpu and demand:
+        check_memory(result, execution, demand, gpu)
 
 
 def check_config(
-    path: Path, checkpoint: Checkpoint | None, gpu: Gpu | None, shape: Shape | None, flags: RunFlags = NO_FLAGS
+    path: Path, checkpoint: Checkpoint | None, gpu: Gpu | None, demand: Demand | None, flags: RunFlags = NO_FLAGS
 ) -> CheckResult:
     """Check a config file for visualgen and, with a GPU named, for trtllm-serve."""
     result = CheckResult(name=str(path), kind="config")
@@ -205,7 +228,7 @@ def check_config(
 
     try:
         if checkpoint:
-            check_with_model(result, args, checkpoint, gpu, shape, flags)
+            check_with_model(result, args, checkpoint, gpu, demand, flags)
         else:
             check_alone(result, args, gpu)
     except (ConfigError, CheckpointError) as error:

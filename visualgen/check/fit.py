@@ -15,8 +15,9 @@ from visualgen.config.args import changed_keys
 from visualgen.errors import ConfigError
 from visualgen.execution.devices import LEAST_SM, OLD_GPU, RESERVE, Gpu
 from visualgen.execution.kernels import has_fast_linear
-from visualgen.execution.memory import Estimate, memory_needed
+from visualgen.execution.memory import PLAIN, Estimate, Workload, memory_needed
 from visualgen.execution.plan import ExecutionPlan, plan_for_memory
+from visualgen.request.demand import Demand
 from visualgen.request.warm_up import warm_up_shapes
 
 ConfigKeys = dict[str, Any]
@@ -63,7 +64,13 @@ def list_remedies(gpu: Gpu, ranks: int) -> Iterator[ConfigKeys]:
 
 
 def find_fitting_config(
-    checkpoint: Checkpoint, args: VisualGenArgs, shape: Shape, gpu: Gpu, dtype: str | None = None
+    checkpoint: Checkpoint,
+    args: VisualGenArgs,
+    shape: Shape,
+    gpu: Gpu,
+    dtype: str | None = None,
+    *,
+    workload: Workload = PLAIN,
 ) -> ConfigKeys | None:
     """Change the user's config as little as makes it fit. Return None if nothing does."""
     given = json.loads(json.dumps(changed_keys(args), default=dict))  # as plain values, which YAML can write
@@ -73,7 +80,7 @@ def find_fitting_config(
             execution = plan_for_memory(VisualGenArgs.from_dict(config), checkpoint, gpu.as_device(), dtype=dtype)
         except ConfigError:  # such as another format for weights that are stored in one
             continue
-        if not fits(memory_needed(execution, shape), gpu):
+        if not fits(memory_needed(execution, shape, workload=workload), gpu):
             continue
         if find_oversized_warm_up(execution, gpu):
             resolution = [shape.height, shape.width]
@@ -82,10 +89,12 @@ def find_fitting_config(
     return None
 
 
-def suggest_config(result: CheckResult, execution: ExecutionPlan, shape: Shape, gpu: Gpu) -> None:
+def suggest_config(result: CheckResult, execution: ExecutionPlan, demand: Demand, gpu: Gpu) -> None:
     """Report a config that fits, and what it takes."""
     checkpoint = execution.checkpoint
-    config = find_fitting_config(checkpoint, execution.args, shape, gpu, execution.dtype)
+    config = find_fitting_config(
+        checkpoint, execution.args, demand.shape, gpu, execution.dtype, workload=demand.workload
+    )
     if config is None:
         result.notes.append(f"no config fits, even on {MOST_RANKS} such GPUs: try a smaller --size or --num_frames")
         return
@@ -93,7 +102,7 @@ def suggest_config(result: CheckResult, execution: ExecutionPlan, shape: Shape, 
     result.facts.config_that_fits = one_line.strip()
 
     fitting = plan_for_memory(VisualGenArgs.from_dict(config), checkpoint, gpu.as_device(), dtype=execution.dtype)
-    need = memory_needed(fitting, shape)
+    need = demand.memory(fitting)
     ranks = fitting.args.parallel_config.ranks
     note = f"that config takes {format_bytes(need.total if gpu.holds(need.total) else need.least)}"
     note += " on one GPU" if ranks == 1 else f" on each of {ranks} GPUs"
@@ -119,11 +128,11 @@ def list_caveats(execution: ExecutionPlan, gpu: Gpu) -> Iterator[str]:
             yield f"visualgen emulates {algo} on sm_{gpu.sm}: it saves memory, but is slower"
 
 
-def state_memory(result: CheckResult, execution: ExecutionPlan, shape: Shape) -> Estimate:
+def state_memory(result: CheckResult, execution: ExecutionPlan, demand: Demand) -> Estimate:
     """Put the estimate among the facts, and return it."""
-    need = memory_needed(execution, shape)
+    need = demand.memory(execution)
     result.facts.estimated_memory = (
-        f"{format_bytes(need.total)} on each GPU for {shape}: weights {format_bytes(need.weights)}, "
+        f"{format_bytes(need.total)} on each GPU for {demand}: weights {format_bytes(need.weights)}, "
         f"prompts {format_bytes(need.prompts)}, activations {format_bytes(need.activations)}"
     )
     if need.offloaded:
@@ -140,13 +149,13 @@ def report_shortage(result: CheckResult, message: str) -> None:
         result.notes.append(message)
 
 
-def check_memory(result: CheckResult, execution: ExecutionPlan, shape: Shape, gpu: Gpu) -> None:
-    """Say whether that shape and the warm-up fit the GPU, and if they do not, what would."""
+def check_memory(result: CheckResult, execution: ExecutionPlan, demand: Demand, gpu: Gpu) -> None:
+    """Say whether that request and the warm-up fit the GPU, and if they do not, what would."""
     checkpoint = execution.checkpoint
     if not checkpoint.is_cosmos3:
         result.notes.append(f"memory is estimated for Cosmos3 only, not for {checkpoint.family.name}")
         return
-    need = state_memory(result, execution, shape)
+    need = state_memory(result, execution, demand)
     if 0 < gpu.sm < LEAST_SM:
         result.unknown.append(f"whether it fits: {OLD_GPU}")
         return
@@ -158,7 +167,7 @@ def check_memory(result: CheckResult, execution: ExecutionPlan, shape: Shape, gp
     size = f"{gpu.memory_gb:g} GB, of which CUDA needs about {RESERVE / 1e9:g}"
     if not fits(need, gpu):
         report_shortage(result, f"by our estimate that is more than one {gpu.name} holds ({size})")
-        suggest_config(result, execution, shape, gpu)
+        suggest_config(result, execution, demand, gpu)
         return
     note = f"by our estimate that fits one {gpu.name} ({size})"
     if not gpu.holds(need.total):
@@ -169,4 +178,4 @@ def check_memory(result: CheckResult, execution: ExecutionPlan, shape: Shape, gp
     if warm_up:
         least = format_bytes(memory_needed(execution, warm_up).least)
         report_shortage(result, f"a server would first warm up {warm_up}, which takes {least}, and does not fit")
-        suggest_config(result, execution, shape, gpu)
+        suggest_config(result, execution, demand, gpu)

@@ -10,6 +10,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from visualgen.check.clips import describe_mode, params_of
 from visualgen.check.report import CheckResult
 from visualgen.checkpoint.index import read_json
 from visualgen.checkpoint.reader import Checkpoint
@@ -26,6 +27,7 @@ from visualgen.request.plan import Plan
 from visualgen.request.prompt_files import Text, read_prompt_file, read_text_only, read_texts, unused_warning
 from visualgen.request.prompts import as_object, chat_turns, object_or_none, vocabulary_warnings
 from visualgen.request.resolve import refuse, resolve, text_problems
+from visualgen.request.warm_up import with_stand_in_image
 
 Find = Callable[[str, str], list[Finding]]  # takes the prompt's text and its field's name
 NEGATIVE_NAME = re.compile(r"^neg(ative)?$|(?<![a-z])neg(ative)?[ _-]?prompt")
@@ -80,6 +82,8 @@ def list_tokens(folder: Path, text: str, plan: Plan) -> list[str]:
 
 def resolve_text(text: str, field: str, checkpoint: Checkpoint, params: VisualGenParams) -> Plan:
     """Resolve the request that a text is meant for: a still, if it is in the layout of a still's caption."""
+    if checkpoint.policy and not (params.image_reference or params.video_reference):  # it makes nothing without one
+        params = with_stand_in_image(params, checkpoint)
     extras = params.extra_params or {}
     is_image_layout = "comprehensive_t2i_caption" in (object_or_none(text) or {})  # no other has this key
     if is_image_layout and "output_type" not in extras and not params.image_reference:
@@ -97,6 +101,7 @@ def check_tokens(result: CheckResult, text: str, field: str, checkpoint: Checkpo
         return
     plan = resolve_text(text, field, checkpoint, params)
     result.notes += plan.warnings
+    describe_mode(result, plan)
     final_text = plan.prompt_text if field == "prompt" else plan.negative_text
     try:
         tokens = list_tokens(checkpoint.location.folder / "text_tokenizer", final_text, plan)
@@ -189,16 +194,19 @@ def check_words(result: CheckResult, path: Path, role: str, options: PromptOptio
 # Whole files.
 
 
-def read_request(result: CheckResult, path: Path, flags: VisualGenParams) -> tuple[str, VisualGenParams]:
+def read_request(
+    result: CheckResult, path: Path, flags: VisualGenParams, checkpoint: Checkpoint | None
+) -> tuple[str, VisualGenParams]:
     """Read the file's prompt, and the settings that `generate` would run it with."""
     request = read_prompt_file(path)
     result.notes += unused_warning(path, request.unused)
-    if request.missing_image:
-        result.notes.append(request.missing_image)
-    params = VisualGenParams(**request.under(flags.model_dump(exclude_unset=True)))
-    if request.image:
-        params.image_reference = MediaRef(str(request.image), "path")
-    return request.prompt, params
+    result.notes += request.files.missing.values()
+    extras = request.settings.get("extra_params", {})
+    can_do_without = request.files.missing.keys() <= {"image"} and "action_mode" not in extras
+    if checkpoint and request.files.missing and not can_do_without:
+        result.unknown.append("whether the model takes its settings, as they depend on a file that is not here")
+        return request.prompt, flags
+    return request.prompt, params_of(request, flags, checkpoint)
 
 
 def check_prompt(
@@ -214,7 +222,7 @@ def check_prompt(
             text, warnings = read_text_only(path, field)
             result.notes += warnings
         else:
-            text, params = read_request(result, path, params)
+            text, params = read_request(result, path, params, checkpoint)
         if checkpoint:
             check_tokens(result, text, field, checkpoint, params)
     except RequestError as error:
@@ -232,6 +240,7 @@ def check_image(path: Path, checkpoint: Checkpoint | None, params: VisualGenPara
             result.facts.size = f"{image.width}x{image.height}"
             result.notes += [*conversions, "pass --model to see the crop"]
             return result
+        params = with_stand_in_image(params, checkpoint)  # for the state that a policy is told with it
         plan = resolve("", params.model_copy(update={"image_reference": MediaRef(data, "bytes")}), checkpoint)
     except ValueError as error:
         result.fail(error)

@@ -15,8 +15,9 @@ from visualgen.config.args import changed_keys
 from visualgen.config.sections import share_out
 from visualgen.errors import ConfigError
 from visualgen.execution.devices import Gpu
-from visualgen.execution.memory import FLOAT32, estimate_memory
+from visualgen.execution.memory import FLOAT32, PLAIN, Workload, count_tokens, estimate_memory
 from visualgen.execution.plan import plan_for_memory
+from visualgen.request.demand import Demand
 from visualgen.request.refusals import split_problems
 from visualgen.request.resolve import defaults_for
 
@@ -66,14 +67,8 @@ def block_traffic(transformer: dict[str, Any], config: ParallelConfig, tokens: i
     return sent
 
 
-def step_traffic(
-    checkpoint: Checkpoint, config: ParallelConfig, shape: Shape, guided: bool, itemsize: int
-) -> Counter[str]:
-    """Count the bytes that rank 0 sends in one step, by group, as a receipt does."""
-    transformer = DEFAULTS | checkpoint.files.transformer
-    tokens = math.prod(checkpoint.token_grid(shape.num_frames, shape.height, shape.width))
-    latents = math.prod(checkpoint.latent_grid(shape.num_frames, shape.height, shape.width))
-
+def pass_traffic(transformer: dict[str, Any], config: ParallelConfig, tokens: int, itemsize: int) -> Counter[str]:
+    """Count the bytes that rank 0 sends in one forward pass."""
     in_block = block_traffic(transformer, config, tokens, itemsize)
     in_pass = Counter({group: transformer["num_hidden_layers"] * size for group, size in in_block.items()})
     # After the last block, the ranks that split the tokens gather their patches.
@@ -81,9 +76,30 @@ def step_traffic(
     if config.tp_layout == "token_sharded":
         in_pass["tp"] += (config.tp_size - 1) * share_out(tokens, config.tp_size)[0] * patch
     in_pass["tokens"] = (config.sequence_ranks - 1) * share_out(tokens, config.sequence_ranks)[0] * patch
+    return in_pass
 
-    passes = 2 if guided and config.cfg_size == 1 else 1
-    in_step = {group: passes * size for group, size in in_pass.items()}
+
+def step_traffic(
+    checkpoint: Checkpoint,
+    config: ParallelConfig,
+    shape: Shape,
+    guided: bool,
+    itemsize: int,
+    *,
+    workload: Workload = PLAIN,
+) -> Counter[str]:
+    """Count the bytes that rank 0 sends in one step, by group, as a receipt does."""
+    transformer = DEFAULTS | checkpoint.files.transformer
+    latents = math.prod(checkpoint.latent_grid(shape.num_frames, shape.height, shape.width))
+    branches = [workload]
+    if workload.control_branch:
+        branches.append(workload._replace(hints=0))
+    if guided:
+        branches.append(workload)
+
+    in_step = Counter[str]()
+    for branch in branches[:: config.cfg_size]:  # the ranks of that group take them in turn
+        in_step += pass_traffic(transformer, config, count_tokens(checkpoint, shape, branch), itemsize)
     in_step["cfg"] = (config.cfg_size - 1) * FLOAT32 * transformer["latent_channel"] * latents
     return Counter({group: size for group, size in in_step.items() if size})
 
@@ -106,7 +122,13 @@ def list_layouts(ranks: int) -> Iterator[dict[str, Any]]:
 
 
 def plan_layouts(
-    checkpoint: Checkpoint, ranks: int, shape: Shape, itemsize: int = 2, args: VisualGenArgs | None = None
+    checkpoint: Checkpoint,
+    ranks: int,
+    shape: Shape,
+    itemsize: int = 2,
+    args: VisualGenArgs | None = None,
+    *,
+    workload: Workload = PLAIN,
 ) -> list[Layout]:
     """List the layouts that this model and the rest of `args` can run in, the least traffic first."""
     args = args or VisualGenArgs()
@@ -118,16 +140,22 @@ def plan_layouts(
             continue
         try:
             candidate = VisualGenArgs.from_dict(changed_keys(args) | {"parallel_config": keys})
-            need = estimate_memory(checkpoint, candidate, shape, itemsize)
+            need = estimate_memory(checkpoint, candidate, shape, itemsize, workload=workload)
         except ConfigError:  # the engine would refuse it
             continue
-        traffic = step_traffic(checkpoint, parallel, shape, guided, itemsize).total()
+        traffic = step_traffic(checkpoint, parallel, shape, guided, itemsize, workload=workload).total()
         layouts.append(Layout(keys, need.total, traffic, need.least))
     return sorted(layouts, key=lambda layout: layout.traffic)
 
 
 def check_layouts(
-    name: str, checkpoint: Checkpoint, args: VisualGenArgs, ranks: int, shape: Shape, gpu: Gpu | None, dtype: str | None
+    name: str,
+    checkpoint: Checkpoint,
+    args: VisualGenArgs,
+    ranks: int,
+    demand: Demand,
+    gpu: Gpu | None,
+    dtype: str | None,
 ) -> CheckResult:
     """Report the layouts for so many ranks. Raises if the config is refused even on one."""
     result = CheckResult(name=name, kind="layouts")
@@ -137,16 +165,16 @@ def check_layouts(
     one_rank = args.model_copy(update={"parallel_config": ParallelConfig()})
     on_one_rank = plan_for_memory(one_rank, checkpoint, dtype=dtype)
     lines = {}
-    for layout in plan_layouts(checkpoint, ranks, shape, on_one_rank.itemsize, args):
+    for layout in plan_layouts(checkpoint, ranks, demand.shape, on_one_rank.itemsize, args, workload=demand.workload):
         line = f"holds {format_bytes(layout.memory)}, sends {format_bytes(layout.traffic)} a step"
         if gpu and gpu.memory_gb and not gpu.holds(layout.least_memory):
             line += f"; too much for one {gpu.name}"
         lines[str(layout)] = line
     if not lines:
-        result.fail(f"no layout of {ranks} ranks fits this model's heads and {shape}")
+        result.fail(f"no layout of {ranks} ranks fits this model's heads and {demand}")
         return result
     result.facts = Facts.model_validate(lines)
     scheme = on_one_rank.denoisers["transformer"].weights
     weights = scheme.algo if scheme else on_one_rank.dtype
-    result.notes.append(f"these are estimates for each GPU, in {weights}, for {shape}: none was measured on one")
+    result.notes.append(f"these are estimates for each GPU, in {weights}, for {demand}: none was measured on one")
     return result

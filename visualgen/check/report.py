@@ -15,7 +15,7 @@ FINDINGS = 1
 WRONG_USE = 2
 COULD_NOT_TELL = 3
 
-Kind = Literal["model", "layouts", "config", "prompt", "negative prompt", "image"]
+Kind = Literal["model", "layouts", "config", "prompt", "negative prompt", "image", "video"]
 
 
 class Facts(BaseModel):
@@ -25,6 +25,10 @@ class Facts(BaseModel):
 
     # Of a model.
     family: str = ""
+    modes: list[str] = []  # beyond the tasks that `family` names
+    lacks: str = ""
+    published_for: list[str] = []
+    policy: str = ""
     contract: str = ""
     default_image: str = ""
     default_video: str = ""
@@ -41,10 +45,15 @@ class Facts(BaseModel):
     # Of a prompt.
     tokens: int = 0
     understood: list[str] = []
-    # Of an image.
+    task: str = ""
+    output: str = ""
+    # Of an image or a video.
     size: str = ""
     crop: dict[str, int] = {}
     scaled_to: str = ""
+    # Of a video.
+    num_frames: int = 0
+    frame_rate: float | None = None
 
     def to_json(self) -> dict[str, Any]:
         return self.model_dump(mode="json", by_alias=True, exclude_unset=True)

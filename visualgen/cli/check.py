@@ -12,7 +12,7 @@ MOST_GPU_MEMORY = 2000  # GB; more is a figure in MiB, as nvidia-smi prints it
 
 
 def check(
-    files: Annotated[list[Path] | None, typer.Argument(help="Configs, prompts and images.")] = None,
+    files: Annotated[list[Path] | None, typer.Argument(help="Configs, prompts, images and videos.")] = None,
     model: Annotated[str | None, typer.Option(help=f"{MODEL_HELP} Only its JSON files are read.")] = None,
     blocklist: Blocklist = None,
     nvidia: Annotated[bool, typer.Option("--nvidia", help="Predict NVIDIA's word lists, not our guardrail.")] = False,

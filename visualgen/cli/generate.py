@@ -1,15 +1,12 @@
 """`visualgen generate`: make one image or clip, in this process or on a server, from flags or from a receipt."""
 
 import json
-from contextlib import closing
-from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
-from rich.progress import Progress
 
-from visualgen.cli.common import check_writable, progress_bar, prompt_from, refuse_beside_url, request_from, warn
+from visualgen.cli.common import check_writable, progress_bar, refuse_beside_url, warn
 from visualgen.cli.options import (
     MODEL_HELP,
     Blocklist,
@@ -25,103 +22,74 @@ from visualgen.cli.options import (
     Size,
     parse_size,
 )
-from visualgen.errors import RequestError
 
 if TYPE_CHECKING:
-    from visualgen.request.receipt import ReceiptJson
-    from visualgen.request.replay import Original
-    from visualgen.request.service import Service
-
+    from visualgen.cli.generating.request import FinishedFile
 
 DEFAULT_MODEL = "pocket-4step"
+ACTIONS_SUFFIX = ".actions.json"
 
 
-@dataclass(frozen=True)
-class FileRequest:
-    """The one file to make, whether flags or a receipt describe it."""
-
-    prompt: str
-    fields: dict[str, Any]  # of VisualGenParams, always with extra_params.output_type
-    image: Path | None
-    format: str
+def clip_option(help: str, *names: str, **options: Any) -> Any:
+    return typer.Option(*names, help=help, rich_help_panel="Long clips, transfer and sound", **options)
 
 
-def request_from_flags(prompt: str, flags: dict[str, Any], image: Path | None, format: str) -> FileRequest:
-    """Merge the flags with the prompt's file, if it names one. Flags win, and the output's suffix sets the mode."""
-    from visualgen.media.formats import CLIPS, STILLS
-    from visualgen.request.prompt_files import unused_warning
-
-    if format in STILLS and (image or flags["num_frames"] or flags["frame_rate"]):
-        raise typer.BadParameter("--image, --num_frames and --fps make a clip, so the output must end in .mp4")
-    prompt_file = request_from(prompt)
-    if format in STILLS:
-        output_type = "image"
-    elif format in CLIPS:
-        output_type = "video"
-    else:
-        output_type = prompt_file.output_type or "video"
-    if prompt_file.output_type not in (None, output_type):
-        warn([f"{prompt} asks for {prompt_file.output_type} output, but the suffix .{format} decides"])
-
-    negative = flags["negative_prompt"]
-    if negative:
-        negative = prompt_from(negative, "negative_prompt")
-    fields = prompt_file.under(flags | {"negative_prompt": negative, "extra_params": {"output_type": output_type}})
-    if output_type == "image":
-        if image or prompt_file.image or prompt_file.missing_image:
-            raise typer.BadParameter(f"{prompt} is given an image, which starts a clip: the output must end in .mp4")
-        for_clips = [name for name in ("num_frames", "frame_rate") if name in fields]
-        warn(unused_warning(prompt, for_clips))
-        for name in for_clips:
-            del fields[name]
-    return FileRequest(prompt_file.prompt, fields, prompt_file.first_frame(image), format)
+def action_option(help: str, *names: str, **options: Any) -> Any:
+    return typer.Option(*names, help=help, rich_help_panel="Actions", **options)
 
 
-def request_from_original(original: "Original", image: Path | None, format: str) -> FileRequest:
-    from visualgen.media.formats import CLIPS, STILLS
-
-    is_image = original.request.output_type == "image"
-    if is_image and format in CLIPS:
-        raise typer.BadParameter(f"the original is an image, which a .{format} file is not")
-    if not is_image and format in STILLS:
-        raise typer.BadParameter(f"the original is a clip, which a .{format} file is not")
-    original.check_image(image)
-    return FileRequest(original.request_today().prompt, original.fields(), image, format)
-
-
-def generate_here(
-    bar: Progress, request: FileRequest, service: "Service", embed_receipt: bool
-) -> tuple[bytes, "ReceiptJson"]:
-    """Load the model in this process and make the file. A bad request is refused before torch is imported."""
-    from visualgen.request.params import MediaRef, VisualGenParams
-
-    reference = MediaRef(str(request.image), "path") if request.image else None
-    try:
-        params = VisualGenParams(**request.fields, image_reference=reference)
-    except ValueError as error:
-        raise RequestError(str(error)) from None
-    plan = service.admit(request.prompt, params)
-
-    task = bar.add_task("Choosing kernels, and loading" if service.fast else "Loading", total=None)
-    from visualgen.engine.start import start_engine
-
-    engine = start_engine(service, warm_up=False)  # it would cost more than the one request that it serves
-    bar.update(task, description="Denoising", total=plan.num_inference_steps)
-    with closing(engine):
-        generation = engine.generate(plan, lambda step: bar.advance(task))
-        return engine.encode(generation, request.format, embed_receipt)
+Video = Annotated[Path | None, clip_option("Go on from this clip's end; or the source for --control or --action_mode.")]
+Seconds = Annotated[float | None, clip_option("Any length, made in chunks. After a --video, this much more.")]
+Sound = Annotated[bool, clip_option("Make sound too. Describe it in the prompt.", "--sound")]
+Controls = Annotated[
+    list[str] | None,
+    clip_option(
+        "edge or blur, with any =PRESET; or any of those, depth, seg and wsm with =FILE. Repeat it.", "--control"
+    ),
+]
+ControlGuidance = Annotated[float | None, clip_option("How closely to follow the hints.", "--control_guidance")]
+ActionMode = Annotated[
+    Literal["forward_dynamics", "inverse_dynamics", "policy"] | None,
+    action_option("Implied by --actions or --state.", "--action_mode"),
+]
+Actions = Annotated[Path | None, action_option("Play these from --image: .json, .npy or .csv, a row for each step.")]
+Domain = Annotated[str | None, action_option("The robot or vehicle, such as av or droid_lerobot.")]
+Units = Annotated[
+    Literal["physical", "model"] | None, action_option("Needed with --actions. Predictions are physical if possible.")
+]
+Stats = Annotated[Path | None, action_option("The statistics that scale physical actions.")]
+Scaling = Annotated[str | None, action_option("Which of those statistics to use, if the file has several.")]
+Poses = Annotated[str | None, action_option("The form of absolute poses in --actions, such as matrix.")]
+State = Annotated[str | None, action_option("For Policy-DROID: 7 joint positions and the gripper, or their file.")]
 
 
-def generate_on_server(bar: Progress, request: FileRequest, url: str) -> tuple[bytes, "ReceiptJson"]:
-    from visualgen.client import Client
+def write_json(path: Path, document: Any, indent: int | None = None) -> None:
+    from visualgen.files import write_atomically
 
-    client = Client(url)
-    bar.add_task("Waiting for the server", total=None)
-    if request.fields["extra_params"]["output_type"] == "image":
-        picture = client.image(request.prompt, format=request.format, **request.fields)
-        return picture.data, picture.receipt
-    clip = client.video(request.prompt, image=request.image, format=request.format, **request.fields)
-    return clip.data, clip.receipt
+    write_atomically(path, json.dumps(document, indent=indent).encode() + b"\n")
+
+
+def write_beside(output: Path, finished: "FinishedFile", action_mode: str | None, *, needs_receipt: bool) -> None:
+    """Write what an output with actions has no place for: predicted ones beside a video, or else the receipt."""
+    from visualgen.media.formats import CLIPS, format_of
+    from visualgen.request.replay import RECEIPT_SUFFIX
+
+    if finished.actions is None:
+        return
+    format = format_of(output)
+    units = finished.receipt.get("units") or {"units": "model"}
+    if action_mode != "forward_dynamics":
+        path = output
+        if format in CLIPS:
+            path = output.with_name(output.name + ACTIONS_SUFFIX)
+            write_json(
+                path, {"units": units["units"], "domain": units.get("domain"), "action": finished.actions.tolist()}
+            )
+        typer.echo(f"The {len(finished.actions)} predicted actions are in {path}, in {units['units']} units")
+    if needs_receipt and format != "mp4":
+        path = output.with_name(output.name + RECEIPT_SUFFIX)
+        write_json(path, finished.receipt, indent=2)
+        typer.echo(f"The receipt, which --replay takes, is in {path}")
 
 
 def generate(
@@ -142,6 +110,19 @@ def generate(
     steps: Annotated[int | None, typer.Option("--num_inference_steps", min=1)] = None,
     guidance: Annotated[float | None, typer.Option("--guidance_scale", min=0.001, max=1000)] = None,
     negative: Annotated[str | None, typer.Option("--negative_prompt", help="Text or a file, as for PROMPT.")] = None,
+    video: Video = None,
+    seconds: Seconds = None,
+    sound: Sound = False,
+    controls: Controls = None,
+    control_guidance: ControlGuidance = None,
+    action_mode: ActionMode = None,
+    actions: Actions = None,
+    domain: Domain = None,
+    units: Units = None,
+    stats: Stats = None,
+    scaling: Scaling = None,
+    poses: Poses = None,
+    state: State = None,
     receipt_path: Annotated[Path | None, typer.Option("--receipt", help="Also write the receipt here.")] = None,
     no_receipt: NoReceipt = False,
     config: Config = None,
@@ -154,8 +135,11 @@ def generate(
     networks: Networks = False,
 ) -> None:
     """Make one image or clip."""
+    from visualgen.cli.generating.here import generate_here
+    from visualgen.cli.generating.on_server import generate_on_server
+    from visualgen.cli.generating.replaying import request_from_original
+    from visualgen.cli.generating.request import ModeFlags, UnitFlags, request_from_flags
     from visualgen.execution.fast import FastChoice
-    from visualgen.files import write_atomically
     from visualgen.guardrail.policy import make_policy
     from visualgen.media.formats import format_of
     from visualgen.request.replay import read_original
@@ -174,20 +158,33 @@ def generate(
         "negative_prompt": negative,
         **parse_size(size),
     }
+    modes = ModeFlags(
+        image=image,
+        video=video,
+        seconds=seconds,
+        sound=sound,
+        controls=tuple(controls or ()),
+        control_guidance=control_guidance,
+        action_mode=action_mode,
+        actions=actions,
+        domain=domain,
+        state=state,
+        units=UnitFlags(units, stats, scaling, poses),
+    )
     original = None
     revision = None
     if replay:
-        if prompt is not None or any(value is not None for value in flags.values()):
+        if prompt is not None or modes.has_settings or any(value is not None for value in flags.values()):
             raise typer.BadParameter("--replay takes the prompt and its settings from the file: drop them, or --replay")
         original = read_original(replay)
-        request = request_from_original(original, image, format_of(output))
+        request = request_from_original(original, modes, format_of(output))
         if not model:
             model = original.model.name
             revision = original.model.revision  # a Hub model's branch may have moved on
-    elif prompt is None:
+    elif prompt is None and not actions and action_mode not in ("forward_dynamics", "inverse_dynamics"):
         raise typer.BadParameter("give a PROMPT, or --replay")
     else:
-        request = request_from_flags(prompt, flags, image, format_of(output))
+        request = request_from_flags(prompt or "", flags, modes, format_of(output))
         model = model or DEFAULT_MODEL
     check_writable(output)
     if receipt_path:
@@ -195,7 +192,7 @@ def generate(
 
     with progress_bar() as bar:
         if url:
-            data, receipt = generate_on_server(bar, request, url)
+            finished = generate_on_server(bar, request, url, output)
         else:
             policy = make_policy(guardrails, blocklist, networks)
             if original:
@@ -216,11 +213,12 @@ def generate(
                 )
             else:
                 service = open_service(model, config, device, policy, emulate, dtype=dtype, fast=fast)
-            data, receipt = generate_here(bar, request, service, embed_receipt=not no_receipt)
-    write_atomically(output, data)
+            finished = generate_here(bar, request, service, output, embed_receipt=not no_receipt)
+    receipt = finished.receipt
+    write_beside(output, finished, request.action_mode, needs_receipt=not (receipt_path or no_receipt))
     if receipt_path:
-        write_atomically(receipt_path, json.dumps(receipt, indent=2).encode() + b"\n")
-    warn(receipt["warnings"])
+        write_json(receipt_path, receipt, indent=2)
+    warn(warning for warning in receipt["warnings"] if warning not in finished.warned)
     if original:
         warn(original.differences(receipt))
     if fast:

@@ -11,6 +11,18 @@ if TYPE_CHECKING:
     from visualgen.request.prompt_files import PromptFile
 
 
+def refuse_other_modes(extra_params: dict[str, Any], checkpoint: "Checkpoint") -> None:
+    """Refuse what the measurements would leave out: they time one chunk, and compare only its frames."""
+    from visualgen.request.mode_keys import MODE_KEYS, asks_for_nothing
+
+    plain_only = "tune and compare measure only a still or a clip from text or an image"
+    if checkpoint.policy:
+        raise RequestError(f"{checkpoint.name} is a robot policy, and {plain_only}")
+    for key in ("enable_audio", *MODE_KEYS):
+        if not asks_for_nothing(key, extra_params.get(key)):
+            raise RequestError(f"the request file has {key}, and {plain_only}")
+
+
 def params_for(
     request: "PromptFile", flags: dict[str, Any], image: Path | None, seeds: int, checkpoint: "Checkpoint"
 ) -> list["VisualGenParams"]:
@@ -25,6 +37,7 @@ def params_for(
     else:
         output_type = "image" if checkpoint.tasks == ("text-to-image",) else "video"
     fields["extra_params"] = fields.get("extra_params", {}) | {"output_type": output_type}
+    refuse_other_modes(fields["extra_params"], checkpoint)
     first_frame = request.first_frame(image)
     if first_frame:
         fields["image_reference"] = MediaRef(str(first_frame), "path")

@@ -14,6 +14,8 @@ from pydantic import ValidationError
 from visualgen.errors import RequestError, quote
 from visualgen.files import PathLike, compact
 from visualgen.request import extras
+from visualgen.request.modes import HINT_KINDS
+from visualgen.request.named_files import NamedFiles, take_files
 from visualgen.request.params import VisualGenParams
 from visualgen.request.prompts import read_prompt, request_body_in
 
@@ -24,6 +26,9 @@ SPELLINGS = {
     "shift": "flow_shift",
     "fps": "frame_rate",
     "enable_sound": "enable_audio",
+    "generate_sound": "enable_audio",
+    "video_path": "video",
+    "video_reference": "video",
     "vision_path": "image",
     "image_path": "image",
     "image_reference": "image",
@@ -40,7 +45,15 @@ SETTINGS = {
     "max_sequence_length",
 }
 TEXT_FILES = {"prompt": "prompt_path", "negative_prompt": "negative_prompt_file"}  # keys that name a text's file
-OUTPUT_TYPES = {"text2image": "image", "text2video": "video", "image2video": "video"}  # by model_mode
+MODES = {  # what each model_mode stands for
+    "text2image": {"output_type": "image"},
+    "text2video": {"output_type": "video"},
+    "image2video": {"output_type": "video"},
+    "video2video": {"output_type": "video"},
+    "forward_dynamics": {"output_type": "video", "action_mode": "forward_dynamics"},
+    "inverse_dynamics": {"output_type": "video", "action_mode": "inverse_dynamics"},
+    "policy": {"output_type": "video", "action_mode": "policy"},
+}
 # cosmos-framework gives a size as a `resolution` tier and an `aspect_ratio`. Upright ratios swap the sides.
 TIERS = {
     "256": {"1,1": (256, 256), "4,3": (320, 256), "16,9": (320, 192)},
@@ -66,15 +79,18 @@ class PromptFile:
 
     prompt: str
     settings: dict[str, Any] = field(default_factory=dict)  # fields of VisualGenParams
-    image: Path | None = None
-    missing_image: str | None = None  # why the caller must supply the first frame
+    files: NamedFiles = field(default_factory=NamedFiles)
     unused: tuple[str, ...] = ()  # keys that mean nothing to us
 
     def first_frame(self, given: Path | None) -> Path | None:
-        """Choose the caller's image, or else the file's. Raises RequestError if one is needed and neither has it."""
-        if given is None and self.missing_image:
-            raise RequestError(self.missing_image)
-        return given or self.image
+        """Choose the caller's image, or else the file's, for a command that takes no other input.
+
+        Raises RequestError if an image is needed and neither has it, or if the file names another input.
+        """
+        others = [role for role in self.files.roles if role != "image"]
+        if others:
+            raise RequestError(f"the request file has a {others[0]!r} input, which only `generate` and `check` take")
+        return self.files.under({"image": given} if given else {}).get("image")
 
     def under(self, given: dict[str, Any]) -> dict[str, Any]:
         """Merge the file's settings with the caller's, each of which wins unless it is None."""
@@ -158,8 +174,11 @@ def respell(body: dict[str, Any]) -> dict[str, Any]:
     return keys
 
 
-def take_size(keys: dict[str, Any]) -> dict[str, Any]:
-    """Take the first of width and height, `size` or a `resolution` tier out of `keys`."""
+def take_size(keys: dict[str, Any], has_video: bool) -> dict[str, Any]:
+    """Take the first of width and height, `size` or a `resolution` tier out of `keys`.
+
+    With a video and no `aspect_ratio`, the tier stays: `resolve` then takes that tier's size nearest the video's shape.
+    """
     if "width" in keys or "height" in keys:
         return {side: keys.pop(side) for side in ("width", "height") if side in keys}
     size = keys.pop("size", "auto")
@@ -169,6 +188,8 @@ def take_size(keys: dict[str, Any]) -> dict[str, Any]:
             raise ValueError(f"size must be WIDTHxHEIGHT, such as 1280x720 (got {quote(size)})")
         return {"width": int(sides["width"]), "height": int(sides["height"])}
     if "resolution" not in keys:
+        return {}
+    if has_video and "aspect_ratio" not in keys and not isinstance(keys["resolution"], dict):
         return {}
     tier = keys.pop("resolution")
     if isinstance(tier, dict) and tier.keys() == {"W", "H"}:  # as a JSON prompt writes it
@@ -187,22 +208,19 @@ def take_size(keys: dict[str, Any]) -> dict[str, Any]:
     return {"width": long_side, "height": short_side}
 
 
-def take_settings(keys: dict[str, Any], mode: Any) -> dict[str, Any]:
+def take_settings(keys: dict[str, Any], files: NamedFiles) -> dict[str, Any]:
     """Take what VisualGenParams has a field for out of `keys`, and check its types."""
-    settings = take_size(keys)
+    settings = take_size(keys, has_video=any(role in ("video", *HINT_KINDS) for role in files.roles))
     extra_params = {}
     for name in list(keys):
         if name in SETTINGS:
             settings[name] = keys.pop(name)
+        elif name == "resolution" and "width" in settings:  # the size has been given already
+            continue
         elif name in extras.SPECS or name in extras.MODE_KEYS:
             extra_params[name] = keys.pop(name)
-    if mode is not None:
-        if str(mode) not in OUTPUT_TYPES:
-            raise ValueError(f"model_mode {quote(mode)} is not built: only {', '.join(OUTPUT_TYPES)} are")
-        output_type = extra_params.setdefault("output_type", OUTPUT_TYPES[mode])
-        if output_type != OUTPUT_TYPES[mode]:
-            raise ValueError(f"model_mode {quote(mode)} and output_type {quote(output_type)} conflict")
-    problems = list(extras.find_problems(extra_params))
+    supplied = {kind: extra_params[kind] | {"control": b""} for kind in HINT_KINDS if kind in files.roles}
+    problems = list(extras.find_problems(extra_params | supplied))  # their files are read later
     if problems:
         raise ValueError(problems[0])
     if extra_params:
@@ -214,13 +232,17 @@ def take_settings(keys: dict[str, Any], mode: Any) -> dict[str, Any]:
         raise ValueError(f"{first['loc'][0]}: {first['msg']} (got {quote(first['input'])})") from None
 
 
-def local_path(image: Any) -> str | None:
-    """Return the path that a body gives for its image, or None for anything else: we fetch no address in a file."""
-    if isinstance(image, dict) and image.get("format") == "path":
-        image = image.get("content")
-    if isinstance(image, str) and not re.match(r"[a-z]+://|data:", image):
-        return image
-    return None
+def take_mode(keys: dict[str, Any]) -> str | None:
+    """Take cosmos-framework's `model_mode` out of `keys`, and put in the keys that say the same to trtllm-serve."""
+    if "model_mode" not in keys:
+        return None
+    mode = keys.pop("model_mode")
+    if str(mode) not in MODES:
+        raise ValueError(f"model_mode {quote(mode)} is not built: only {', '.join(MODES)} are")
+    for key, value in MODES[mode].items():
+        if keys.setdefault(key, value) != value:
+            raise ValueError(f"model_mode {quote(mode)} and {key} {quote(keys[key])} conflict")
+    return mode
 
 
 def read_prompt_file(path: PathLike) -> PromptFile:
@@ -229,26 +251,15 @@ def read_prompt_file(path: PathLike) -> PromptFile:
     texts = read_texts(path)
     try:
         keys = respell(request_body_in(read_prompt(path)) or {})
-        for key in ("audio_reference", "video_reference"):
-            if key in keys:
-                raise ValueError(f"{key}: not built yet: only an image can be an input")
-        mode = keys.pop("model_mode", None)
-        settings = take_settings(keys, mode)
+        if "audio_reference" in keys:
+            raise ValueError("audio_reference: no mode takes sound as an input")
+        mode = take_mode(keys)
+        if "action_mode" in keys and "image_size" in keys:
+            keys.setdefault("action_resolution", keys.pop("image_size"))
+        files = take_files(keys, mode, path)
+        settings = take_settings(keys, files)
     except ValueError as error:
         raise RequestError(f"{path}: {error}") from None
     if "negative_prompt" in texts:
         settings["negative_prompt"] = texts["negative_prompt"].value
-
-    named = keys.pop("image", None)
-    image = None
-    missing_image = None
-    local = local_path(named)
-    if local:
-        image = path.parent / local
-    elif named:
-        missing_image = (
-            f"{path} starts from {quote(named)}, which is not a file here: save it, and pass that as the image"
-        )
-    elif mode == "image2video":
-        missing_image = f"{path} has model_mode 'image2video' and no vision_path: pass an image"
-    return PromptFile(texts["prompt"].value, settings, image, missing_image, unused=tuple(keys))
+    return PromptFile(texts["prompt"].value, settings, files, unused=tuple(keys))

@@ -11,9 +11,11 @@ from pydantic import ValidationError
 from visualgen.errors import RequestError, quote
 from visualgen.files import decode, parse_json, read_bytes
 from visualgen.media.images import MAX_IMAGE_BYTES, NOTE_KEY, is_video, open_image, portable_image
+from visualgen.media.readers.containers import find_container
 from visualgen.request.prompts import TEXT_RULE, Templates, object_or_none
 from visualgen.request.receipt import (
     FORMAT,
+    ClipRecord,
     ImageRecord,
     ModelRecord,
     Receipt,
@@ -21,8 +23,10 @@ from visualgen.request.receipt import (
     RequestRecord,
     RuntimeRecord,
 )
+from visualgen.request.replay_modes import mode_keys
 
 MAX_FILE_BYTES = 1 << 30
+RECEIPT_SUFFIX = ".receipt.json"  # of the receipt that `generate` writes beside actions
 BEFORE_JSON = b"\xef\xbb\xbf\xff\xfe\0 \r\n\t"  # byte-order marks, UTF-16's zero bytes and white space
 # What every replay sends again: as fields of the request, and in its extra_params.
 FIELDS = {"negative_prompt", "width", "height", "seed", "num_inference_steps", "guidance_scale", "max_sequence_length"}
@@ -32,15 +36,33 @@ PIXEL_SECTIONS = ("attention_config", "cache_config", "quant_config", "vae_confi
 OUR_KERNELS = ("int8-cpu-", "cpu-int8", "triton-")  # parts of their names in a receipt
 
 
+class SourceRecord(ClipRecord):
+    """A video as the client's receipt gives it: the caller's own, and what the server got if that was another file."""
+
+    upload: ClipRecord | None = None
+
+
 class Original(Receipt):
     """A receipt that can be replayed: none of these parts is unknown."""
 
     model: ModelRecord
     request: RequestRecord
     input_image: ImageRecord | None
+    input_video: SourceRecord | None = None
     runtime: RuntimeRecord
     kernels: dict[str, str]
     guardrail: list[dict[str, Any]]
+
+    @property
+    def clips(self) -> dict[str, ClipRecord]:
+        """The clips that the original was given: its video, and each supplied hint under its kind."""
+        hints = self.request.transfer.hints if self.request.transfer else []
+        records = {"video": self.input_video} | {hint.kind: hint.clip for hint in hints}
+        return {role: record for role, record in records.items() if record}
+
+    @property
+    def keeps_ending(self) -> bool:
+        return self.request.continuation is not None and self.request.continuation.keep == "last"
 
     def request_today(self) -> RequestRecord:
         """Return the request that gives the model the same text today.
@@ -59,7 +81,7 @@ class Original(Receipt):
     def fields(self) -> dict[str, Any]:
         """Return the request's settings as keywords for `VisualGenParams`, or for the client."""
         request = self.request_today()
-        extra_params = request.model_dump(include=EXTRAS)
+        extra_params = request.model_dump(include=EXTRAS) | mode_keys(request)
         if not self.model.distilled and self.model.family in ("Cosmos3", "Wan"):
             extra_params["flow_shift"] = request.flow_shift
         if request.guidance_scale_2:
@@ -70,6 +92,8 @@ class Original(Receipt):
         if request.output_type == "video":
             fields["num_frames"] = request.requested_frames  # the prompt states the length before rounding
             fields["frame_rate"] = request.frame_rate
+        if request.actions:  # the size that such a request names is its canvas
+            fields["width"], fields["height"] = request.actions.canvas
         return fields
 
     def check_image(self, path: Path | None) -> None:
@@ -214,6 +238,8 @@ def read_original(path: Path) -> Original:
 
 def find_receipt(data: bytes) -> ReceiptJson:
     """Parse the JSON that a file is, or that it carries as a note. It is empty if there is none."""
+    if find_container(data) == "safetensors" or data.startswith(b"PK"):
+        raise ValueError(f"a tensor file holds no receipt. For actions, replay the {RECEIPT_SUFFIX} beside it")
     if is_video(data):
         from visualgen.media.video import read_note  # PyAV is slow to import
 
