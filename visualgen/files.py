@@ -11,7 +11,7 @@ import shutil
 import uuid
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import charset_normalizer
 import yaml
@@ -108,7 +108,7 @@ def read_text(path: PathLike) -> str:
     return re.sub(r"\r\n?", "\n", text)
 
 
-def write_atomically(path: PathLike, data: bytes) -> Path:
+def write_atomically(path: PathLike, data: bytes | BinaryIO) -> Path:
     """Write a file so that a reader, even after a crash, finds either its old contents or the new ones."""
     path = Path(path).expanduser()
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -116,7 +116,10 @@ def write_atomically(path: PathLike, data: bytes) -> Path:
     partial = target.with_name(f".{uuid.uuid4().hex}.partial")
     try:
         with partial.open("wb") as file:
-            file.write(data)
+            if hasattr(data, "read"):
+                shutil.copyfileobj(data, file)
+            else:
+                file.write(data)
             file.flush()
             os.fsync(file.fileno())  # or a power cut could leave the new name on an empty file
         if target.exists():

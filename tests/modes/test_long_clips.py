@@ -161,17 +161,18 @@ def test_a_clip_that_the_disk_cannot_hold_is_refused_before_the_first_step(engin
         engine.generate(PROMPT, request(num_frames=100_000, **EXTEND), on_step=stop_in_chunk(1))
 
 
-def test_no_array_of_the_whole_clip_is_made_on_the_way_to_an_mp4(engine, monkeypatch):
+def test_neither_the_frames_nor_the_mp4_of_a_long_clip_is_held_in_memory(engine, monkeypatch, tmp_path):
     monkeypatch.setattr(long_clip.LongClip, "mapped", lambda self, name: frames if name == "frames" else None)
     frames = torch.empty(165, 64, 96, 3, device="meta")  # which cannot be read
     plan = engine._service.admit(PROMPT, request(num_frames=165, num_inference_steps=1, guidance_scale=1, **EXTEND))
     generation = engine._executor.generate(plan)
-    engine._executor.encode(generation, "mp4", embed_receipt=False)  # imports what it needs
-    tracemalloc.start()
     data, _ = engine._executor.encode(generation, "mp4", embed_receipt=False)
+    tracemalloc.start()
+    engine._executor.encode_to_file(generation, "mp4", False, tmp_path / "clip.mp4")
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
-    assert len(decode(data, "mp4")) == 165 and peak - len(data) < frames.numel() / 5
+    assert len(decode(data, "mp4")) == 165 and (tmp_path / "clip.mp4").read_bytes() == data
+    assert peak < min(frames.numel() / 5, len(data))
 
 
 def test_forward_dynamics_plays_every_action_and_says_what_it_repeated(engine):

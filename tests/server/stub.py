@@ -132,6 +132,11 @@ class StubEngine:
         data = encode(frames, format, plan.frame_rate if plan.output_type == "video" else None)
         return data, start_receipt(plan, self.checkpoint, self.fingerprint).to_json()
 
+    def encode_to_file(self, generation, format, embed_receipt, path):
+        data, receipt = self.encode(generation, format, embed_receipt)
+        path.write_bytes(data)
+        return receipt
+
     def check_device(self, failure):
         if self.broken:
             raise WorkerLostError("the device no longer works")

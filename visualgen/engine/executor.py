@@ -2,15 +2,17 @@
 
 import tempfile
 from abc import ABC, abstractmethod
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 
 from visualgen.checkpoint.reader import Checkpoint
 from visualgen.engine.chunks import finish_receipt
 from visualgen.engine.long_clip import LongClip
-from visualgen.engine.output import encode_outputs
+from visualgen.engine.output import encode_outputs, write_outputs
 from visualgen.errors import WorkerLostError
 from visualgen.media.output_check import check_output, check_sound
 from visualgen.models.outputs import OnStep, Outputs
@@ -18,6 +20,9 @@ from visualgen.request.chunk import Chunk, cut_chunk
 from visualgen.request.plan import Plan
 from visualgen.request.receipt import Receipt, ReceiptJson, Stopwatch
 from visualgen.request.seams import seam_warnings
+
+Encoded = TypeVar("Encoded")
+Encoder = Callable[[Outputs, str, float | None, ReceiptJson | None], Encoded]  # as `encode_outputs`
 
 
 class Generation(NamedTuple):
@@ -37,6 +42,19 @@ def check_generation(generation: Generation) -> None:
     receipt.flags = list(warnings_by_flag)
     receipt.warnings += warnings_by_flag.values()
     stopwatch.lap("output_check")
+
+
+def check_and_encode(
+    generation: Generation, format: str, embed_receipt: bool, encode: Encoder[Encoded]
+) -> tuple[Encoded, ReceiptJson]:
+    check_generation(generation)
+    receipt = generation.receipt
+    assert receipt.request
+    stopwatch = Stopwatch(receipt.seconds)
+    frame_rate = receipt.request.frame_rate if receipt.request.output_type == "video" else None
+    encoded = encode(generation.outputs, format, frame_rate, receipt.to_json() if embed_receipt else None)
+    stopwatch.lap("write_file")
+    return encoded, receipt.to_json()
 
 
 class Executor(ABC):
@@ -86,15 +104,12 @@ class Executor(ABC):
 
     def encode(self, generation: Generation, format: str, embed_receipt: bool) -> tuple[bytes, ReceiptJson]:
         """Check the outputs, and make their file. It needs no device, so another thread may generate meanwhile."""
-        check_generation(generation)
-        receipt = generation.receipt
-        assert receipt.request
-        stopwatch = Stopwatch(receipt.seconds)
-        frame_rate = receipt.request.frame_rate if receipt.request.output_type == "video" else None
-        embedded = receipt.to_json() if embed_receipt else None
-        data = encode_outputs(generation.outputs, format, frame_rate, embedded)
-        stopwatch.lap("write_file")
-        return data, receipt.to_json()
+        return check_and_encode(generation, format, embed_receipt, encode_outputs)
+
+    def encode_to_file(self, generation: Generation, format: str, embed_receipt: bool, path: Path) -> ReceiptJson:
+        """Do as `encode`, for a clip that may be too long to hold in memory."""
+        _, receipt = check_and_encode(generation, format, embed_receipt, partial(write_outputs, path))
+        return receipt
 
     def check_device(self, failure: Exception) -> None:
         """Raise WorkerLostError if `failure` has left the device unable to compute.

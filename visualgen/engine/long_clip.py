@@ -116,10 +116,7 @@ class LongClip:
 
     def check_room(self) -> None:
         plan = self.plan
-        panels = 1
-        if plan.transfer:
-            panels += len(plan.transfer.hints) * plan.transfer.show_hints + plan.transfer.show_input
-        needed = plan.num_frames * plan.height * plan.width * panels * 3 - self.recorded_bytes(self.progress, "frames")
+        needed = plan.num_frames * plan.height * plan.output_width * 3 - self.recorded_bytes(self.progress, "frames")
         free = shutil.disk_usage(self.folder).free
         if needed > free:
             raise DiskError(

@@ -95,7 +95,22 @@ def encode_outputs(
     return buffer.getvalue()
 
 
+def write_outputs(
+    path: Path, outputs: Outputs, format: str, frame_rate: float | None, receipt: ReceiptJson | None
+) -> None:
+    """Write what `encode_outputs` makes. An MP4 goes straight to the disk, however long it is."""
+    if format != "mp4":
+        path.write_bytes(encode_outputs(outputs, format, frame_rate, receipt))
+        return
+    from visualgen.media.video import write_mp4  # PyAV is slow to import
+
+    note = embedded_form(receipt) if receipt else None
+    audio = as_array(outputs.audio)
+    write_mp4(path, outputs.frames, frame_rate or 1, note, audio=audio, sample_rate=outputs.sample_rate)
+
+
 def make_output(request_id: int, outputs: Outputs, receipt: ReceiptJson) -> VisualGenOutput:
+    """Put the outputs into trtllm-serve's form, in which each tensor is a batch of one."""
     seconds = receipt["seconds"]
     request = receipt["request"]
     metrics = Metrics(

@@ -28,6 +28,7 @@ X264 = {
 }
 LOSSLESS_X264 = X264 | {"crf": "0", "preset": "veryfast"}
 UPLOAD_X264 = X264 | {"crf": "8", "preset": "veryfast"}
+INDEX_FIRST = {"movflags": "+faststart"}  # which needs a real file
 BEST_JPEG = {"qmin": "2", "qmax": "2"}
 BT709 = 1
 # Without accurate rounding, swscale darkens every colour by a level or two.
@@ -42,16 +43,29 @@ def encode_mp4(
     audio: np.ndarray | None = None,
     sample_rate: int | None = None,
 ) -> bytes:
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder) / "clip.mp4"
+        write_mp4(path, frames, frame_rate, note, audio=audio, sample_rate=sample_rate)
+        return path.read_bytes()
+
+
+def write_mp4(
+    path: Path,
+    frames: Frames,
+    frame_rate: float,
+    note: str | None = None,
+    *,
+    audio: np.ndarray | None = None,
+    sample_rate: int | None = None,
+) -> None:
     """Encode as yuv420p tagged BT.709, with the index first, so that browsers play it in the right colours."""
     height, width = frames.shape[1:3]
-    buffer = io.BytesIO()
-    with new_mp4(buffer) as container:
+    with av.open(str(path), "w", options=INDEX_FIRST) as container:
         if note:
             container.metadata["comment"] = note
         stream = add_h264(container, (width, height), frame_rate, X264)
         sound = None if audio is None else SoundTrack(container, "aac", audio, sample_rate)
         write_streams(container, stream, (to_yuv(pixels) for pixels in frames), frame_rate, sound)
-    return buffer.getvalue()
 
 
 def encode_for_upload(
@@ -102,8 +116,8 @@ def as_fraction(frame_rate: float) -> Fraction:
 def new_mp4(buffer: io.BytesIO) -> Iterator[OutputContainer]:
     """Open an MP4 for writing, and put it in `buffer` once it is closed."""
     with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder) / "clip.mp4"  # moving the index to the front needs a real file
-        with av.open(str(path), "w", options={"movflags": "+faststart"}) as container:
+        path = Path(folder) / "clip.mp4"
+        with av.open(str(path), "w", options=INDEX_FIRST) as container:
             yield container
         with path.open("rb") as file:
             shutil.copyfileobj(file, buffer)

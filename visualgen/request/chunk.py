@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from visualgen.errors import RequestError
 from visualgen.media.clips import InputClip, iter_frames
 from visualgen.media.hints import compute_hint
 from visualgen.media.images import cover
@@ -71,12 +72,15 @@ def place_chunk(plan: Plan, index: int) -> Chunk:
     return Chunk(index, start, new_frames, carried=chunks.overlap if index < chunks.count - 1 else None)
 
 
-def read_frames(clip: InputClip, numbers: Sequence[int], fit: Fit) -> np.ndarray:
-    """Decode the clip's frames of these numbers, which may repeat and come in any order."""
+def read_frames(clip: InputClip, numbers: Sequence[int], fit: Fit, name: str = "video_reference") -> np.ndarray:
+    """Decode the clip's frames of these numbers, which may repeat and come in any order. `name` is for errors."""
     first = min(numbers)
     wanted = set(numbers)
     decoded = enumerate(iter_frames(clip, first, max(numbers) + 1), start=first)
-    fitted = {number: fit(frame) for number, frame in decoded if number in wanted}
+    try:
+        fitted = {number: fit(frame) for number, frame in decoded if number in wanted}
+    except RequestError as error:
+        raise RequestError(f"{name}: {error}") from None
     return np.stack([fitted[number] for number in numbers])
 
 
@@ -106,11 +110,11 @@ def continuation_opening(plan: Plan, frames_per_latent: int) -> np.ndarray:
     return read_frames(plan.video, repeat_last(kept, count), covering(plan))
 
 
-def read_window(clip: InputClip, chunk: Chunk, plan: Plan) -> np.ndarray:
+def read_window(clip: InputClip, chunk: Chunk, plan: Plan, name: str) -> np.ndarray:
     """Read the frames of a hint, or of the source, that lie under a chunk."""
     length = plan.chunk_shape.num_frames
     window = mirror(range(clip.num_frames), plan.num_frames)[chunk.start : chunk.start + length]
-    return read_frames(clip, mirror(window, length), covering(plan))
+    return read_frames(clip, mirror(window, length), covering(plan), name)
 
 
 def with_hints(chunk: Chunk, plan: Plan) -> Chunk:
@@ -118,11 +122,11 @@ def with_hints(chunk: Chunk, plan: Plan) -> Chunk:
     assert transfer
     source = None
     if plan.video and (transfer.show_input or any(hint.preset for hint in transfer.hints)):
-        source = read_window(plan.video, chunk, plan)
+        source = read_window(plan.video, chunk, plan, "video_reference")
     hints = []
     for hint in transfer.hints:
         if hint.clip:
-            hints.append(read_window(hint.clip, chunk, plan))
+            hints.append(read_window(hint.clip, chunk, plan, f"extra_params.{hint.kind}"))
         else:
             assert source is not None and hint.preset
             hints.append(np.stack([compute_hint(hint.kind, frame, hint.preset) for frame in source]))
@@ -132,6 +136,7 @@ def with_hints(chunk: Chunk, plan: Plan) -> Chunk:
 
 
 def with_actions(chunk: Chunk, plan: Plan) -> Chunk:
+    """Put a chunk's frames on the canvas, and add its share of any given actions."""
     actions = plan.actions
     assert actions
     fit = partial(shrink, size=actions.picture)

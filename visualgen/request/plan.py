@@ -57,6 +57,16 @@ class Plan:
         return Shape(width=self.width, height=self.height, num_frames=frames)
 
     @property
+    def output_width(self) -> int:
+        """The width of the output's frames, in which a transfer may show its inputs beside the result."""
+        panels = 1
+        if self.transfer and self.transfer.show_hints:
+            panels += len(self.transfer.hints)
+        if self.transfer and self.transfer.show_input:
+            panels += 1
+        return panels * self.width
+
+    @property
     def chunk_count(self) -> int:
         return self.chunks.count if self.chunks else 1
 

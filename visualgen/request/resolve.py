@@ -72,6 +72,7 @@ def size_problems(request: StatedRequest, setup: Setup, parallel: ParallelConfig
 
 
 def make_plan(prompt: str, request: StatedRequest, setup: Setup) -> Plan:
+    """Join what the mode has decided with the settings that all modes share."""
     params = request.params
     extras = request.extras
     checkpoint = request.checkpoint

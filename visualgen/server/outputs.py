@@ -46,17 +46,7 @@ def warn_of_lost_actions(request: WorkerRequest) -> WorkerRequest:
 
 def count_frame_bytes(plan: Plan) -> int:
     """Count the bytes of the output's frames, uncompressed."""
-    return plan.num_frames * plan.height * output_width(plan) * 3
-
-
-def output_width(plan: Plan) -> int:
-    """Return the width of the output, in which a transfer may show its inputs beside the result."""
-    panels = 1
-    if plan.transfer and plan.transfer.show_hints:
-        panels += len(plan.transfer.hints)
-    if plan.transfer and plan.transfer.show_input:
-        panels += 1
-    return panels * plan.width
+    return plan.num_frames * plan.height * plan.output_width * 3
 
 
 def check_room(plan: Plan, format: str, folder: Path) -> None:
@@ -64,7 +54,7 @@ def check_room(plan: Plan, format: str, folder: Path) -> None:
     if plan.chunk_count == 1:
         return
     needed = count_frame_bytes(plan)
-    frames = f"{plan.num_frames:,} frames of {output_width(plan)}x{plan.height} take {needed / 2**30:,.1f} GiB"
+    frames = f"{plan.num_frames:,} frames of {plan.output_width}x{plan.height} take {needed / 2**30:,.1f} GiB"
     if format in TENSORS and needed > MAX_TENSOR_BYTES:
         mp4 = "mp4 (with actions: no format, and the header `Accept: video/mp4`)" if plan.actions else "format mp4"
         raise RequestError(

@@ -178,6 +178,14 @@ def attachment_header(file_name: str) -> dict[str, str]:
     return {"Content-Disposition": f'attachment; filename="{file_name}"'}
 
 
+def data_reply(data: bytes | BinaryIO, format: str, headers: dict[str, str]) -> Response:
+    """Answer with a file that is in memory, or that is open."""
+    if isinstance(data, bytes):
+        return Response(data, headers=headers, media_type=MEDIA_TYPES[format])
+    length = {"Content-Length": str(os.fstat(data.fileno()).st_size)}
+    return StreamingResponse(read_chunks(data), headers=headers | length, media_type=MEDIA_TYPES[format])
+
+
 def file_reply(result: StoredResult, *, as_attachment: bool) -> Response:
     """Stream a stored file. It is opened now, so that deleting it cannot cut the download short."""
     try:
@@ -185,10 +193,9 @@ def file_reply(result: StoredResult, *, as_attachment: bool) -> Response:
     except FileNotFoundError:
         raise RequestError(f"{result.path.name} not found: it has been removed from the storage", status=404) from None
     headers = result_headers([result.receipt])
-    headers["Content-Length"] = str(os.fstat(file.fileno()).st_size)
     if as_attachment:
         headers |= attachment_header(result.path.name)
-    return StreamingResponse(read_chunks(file), headers=headers, media_type=MEDIA_TYPES[format_of(result.path)])
+    return data_reply(file, format_of(result.path), headers)
 
 
 def read_chunks(file: BinaryIO) -> Iterator[bytes]:

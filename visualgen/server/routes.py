@@ -12,10 +12,10 @@ from fastapi.concurrency import run_in_threadpool
 from pydantic import BaseModel
 
 from visualgen.errors import RequestError
-from visualgen.media.formats import CLIPS, MEDIA_TYPES, STILLS, TENSORS
+from visualgen.media.formats import CLIPS, STILLS, TENSORS
 from visualgen.request.modes import HINT_KINDS
 from visualgen.server.jobs import JobManager
-from visualgen.server.outputs import output_width, warn_of_lost_actions
+from visualgen.server.outputs import warn_of_lost_actions
 from visualgen.server.replies import (
     CheckResponse,
     DeleteResponse,
@@ -25,6 +25,7 @@ from visualgen.server.replies import (
     VideoJob,
     VideoPath,
     attachment_header,
+    data_reply,
     file_reply,
     json_reply,
     result_headers,
@@ -83,6 +84,7 @@ def image_routes(serving: Serving) -> APIRouter:
                 path = await serving.save(image_id, position, output, with_file=body.response_format != "b64_json")
                 item = ImageItem(revised_prompt=body.prompt)
                 if body.response_format == "b64_json":
+                    assert isinstance(output.data, bytes)
                     item.b64_json = base64.b64encode(output.data).decode()
                 elif body.response_format == "path":
                     item.path = str(path)
@@ -124,7 +126,7 @@ def video_routes(serving: Serving) -> APIRouter:
         if path:
             return json_reply(VideoPath(id=video_id, output_path=str(path)), headers=headers)
         headers |= attachment_header(f"{video_id}_0.{output.format}")
-        return Response(output.data, headers=headers, media_type=MEDIA_TYPES[output.format])
+        return data_reply(output.data, output.format, headers)
 
     return router
 
@@ -144,7 +146,7 @@ def job_routes(serving: Serving) -> APIRouter:
                 model=body.model or serving.service.checkpoint.name,
                 prompt=body.prompt,
                 seed=plan.seed,
-                size=f"{output_width(plan)}x{plan.height}",
+                size=f"{plan.output_width}x{plan.height}",
                 fps=plan.frame_rate,
                 seconds=frames_to_seconds(plan.num_frames, plan.frame_rate),
                 duration=body.seconds,

@@ -220,6 +220,9 @@ class Storage:
             return write_atomically(self._files / f"{owner}_{position}.{output.format}", output.data)
         except OSError as error:
             raise StorageError(f"the server's storage failed: {error.strerror}") from None
+        finally:
+            if not isinstance(output.data, bytes):
+                output.data.close()
 
     def save_result(self, owner: str, position: int, output: WorkerOutput, *, with_file: bool) -> Path | None:
         """Keep a synchronous request's receipt, and its file if that does not leave in the reply."""

@@ -15,10 +15,10 @@ import signal
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 from visualgen.errors import (
     GenerationError,
@@ -53,10 +53,18 @@ class WorkerRequest:
 
 @dataclass(frozen=True)
 class WorkerOutput:
-    data: bytes  # the encoded file
+    data: bytes | BinaryIO  # the encoded file. A long clip's stays on disk, open, and so outlives its folder
     format: str
     receipt: ReceiptJson
     action: list[list[float]] | None = None  # for a job's `action`, whatever the file's format
+
+
+@dataclass(frozen=True)
+class OutputOnDisk:
+    """How a long clip's output travels from the worker: without its data."""
+
+    path: Path
+    output: WorkerOutput
 
 
 class SharedState(ctypes.Structure):
@@ -125,11 +133,17 @@ def generate(engine: "Executor", request: WorkerRequest, shared: SharedState) ->
 
 def encode_and_send(engine: "Executor", request: WorkerRequest, generation: "Generation", outputs: Connection) -> None:
     try:
-        data, receipt = engine.encode(generation, request.format, request.embed_receipt)
-        action = generation.outputs.action
-        outputs.send(WorkerOutput(data, request.format, receipt, None if action is None else action.tolist()))
+        action = None if generation.outputs.action is None else generation.outputs.action.tolist()
+        if request.folder:
+            path = request.folder / f"clip.{request.format}"
+            receipt = engine.encode_to_file(generation, request.format, request.embed_receipt, path)
+            outputs.send(OutputOnDisk(path, WorkerOutput(b"", request.format, receipt, action)))
+        else:
+            data, receipt = engine.encode(generation, request.format, request.embed_receipt)
+            outputs.send(WorkerOutput(data, request.format, receipt, action))
     except Exception as error:
-        outputs.send(as_visualgen_error(error))
+        was_deleted = request.folder and not request.folder.exists()
+        outputs.send(RequestCancelledError() if was_deleted else as_visualgen_error(error))
 
 
 def worker_main(
@@ -200,7 +214,13 @@ class WorkerProcess:
 
     def wait_for_output(self) -> WorkerOutput:
         """Wait for the next encoded file. They come in the order in which their frames were made."""
-        return self._receive(self._outputs)
+        message = self._receive(self._outputs)
+        if not isinstance(message, OutputOnDisk):
+            return message
+        try:
+            return replace(message.output, data=message.path.open("rb"))
+        except FileNotFoundError:  # its job has been deleted
+            raise RequestCancelledError from None
 
     def exit_code(self) -> int | None:
         """Return the worker's exit code, or None while it is alive."""

@@ -179,7 +179,13 @@ def generate_here(
         generation = engine.generate(plan, show, folder=folder)
         if space:
             generation = with_users_units(generation, request, space)
-        data, receipt = engine.encode(generation, request.format, embed_receipt)
-        write_atomically(output, data)  # before the chunks go
+        if folder:
+            encoded = folder / f"clip.{request.format}"
+            receipt = engine.encode_to_file(generation, request.format, embed_receipt, encoded)
+            with encoded.open("rb") as file:
+                write_atomically(output, file)  # before the chunks go
+        else:
+            data, receipt = engine.encode(generation, request.format, embed_receipt)
+            write_atomically(output, data)
     action = generation.outputs.action
     return FinishedFile(receipt, None if action is None else action.numpy(), plan.warnings)

@@ -50,6 +50,7 @@ def find_domain(request: StatedRequest) -> Domain:
 
 
 def domain_problems(request: StatedRequest) -> Iterator[str]:
+    """Say why the request names no domain that the model has, or has actions of another width."""
     keys = request.keys
     name = domain_name(request)
     if name is None and keys.domain_id is None:
@@ -130,7 +131,8 @@ def choose_canvas(request: StatedRequest, domain: Domain, size: Size) -> Size:
     usual = request.defaults.shape
     tier = request.keys.action_resolution or request.keys.resolution
     if request.is_for_small_model and not tier:
-        width, height = usual.width, usual.height
+        width = usual.width
+        height = usual.height
     else:
         width, height = nearest_bucket(tier or domain.resolution, size)
     return request.params.width or width, request.params.height or height
@@ -176,6 +178,7 @@ def output_size(picture: Size, request: StatedRequest) -> Size:
 
 
 def set_up_actions(request: StatedRequest) -> Setup:
+    """Read the picture or the video, and fill in the domain's defaults."""
     params = request.params
     keys = request.keys
     mode = action_mode(request)

@@ -51,6 +51,7 @@ def set_up_plain(request: StatedRequest) -> Setup:
 
 
 def set_up_continuation(request: StatedRequest) -> Setup:
+    """Read the video, and take from it the size and the rate that the request leaves open."""
     video = read_video(request.params)
     assert video
     indexes = sorted(set(request.keys.condition_video_latent_indexes or (0, 1)))

@@ -96,6 +96,7 @@ def count_first_frames(request: StatedRequest, video: InputClip | None, chunks: 
 
 
 def set_up_transfer(request: StatedRequest) -> Setup:
+    """Read the source and the supplied hints, and fill in the hints' defaults."""
     keys = request.keys
     video = read_video(request.params)
     hints = tuple(read_hint(kind, hint) for kind, hint in keys.hints.items())
