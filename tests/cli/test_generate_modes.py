@@ -10,6 +10,7 @@ from PIL import Image
 from typer.testing import CliRunner
 
 import visualgen as vg
+from tests.client.stand_in import StandIn
 from tests.helpers import QUICK
 from tests.modes.oracles import clip
 from visualgen.cli import app
@@ -101,6 +102,24 @@ def test_a_server_makes_the_same_and_each_of_its_receipts_replays(here, on_serve
         assert_same("here.safetensors", "again.safetensors")
 
 
+@pytest.mark.slow
+def test_without_a_length_or_a_size_a_server_continues_a_clip_alike(here, on_server):
+    asked = ["a car", "--video", "in.mp4", "--num_inference_steps", 1, "--seed", 1]
+    generate(*here, *asked, "-o", "here.safetensors")
+    generate(*on_server, *asked, "-o", "served.safetensors")
+    assert_same("here.safetensors", "served.safetensors")
+    assert safetensors.numpy.load_file("here.safetensors")["video"].shape == (189, 64, 96, 3)
+
+
+@pytest.mark.parametrize("mode", [mode for mode in MODES if mode != "from text"])
+def test_a_stand_in_for_trtllm_serve_takes_each_mode(mode):
+    files, flags, frames = MODES[mode]
+    with StandIn() as server:
+        generate("--url", server.url, *files, *flags, "-o", "a.mp4")
+    assert len(decode(Path("a.mp4").read_bytes(), "mp4")) == frames
+    assert Path("a.mp4.actions.json").exists() == (mode in ("inverse", "policy"))
+
+
 def test_a_continuation_starts_from_the_end_as_the_api_does(omni, here):
     generate(*here, "a car", "--video", "in.mp4", "--num_frames", 9, *SMALL, "--seed", 1, "-o", "a.safetensors")
     ending = encode(decode(Path("in.mp4").read_bytes(), "mp4")[-5:], "safetensors", 15)
@@ -125,7 +144,7 @@ def test_predicted_actions_are_written_beside_a_video(omni):
     policy = ["--model", omni["policy"], "lift it", "--image", "in.bmp", "--state", "0,-0.5,0,-2,0,1.5,0,1"]
     result = generate(*policy, "-o", "a.mp4")
     assert "a.mp4.actions.json, in physical units" in result.stdout
-    generate("--replay", "a.mp4", "--image", "in.bmp", "-o", "b.safetensors")
+    assert "canvas" not in generate("--replay", "a.mp4", "--image", "in.bmp", "-o", "b.safetensors").stderr
     actions = decode_extras(Path("b.safetensors").read_bytes(), "safetensors").action
     assert actions.shape[1] == 8 and np.array_equal(read_actions("a.mp4.actions.json"), actions)
 
@@ -177,6 +196,7 @@ def test_a_replay_takes_only_the_originals_clips(here):
         ("--units model", "need --actions, --state or an --action_mode"),
         ("--video in.mp4 --control depth", "pass --control depth=FILE"),
         ("--video in.mp4 --control egde", "'egde' is no hint"),
+        ("--video in.mp4 --control edge=lo", "neither a file nor"),
         ("--image in.bmp --control edge", "cannot be combined"),
         ("--image in.bmp --video in.mp4", "not both"),
         ("--seconds 2 --num_frames 9", "not both"),

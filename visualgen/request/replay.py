@@ -23,7 +23,7 @@ from visualgen.request.receipt import (
     RequestRecord,
     RuntimeRecord,
 )
-from visualgen.request.replay_modes import mode_keys
+from visualgen.request.replay_modes import find_tier, mode_keys
 
 MAX_FILE_BYTES = 1 << 30
 RECEIPT_SUFFIX = ".receipt.json"  # of the receipt that `generate` writes beside actions
@@ -92,8 +92,14 @@ class Original(Receipt):
         if request.output_type == "video":
             fields["num_frames"] = request.requested_frames  # the prompt states the length before rounding
             fields["frame_rate"] = request.frame_rate
-        if request.actions:  # the size that such a request names is its canvas
-            fields["width"], fields["height"] = request.actions.canvas
+        if request.actions:  # its size follows from the input's, and from a canvas
+            source = self.input_video or self.input_image
+            tier = find_tier(request.actions.canvas, source.size) if source else None
+            if tier:
+                extra_params["action_resolution"] = tier
+                del fields["width"], fields["height"]
+            else:
+                fields["width"], fields["height"] = request.actions.canvas
         return fields
 
     def check_image(self, path: Path | None) -> None:

@@ -4,6 +4,7 @@ from typing import Any
 
 from visualgen.request.modes import COMPUTED_HINTS
 from visualgen.request.receipt import ActionsRecord, RequestRecord, TransferRecord
+from visualgen.request.setups.common import BUCKETS, Size, nearest_bucket
 
 
 def mode_keys(request: RequestRecord) -> dict[str, Any]:
@@ -42,6 +43,11 @@ def transfer_keys(transfer: TransferRecord) -> dict[str, Any]:
         is_computed = hint.clip is None and hint.kind in COMPUTED_HINTS
         keys[hint.kind] = {COMPUTED_HINTS[hint.kind]: hint.preset} if is_computed else {}
     return keys
+
+
+def find_tier(canvas: Size, source: Size) -> int | None:
+    """Find the resolution tier that gives a source of that size this canvas. None means that it was named as a size."""
+    return next((tier for tier in BUCKETS if nearest_bucket(tier, source) == canvas), None)
 
 
 def action_keys(actions: ActionsRecord, num_frames: int) -> dict[str, Any]:

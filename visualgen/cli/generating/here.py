@@ -116,7 +116,7 @@ def plan_policy(request: FileRequest, service: Service) -> Plan:
     """Plan one chunk of a policy, or a rollout if the user has named a length."""
     if request.rows is not None:
         request = request.with_extras(use_state=True, action=request.rows.tolist())
-    if request.seconds is None and "num_frames" not in request.fields:
+    if not request.has_length:
         return admit(request, service)
     frame_rate = admit(request, service).frame_rate  # the domain's, unless the user has named one
     return admit(with_length(request, frame_rate, opening=1), service)
@@ -134,11 +134,13 @@ def plan_request(request: FileRequest, service: Service) -> tuple[Plan, ActionSp
         plan = plan_policy(request, service)
     elif request.hints:
         plan = plan_transfer(request, service)
-    elif "video" in request.files and request.extras.get("condition_video_keep") == "last":
+    elif request.keeps_ending:
         plan = plan_continuation(request, service)
     elif request.seconds is not None:
         frame_rate = request.fields.get("frame_rate") or service.checkpoint.profile.video.frame_rate
         frames = seconds_to_frames(check_positive("--seconds", request.seconds), frame_rate)
+        if frames == 0:
+            raise RequestError(f"--seconds {request.seconds:g} is less than one frame, at {frame_rate:g} a second")
         plan = admit(with_fields(request, num_frames=frames).with_extras(chunked=True), service)
     else:
         plan = admit(request, service)

@@ -1,6 +1,7 @@
 """Makes the file on a running server, by the client's call for its mode."""
 
 import warnings
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -9,12 +10,13 @@ from rich.progress import Progress
 
 from visualgen.cli.generating.request import FileRequest, FinishedFile
 from visualgen.client import Client
+from visualgen.client.extend import count_opening_frames
 from visualgen.client.jobs import OnProgress, Waiting
 from visualgen.client.results import Clip
-from visualgen.client.sources import open_source, pack
+from visualgen.client.sources import open_ending, open_source, pack, with_own_size
 from visualgen.errors import RequestError
 from visualgen.files import write_atomically
-from visualgen.media.clips import iter_frames
+from visualgen.media.clips import FALLBACK_RATE, iter_frames
 from visualgen.media.formats import encode
 from visualgen.request.domains import name_of
 from visualgen.request.mode_keys import HintKeys, as_hint_object
@@ -62,9 +64,17 @@ def controls_of(request: FileRequest) -> dict[str, Any]:
 
 
 def send_as_stated(client: Client, request: FileRequest, on_progress: OnProgress) -> Clip:
-    """Send the request's own fields, and its clips whole. What may take several chunks goes as a job."""
+    """Send the request's own fields, with its clips. What may take several chunks goes as a job."""
     clips = dict(request.clips)
-    if "video" in request.files:
+    if request.keeps_ending:  # as `Client.extend` sends it, but for the server's default length
+        opening = count_opening_frames(request.fields)
+        source = open_ending(request.files["video"], opening)
+        rate = request.fields.get("frame_rate") or source.frame_rate or FALLBACK_RATE
+        clips["video"] = pack(client._transport, source, rate, start=-opening)
+        request = replace(
+            request, fields=with_own_size(client._transport, request.fields, source) | {"frame_rate": rate}
+        )
+    elif "video" in request.files:
         source = open_source(request.files["video"], "video")
         clips["video"] = pack(client._transport, source, request.fields.get("frame_rate"))
     if request.seconds is not None:
@@ -95,7 +105,7 @@ def call_for_clip(client: Client, request: FileRequest, on_progress: OnProgress)
     if request.hints:
         fields["extra_params"] = {key: value for key, value in request.extras.items() if key not in request.hints}
         clip = client.transfer(request.files.get("video"), request.prompt, control=controls_of(request), **fields)
-    elif request.is_extension:
+    elif request.keeps_ending and request.has_length:
         clip = client.extend(request.files["video"], request.prompt, **fields)
     else:
         clip = send_as_stated(client, request, on_progress)

@@ -88,10 +88,12 @@ class FileRequest:
         return self.extras.get("action_mode")
 
     @property
-    def is_extension(self) -> bool:
-        """Whether it goes on from its video's end, for a length that the user has chosen."""
-        has_length = self.seconds is not None or "num_frames" in self.fields
-        return "video" in self.files and self.extras.get("condition_video_keep") == "last" and has_length
+    def keeps_ending(self) -> bool:
+        return "video" in self.files and self.extras.get("condition_video_keep") == "last"
+
+    @property
+    def has_length(self) -> bool:
+        return self.seconds is not None or "num_frames" in self.fields
 
     def in_users_units(self, actions: np.ndarray, space: ActionSpace) -> np.ndarray:
         """Convert the model's actions. Those that were given come back as they were, and are not made orthonormal."""
@@ -125,7 +127,10 @@ def read_controls(controls: tuple[str, ...]) -> dict[str, Path | dict[str, str]]
             raise typer.BadParameter(f"--control: {quote(kind)} is no hint: choose from {choices}")
         if kind in hints:
             raise typer.BadParameter(f"--control names {kind} twice")
-        if value and not (kind in COMPUTED_HINTS and value in PRESETS):
+        is_preset = kind in COMPUTED_HINTS and value in PRESETS
+        if kind in COMPUTED_HINTS and value.isidentifier() and not (is_preset or Path(value).exists()):
+            raise typer.BadParameter(f"--control: {quote(value)} is neither a file nor one of {', '.join(PRESETS)}")
+        if value and not is_preset:
             hints[kind] = Path(value).expanduser()
         elif kind in COMPUTED_HINTS:
             hints[kind] = {COMPUTED_HINTS[kind]: value} if value else {}
@@ -220,6 +225,9 @@ def refuse_conflicts(request: FileRequest, modes: ModeFlags) -> None:
         raise typer.BadParameter("give --image or --video, not both")
     if request.hints and (mode or "image" in files):
         raise typer.BadParameter("--control follows videos, and cannot be combined with an image or with actions")
+    is_continuation = "video" in files and not (mode or request.hints)
+    if is_continuation and modes.seconds is not None and request.extras.get("condition_video_keep") == "first":
+        raise typer.BadParameter("--seconds goes on from the video's end, but condition_video_keep is first")
     if not mode and (modes.domain or modes.units != UnitFlags()):
         raise typer.BadParameter("--domain and the flags on units need --actions, --state or an --action_mode")
     if modes.actions and mode != "forward_dynamics":
