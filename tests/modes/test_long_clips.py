@@ -175,6 +175,13 @@ def test_neither_the_frames_nor_the_mp4_of_a_long_clip_is_held_in_memory(engine,
     assert peak < min(frames.numel() / 5, len(data))
 
 
+def test_a_long_clips_sound_is_the_same_from_the_disk_as_from_its_tensor(engine, tmp_path):
+    generation = engine._executor.generate(engine._service.admit(PROMPT, request(**EACH_MODE["long clip"][1])))
+    engine._executor.encode_to_file(generation, "mp4", False, tmp_path / "clip.mp4")
+    data, _ = engine._executor.encode(generation, "mp4", embed_receipt=False)
+    assert (tmp_path / "clip.mp4").read_bytes() == data and decode_extras(data, "mp4").audio.any()
+
+
 def test_forward_dynamics_plays_every_action_and_says_what_it_repeated(engine):
     keys = {"image_reference": IMAGE, "action_mode": "forward_dynamics", **DROID}
     out = engine.generate(PROMPT, request(action=MOVES[:19], **keys))

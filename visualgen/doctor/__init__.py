@@ -19,6 +19,7 @@ LONGEST_TEXT = 500
 
 
 def list_checks(device: str | None, picture: Path) -> list[Check]:
+    """List the checks in the order of the report."""
     return [
         Check("system", installation.describe_system),
         *(Check(package, partial(installation.check_package, package)) for package in installation.PACKAGES),

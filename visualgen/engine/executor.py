@@ -36,8 +36,8 @@ def check_generation(generation: Generation) -> None:
     stopwatch = Stopwatch(receipt.seconds)
     outputs = generation.outputs
     warnings_by_flag = dict(check_output(outputs.frames))
-    if outputs.audio is not None:
-        warnings_by_flag.update(check_sound(outputs.audio.numpy()))
+    if outputs.waveform is not None:
+        warnings_by_flag.update(check_sound(outputs.waveform))
     warnings_by_flag.update(("seam", warning) for warning in seam_warnings(receipt.seams or []))
     receipt.flags = list(warnings_by_flag)
     receipt.warnings += warnings_by_flag.values()

@@ -14,7 +14,6 @@ import logging
 import math
 import os
 import shutil
-from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -27,6 +26,7 @@ from visualgen.checkpoint.reader import Checkpoint
 from visualgen.engine.chunks import add_receipt
 from visualgen.errors import DiskError
 from visualgen.files import write_atomically
+from visualgen.media.on_disk import FramesOnDisk, SoundOnDisk
 from visualgen.models.outputs import Outputs
 from visualgen.request.chunk import Carry, Chunk
 from visualgen.request.plan import Plan
@@ -37,28 +37,6 @@ from visualgen.request.seams import NEIGHBOURS, crossfade, measure_seam
 log = logging.getLogger(__name__)
 
 DTYPES = {"frames": torch.uint8, "sound": torch.float32, "actions": torch.float32}  # by the name of the file
-
-
-class FramesOnDisk:
-    """Reads one frame at a time. It keeps the file open, so it outlives the file's name."""
-
-    def __init__(self, path: Path, shape: tuple[int, ...]) -> None:
-        self.file = path.open("rb")
-        self.shape = shape
-
-    def __del__(self) -> None:
-        self.file.close()
-
-    def __len__(self) -> int:
-        return self.shape[0]
-
-    def __getitem__(self, index: int) -> np.ndarray:
-        size = math.prod(self.shape[1:])
-        self.file.seek(range(len(self))[index] * size)
-        return np.fromfile(self.file, np.uint8, size).reshape(self.shape[1:])
-
-    def __iter__(self) -> Iterator[np.ndarray]:
-        return (self[index] for index in range(len(self)))
 
 
 def identify(plan: Plan, checkpoint: Checkpoint, fingerprint: str) -> str:
@@ -194,7 +172,8 @@ class LongClip:
             audio=None if sound is None else sound.T,
             action=self.mapped("actions"),
             sample_rate=self.progress.sample_rate,
-            on_disk=FramesOnDisk(self.path("frames"), tuple(video.shape)),
+            frames_on_disk=FramesOnDisk(self.path("frames"), tuple(video.shape)),
+            sound_on_disk=None if sound is None else SoundOnDisk(self.path("sound"), tuple(sound.T.shape)),
         )
 
     def receipt(self) -> Receipt:

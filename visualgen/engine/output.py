@@ -105,8 +105,7 @@ def write_outputs(
     from visualgen.media.video import write_mp4  # PyAV is slow to import
 
     note = embedded_form(receipt) if receipt else None
-    audio = as_array(outputs.audio)
-    write_mp4(path, outputs.frames, frame_rate or 1, note, audio=audio, sample_rate=outputs.sample_rate)
+    write_mp4(path, outputs.frames, frame_rate or 1, note, audio=outputs.waveform, sample_rate=outputs.sample_rate)
 
 
 def make_output(request_id: int, outputs: Outputs, receipt: ReceiptJson) -> VisualGenOutput:

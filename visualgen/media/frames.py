@@ -1,4 +1,4 @@
-"""The type of a clip's frames on their way out, which need not be in memory."""
+"""The types of a clip's frames and sound on their way out, which need not be in memory."""
 
 from collections.abc import Iterator
 from typing import Protocol
@@ -17,6 +17,18 @@ class Frames(Protocol):
     def __iter__(self) -> Iterator[np.ndarray]: ...
 
     def __getitem__(self, index: int, /) -> np.ndarray: ...
+
+
+class Waveform(Protocol):
+    """Float samples (channels, samples): an array, or something that reads `[:, start:stop]` from disk."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    @property
+    def dtype(self) -> np.dtype: ...
+
+    def __getitem__(self, index: tuple[slice, slice], /) -> np.ndarray: ...
 
 
 def as_array(frames: Frames) -> np.ndarray:

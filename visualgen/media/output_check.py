@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 from PIL import Image
 
-from visualgen.media.frames import Frames
+from visualgen.media.frames import Frames, Waveform
 
 BLACK = 12  # the brightest that a black frame gets
 FLAT = 2.0  # the most that a flat frame's channels vary, as a standard deviation
@@ -66,12 +66,12 @@ def check_output(frames: Frames) -> Iterator[tuple[str, str]]:
         yield "frozen", "the clip is frozen: nothing in it moves"
 
 
-def check_sound(audio: np.ndarray) -> Iterator[tuple[str, str]]:
+def check_sound(audio: Waveform) -> Iterator[tuple[str, str]]:
     """Yield each flag that a waveform (channels, samples) earns, with a sentence for the receipt."""
     audible = 0
     clipped = 0
     for start in range(0, audio.shape[-1], SAMPLES_AT_ONCE):
-        levels = np.abs(np.asarray(audio[..., start : start + SAMPLES_AT_ONCE]))
+        levels = np.abs(audio[:, start : start + SAMPLES_AT_ONCE])
         audible += int(np.count_nonzero(levels > SILENT))
         clipped += int(np.count_nonzero(levels >= FULL_SCALE))
     share = clipped / max(math.prod(audio.shape), 1)

@@ -8,6 +8,7 @@ import numpy as np
 from av.container import InputContainer, OutputContainer
 
 from visualgen.errors import RequestError
+from visualgen.media.frames import Waveform
 
 LAYOUTS = {1: "mono", 2: "stereo"}
 AAC_BITS_PER_CHANNEL = 96_000  # a second
@@ -17,8 +18,8 @@ BLOCK = 1024  # samples, as in one AAC packet
 class SoundTrack:
     """Writes a waveform into a file a block at a time, so that it can keep pace with the picture."""
 
-    def __init__(self, container: OutputContainer, codec: str, audio: np.ndarray, sample_rate: int | None) -> None:
-        if audio.ndim != 2 or len(audio) not in LAYOUTS or audio.dtype.kind != "f":
+    def __init__(self, container: OutputContainer, codec: str, audio: Waveform, sample_rate: int | None) -> None:
+        if len(audio.shape) != 2 or audio.shape[0] not in LAYOUTS or audio.dtype.kind != "f":
             raise RequestError(f"sound must be float (1 or 2 channels, samples) (got {audio.dtype} {audio.shape})")
         if not sample_rate or sample_rate < 0:
             raise RequestError(f"sound needs a positive sample rate (got {sample_rate})")
@@ -29,12 +30,12 @@ class SoundTrack:
         self.container = container
         self.audio = audio
         self.sample_rate = int(sample_rate)
-        self.layout = LAYOUTS[len(audio)]
+        self.layout = LAYOUTS[audio.shape[0]]
         self.written = 0
         stream = container.add_stream(codec, self.sample_rate, layout=self.layout)
         assert isinstance(stream, av.AudioStream)
         if codec == "aac":
-            stream.bit_rate = AAC_BITS_PER_CHANNEL * len(audio)
+            stream.bit_rate = AAC_BITS_PER_CHANNEL * audio.shape[0]
         self.stream = stream
 
     def write_until(self, seconds: float) -> None:

@@ -15,7 +15,7 @@ from av.container import InputContainer, OutputContainer
 from av.video.reformatter import ColorRange, Colorspace, Interpolation
 
 from visualgen.errors import RequestError
-from visualgen.media.frames import Frames
+from visualgen.media.frames import Frames, Waveform
 from visualgen.media.sound import SoundTrack, read_sound_track
 
 # Limits on what is decoded. The server's largest clip is 7,200 frames of 4096x4096.
@@ -55,7 +55,7 @@ def write_mp4(
     frame_rate: float,
     note: str | None = None,
     *,
-    audio: np.ndarray | None = None,
+    audio: Waveform | None = None,
     sample_rate: int | None = None,
 ) -> None:
     """Encode as yuv420p tagged BT.709, with the index first, so that browsers play it in the right colours."""

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from visualgen.errors import GenerationError
-from visualgen.media.frames import Frames
+from visualgen.media.frames import Frames, Waveform
 from visualgen.request.chunk import Carry
 
 
@@ -19,12 +19,21 @@ class Outputs(NamedTuple):
     action: Tensor | None = None  # float32 (steps, channels)
     sample_rate: int | None = None
     carry: Carry | None = None  # of a chunk that another follows
-    on_disk: Frames | None = None  # of a long clip, whose `video` maps the same file
+    # A long clip's `video` and `audio` are mapped from files. These read those without keeping what they have read.
+    frames_on_disk: Frames | None = None
+    sound_on_disk: Waveform | None = None
 
     @property
     def frames(self) -> Frames:
-        """The video, for reading one frame after another. A long clip then never takes more memory than a frame."""
-        return self.video.numpy() if self.on_disk is None else self.on_disk
+        """The video, for reading one frame after another."""
+        return self.video.numpy() if self.frames_on_disk is None else self.frames_on_disk
+
+    @property
+    def waveform(self) -> Waveform | None:
+        """Any sound, for reading one block after another."""
+        if self.audio is None:
+            return None
+        return self.sound_on_disk or self.audio.numpy()
 
 
 @dataclass(frozen=True)
