@@ -1,17 +1,20 @@
 """The parts of a checkpoint that only sound and actions need."""
 
 import shutil
+from pathlib import Path
 
 import pytest
+import torch
 from safetensors.torch import load_file, save_file
 
 import visualgen as vg
 from tests.checkpoint.mock_hub import REPO
-from tests.helpers import QUICK
+from tests.helpers import QUICK, edit_json
 from tests.modes.requests import EACH_MODE, PROMPT, request
 
 SILENT = request(num_frames=5)
 WITH_SOUND = request(num_frames=5, enable_audio=True)
+POLICY = request(**EACH_MODE["policy"][1])
 
 
 @pytest.fixture
@@ -29,29 +32,43 @@ def test_the_sound_decoder_is_fetched_for_the_first_request_with_sound(hub, fold
 
 
 @pytest.mark.parametrize(
-    ("removed", "error", "message"),
-    [
-        ("config.json", vg.RequestError, "no audio tower: its folder lacks sound_tokenizer"),
-        ("diffusion_pytorch_model.safetensors", vg.CheckpointError, "cannot load .*sound_tokenizer"),
-    ],
+    ("damaged", "message"),
+    [("config.json", "lacks a readable sound_tokenizer"), ("diffusion_pytorch_model.safetensors", "cannot load")],
 )
-def test_without_the_sound_decoder_only_sound_is_refused(folder, removed, error, message):
-    (folder / "sound_tokenizer" / removed).unlink()
+@pytest.mark.parametrize("damage", [Path.unlink, lambda path: path.write_text("{")], ids=["missing", "broken"])
+def test_without_the_sound_decoder_only_sound_is_refused(folder, damaged, message, damage):
+    damage(folder / "sound_tokenizer" / damaged)
     with vg.VisualGen(folder, QUICK) as engine:
-        with pytest.raises(error, match=message):
+        with pytest.raises(vg.RequestError, match=f"no audio tower: .*{message}"):
             engine.generate(PROMPT, WITH_SOUND)
         assert engine.generate(PROMPT, SILENT).audio is None
 
 
-def test_a_checkpoint_that_declares_heads_and_lacks_them_still_makes_video(folder):
+@pytest.mark.parametrize(
+    ("dropped", "added", "message"),
+    [
+        (("audio", "action"), (), "lack 5 tensors"),
+        (("audio_proj", "action_proj"), (), "lack 4 tensors"),
+        ((), ("audio_pos_embed.weight", "action_pos_embed.weight"), "no place"),
+    ],
+)
+def test_a_checkpoint_whose_heads_do_not_fit_its_config_still_makes_video(folder, dropped, added, message):
     path = folder / "transformer/diffusion_pytorch_model.safetensors"
-    save_file(
-        {name: tensor for name, tensor in load_file(path).items() if not name.startswith(("audio", "action"))}, path
-    )
+    kept = {name: tensor for name, tensor in load_file(path).items() if not name.startswith(dropped)}
+    save_file(kept | {name: torch.zeros(2) for name in added}, path)
     with vg.VisualGen(folder, QUICK) as engine:
         assert engine.generate(PROMPT, SILENT).video.shape[1] == 5
-        for params, head in ((WITH_SOUND, "sound"), (request(**EACH_MODE["policy"][1]), "actions")):
-            with pytest.raises(vg.RequestError, match=f"has a head for {head}, but its weights do not"):
+        for params, head in ((WITH_SOUND, "sound"), (POLICY, "actions")):
+            with pytest.raises(vg.RequestError, match=f"no usable head for {head}: .*{message}"):
+                engine.generate(PROMPT, params)
+
+
+def test_a_config_without_the_sizes_of_its_heads_still_makes_video(folder):
+    edit_json(folder / "transformer/config.json", action_dim=None, sound_dim=None)
+    with vg.VisualGen(folder, QUICK) as engine:
+        assert engine.generate(PROMPT, SILENT).video.shape[1] == 5
+        for params, message in ((WITH_SOUND, "no audio tower"), (POLICY, "no head for actions")):
+            with pytest.raises(vg.RequestError, match=message):
                 engine.generate(PROMPT, params)
 
 

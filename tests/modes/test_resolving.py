@@ -23,6 +23,7 @@ SOURCE = {"video_reference": VIDEO}
 EDGE = SOURCE | {"edge": True}
 POLICY = {"image_reference": IMAGE, "action_mode": "policy", **DROID}
 FORWARD = POLICY | {"action_mode": "forward_dynamics", "action": MOVES[:8]}
+FIVE_PANELS = {"blur": True, "seg": VIDEO, "show_control_condition": True, "show_input": True}
 INVERSE = SOURCE | {"action_mode": "inverse_dynamics", **DROID}
 
 
@@ -55,6 +56,8 @@ def summary(plan):
         ("base", {"video_reference": video(200, 30), "edge": True}, ("1280x720 with 189 frames", 30, 35, 3, 10)),
         ("base", {"depth": video(200, 30), "chunked": True}, ("1280x720 with 200 frames", 30, 35, 3, 10)),
         ("base", {"wsm": video(200, 30)}, ("1280x720 with 101 frames", 10, 35, 1, 10)),
+        ("base", {"wsm": video(200), "chunked": True}, ("1280x720 with 200 frames", 10, 35, 1, 10)),
+        ("base", {"video_reference": video(9), "seg": video(9, 10)}, ("1280x720 with 9 frames", 10, 35, 3, 10)),
         ("base", {"seg": video(18), "depth": video(10)}, ("1280x720 with 18 frames", 24, 35, 6, 10)),
         ("base", POLICY | {"domain_name": "av", "action_chunk_size": None}, ("96x64 with 61 frames", 10, 30, 1, 5)),
         ("policy", {"image_reference": IMAGE, "action": STATE}, ("96x64 with 9 frames", 15, 4, 3, 5)),
@@ -74,6 +77,7 @@ def test_control_guidance_follows_the_hints(plan, hints, wanted):
     ("keys", "wanted"),
     [
         ({"depth": video(17)}, (17, 1, 1)),
+        ({"depth": video(1), "num_video_frames_per_chunk": 93, "num_conditional_frames": 1}, (1, 0, 1)),
         ({"depth": video(94)}, (93, 1, 2)),
         ({"depth": video(17), "num_video_frames_per_chunk": 90}, (93, 1, 1)),
         (SOURCE | {"chunked": True, "num_frames": 190}, (101, 5, 2)),
@@ -198,11 +202,17 @@ def test_the_default_params_of_an_engine_ask_for_no_mode(engines):
         ("base", FORWARD | {"use_state": True}, "only for a policy"),
         ("base", POLICY | {"action_mode": "inverse_dynamics"}, "needs video_reference"),
         ("base", INVERSE | {"video_reference": video(16, 30)}, "too short"),
+        ("base", {"enable_audio": True, "frame_rate": 1}, "60 s at a time at most (got 189)"),
+        ("base", EDGE | {"num_video_frames_per_chunk": 7197}, "the limit is 8"),
+        ("base", SOURCE | {"condition_video_latent_indexes": [1700], "num_frames": 7000}, "the limit is 8"),
+        ("base", EDGE | FIVE_PANELS | {"width": 4096, "height": 64}, "20480 wide"),
         ("base", {"domain_name": "av"}, "need action_mode"),
         ("pocket", POLICY, "pocket has no head for actions: its transformer does not enable action_gen"),
         ("pocket", {"enable_audio": True}, "pocket has no audio tower"),
-        ("policy", {}, "needs image_reference"),
-        ("policy", {"image_reference": IMAGE}, "must be one row: the robot's state"),
+        ("policy", {}, "is a robot policy, and does only policy"),
+        ("base", SOURCE | {"emphasize_control_in_prompt": False}, "only for a transfer"),
+        ("base", {"depth": "my.mp4"}, "give a file as MediaRef"),
+        ("policy", {"image_reference": IMAGE, "action_mode": "policy"}, "must be one row: the robot's state"),
         ("policy", {"image_reference": IMAGE, "action": MOVES[0]}, "(7 joint positions and a gripper) is 8"),
         ("policy", {"image_reference": IMAGE, "action": STATE, "domain_name": "av"}, "for droid_lerobot alone"),
         ("policy", {"image_reference": IMAGE, "action": STATE, "chunked": True}, "later states are unknown"),
@@ -242,12 +252,32 @@ def test_another_family_refuses_each_mode(family, keys):
         ("base", POLICY | {"width": 128, "height": 128}, "never enlarged"),
         ("base", POLICY | {"image_reference": None} | SOURCE, "starts from the video's first frame"),
         ("base", INVERSE | {"video_reference": video(20, 24)}, "each action spans 0.0833 s"),
+        ("base", POLICY | {"frame_rate": 24}, "that of droid_lerobot is usually 15"),
+        ("base", INVERSE | {"chunked": True, "num_frames": 9}, "num_frames has no effect"),
+        ("base", SOURCE | {"resolution": 480, "width": 96, "height": 64}, "resolution has no effect beside a size"),
+        ("base", {"video_reference": VIDEO[:9], "seg": VIDEO, "show_input": True}, "the video has 9 of 21 frames"),
+        ("base", EDGE | {"num_video_frames_per_chunk": 93}, "padded to a chunk of 93"),
+        ("base", SOURCE | {"depth": VIDEO[:9]}, "the output has 9 of the video's 21 frames"),
+        ("base", FORWARD | {"action": MOVES[:16], "num_frames": 9}, "num_frames has no effect"),
         ("distilled", EDGE, "no distilled Cosmos3 was published for transfer"),
         ("pocket", SOURCE, "pocket was published for another task"),
     ],
 )
 def test_warnings(plan, model, keys, message):
     assert message in "\n".join(plan(model, **keys).warnings)
+
+
+def test_control_guidance_that_no_step_gets_is_warned_of(engines):
+    for interval, is_idle in (([0, 1], True), ([0, 950], False)):
+        out = engines["base"].generate(PROMPT, request(depth=VIDEO[:5], control_guidance_interval=interval))
+        assert ("control_guidance had no effect" in str(out.receipt["warnings"])) == is_idle
+
+
+def test_the_default_params_of_a_robot_policy_get_no_warning(engines):
+    params = engines["policy"].default_params
+    params.image_reference = vg.MediaRef(file_bytes(clip(1, 736, 544)[0]), "bytes")
+    params.extra_params["action"] = STATE
+    assert not engines["policy"]._service.admit(PROMPT, params).warnings
 
 
 def test_a_checkpoint_for_one_task_says_so_in_any_other(tmp_path):

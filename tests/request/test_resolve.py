@@ -96,7 +96,7 @@ def test_plain_prompt_text(plan):
         ("base", {"extra_params": {"enable_audio": True}}, "has no audio tower"),
         ("base", {"extra_params": {"action_mode": "policy"}}, "does not enable action_gen"),
         ("base", {"extra_params": {"depth": {}}}, "depth cannot be computed"),
-        ("base", {"video_reference": FRAME}, "video_reference: the file is a PNG image, not a video"),
+        ("base", {"video_reference": FRAME}, "video_reference: the file is an image (PNG), not a video"),
         ("base", {"audio_reference": FRAME}, "audio_reference"),
         ("base", {"image_reference": [FRAME, FRAME]}, "one image"),
         ("base", {"image_reference": vg.MediaRef(b"", "bytes", "last_frame")}, "last_frame"),

@@ -26,7 +26,9 @@ from visualgen.request.params import MediaRef, VisualGenParams
 from visualgen.request.plan import Plan
 from visualgen.request.prompt_files import Text, read_prompt_file, read_text_only, read_texts, unused_warning
 from visualgen.request.prompts import as_object, chat_turns, object_or_none, vocabulary_warnings
-from visualgen.request.resolve import refuse, resolve, text_problems
+from visualgen.request.refusals import text_problems
+from visualgen.request.resolve import resolve
+from visualgen.request.setups.common import refuse
 from visualgen.request.warm_up import with_stand_in_image
 
 Find = Callable[[str, str], list[Finding]]  # takes the prompt's text and its field's name

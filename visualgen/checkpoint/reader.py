@@ -77,6 +77,14 @@ def read_profile(folder: Path, family_profile: Profile) -> Profile:
         raise CheckpointError(f"{path}: {key}: {problem['msg']}") from None
 
 
+def read_sound_config(folder: Path) -> Json | None:
+    """Read the sound tokenizer's config. Without a readable one, only requests with sound are refused."""
+    try:
+        return read_json(folder / SOUND_PART / "config.json")
+    except CheckpointError:
+        return None
+
+
 def find_family(name: str, index: Json) -> Family:
     if is_cosmos3(index):
         return COSMOS3
@@ -108,7 +116,6 @@ def open_checkpoint(model: PathLike, revision: str | None = None) -> Checkpoint:
     denoisers = ["transformer"]
     if is_component(index.get("transformer_2")):
         denoisers.append("transformer_2")
-    sound_config = folder / SOUND_PART / "config.json"
     training_notes = folder / "checkpoint.json"
     files = Files(
         name=published_name(location),
@@ -116,7 +123,7 @@ def open_checkpoint(model: PathLike, revision: str | None = None) -> Checkpoint:
         denoisers={name: read_json(folder / name / "config.json") for name in denoisers},
         vae=read_json(folder / "vae/config.json"),
         scheduler=read_json(folder / "scheduler/scheduler_config.json"),
-        sound=read_json(sound_config) if sound_config.exists() else None,
+        sound=read_sound_config(folder),
         training=read_large_json(training_notes) if training_notes.exists() else {},
     )
     traits = family.describe(files)

@@ -53,7 +53,7 @@ class LongClip:
         self.arrays: dict[str, np.ndarray] = {}  # the carry, and the sound that waits to be faded out
         folder.mkdir(parents=True, exist_ok=True)
         self.take_up()
-        self.check_room()
+        self.check_disk()
 
     @property
     def chunks_done(self) -> int:
@@ -92,9 +92,9 @@ class LongClip:
             else:  # not truncated, as an earlier result may still map it
                 self.path(name).unlink(missing_ok=True)
 
-    def check_room(self) -> None:
+    def check_disk(self) -> None:
         plan = self.plan
-        needed = plan.num_frames * plan.height * plan.output_width * 3 - self.recorded_bytes(self.progress, "frames")
+        needed = plan.raw_bytes - sum(self.recorded_bytes(self.progress, name) for name in DTYPES)
         free = shutil.disk_usage(self.folder).free
         if needed > free:
             raise DiskError(

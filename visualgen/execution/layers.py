@@ -76,7 +76,7 @@ def cosmos3_layers(config: dict[str, Any], checkpoint: Checkpoint, parallel: Par
     patch = config["patch_latent_dim"]
     yield from in_float32(embedder("time_embedder", TIMESTEP_FEATURES, width))
     yield from in_float32(mlp_layers("proj_in", "proj_out", patch, width, patch))
-    if config.get("sound_gen"):  # the projections of actions are tables, and no linear layers
+    if config.get("sound_gen") and config.get("sound_dim"):  # the projections of actions are no linear layers
         sound = config["sound_dim"]
         yield from in_float32(mlp_layers("audio_proj_in", "audio_proj_out", sound, width, sound))
     yield from cosmos3_tower(config, "reasoner", parallel)

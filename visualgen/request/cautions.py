@@ -92,7 +92,7 @@ def size_warnings(plan: Plan, checkpoint: Checkpoint) -> Iterator[str]:
 
 
 def task_warnings(plan: Plan, params: VisualGenParams, checkpoint: Checkpoint) -> Iterator[str]:
-    """Warn of a task that the checkpoint runs but was not published for, and of templates that it does not use."""
+    """Warn of a task that the checkpoint runs but was not published for, and of keys that the task does not use."""
     task = plan.task
     if checkpoint.trained_for and task not in checkpoint.trained_for:
         trained = ", ".join(checkpoint.trained_for)
@@ -104,5 +104,8 @@ def task_warnings(plan: Plan, params: VisualGenParams, checkpoint: Checkpoint) -
         for key in ("use_duration_template", "use_resolution_template"):
             if (params.extra_params or {}).get(key):
                 yield f"{key} has no effect in {task}"
+    for key in ("resolution", "action_resolution"):
+        if params.width and params.height and (params.extra_params or {}).get(key):
+            yield f"{key} has no effect beside a size"
     if plan.actions and plan.actions.view_point and prompts.looks_like_json(plan.prompt):
         yield "view_point has no effect, as the prompt is JSON already"

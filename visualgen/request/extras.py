@@ -79,7 +79,10 @@ def specs_for(checkpoint: Checkpoint) -> dict[str, ExtraParam]:
 
 def all_specs_for(checkpoint: Checkpoint) -> dict[str, ExtraParam]:
     """Describe the keys of `specs_for`, and those of the checkpoint's other modes."""
-    return specs_for(checkpoint) | (MODE_SPECS if checkpoint.is_cosmos3 else {})
+    specs = specs_for(checkpoint) | (MODE_SPECS if checkpoint.is_cosmos3 else {})
+    if checkpoint.policy:  # actions use no templates
+        specs |= {key: replace(spec, default=False) for key, spec in specs.items() if key.endswith("_template")}
+    return specs
 
 
 def given_values(extras: Mapping[str, Any], specs: Mapping[str, ExtraParam]) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """The `extra_params` that ask for Cosmos3's other modes, as trtllm-serve spells them. None means "not sent"."""
 
+import re
 from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, Literal
 
@@ -54,6 +55,8 @@ def in_order(interval: tuple[float, float]) -> tuple[float, float]:
 def as_reference(value: Any) -> Any:
     if isinstance(value, bytes):
         return MediaRef(value, "bytes")
+    if isinstance(value, str) and re.fullmatch(r"[^,]{1,4096}\.\w{2,11}", value):  # base64 has no full stop
+        raise ValueError('text is read as base64: give a file as MediaRef(path, "path")')
     return MediaRef(value, "base64") if isinstance(value, str) else array_as_reference(value)
 
 

@@ -8,6 +8,8 @@ from visualgen.media.clips import InputClip
 from visualgen.media.images import InputImage
 from visualgen.request.modes import Actions, Chunks, Continuation, Transfer
 
+SOUND_BYTES_PER_SECOND = 48_000 * 2 * 4  # stereo, in float32
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -65,6 +67,12 @@ class Plan:
         if self.transfer and self.transfer.show_input:
             panels += 1
         return panels * self.width
+
+    @property
+    def raw_bytes(self) -> int:
+        """The size of the output's frames and sound, uncompressed."""
+        sound = SOUND_BYTES_PER_SECOND * self.num_frames / self.frame_rate if self.sound else 0
+        return self.num_frames * self.height * self.output_width * 3 + int(sound)
 
     @property
     def chunk_count(self) -> int:

@@ -10,10 +10,13 @@ from visualgen.request import prompts
 from visualgen.request.extras import Extras
 from visualgen.request.params import VisualGenParams, as_list
 from visualgen.request.plan import Plan
-from visualgen.request.setups.common import MAX_FRAME_RATE, MIN_FRAME_RATE
+from visualgen.request.setups.common import MAX_FRAME_RATE, MIN_FRAME_RATE, Setup
 
 MAX_STEPS = 500
 MAX_GUIDANCE = 1000
+MAX_SOUND_SECONDS = 60  # in one chunk: the sound's decoder takes it whole
+MAX_GIVEN_BYTES = 8 << 30  # of the frames that one chunk is given, which the host holds decoded
+MAX_OUTPUT_WIDTH = 16_384  # H.264's
 
 
 def sampling_problems(params: VisualGenParams, checkpoint: Checkpoint) -> Iterator[str]:
@@ -92,6 +95,39 @@ def split_problems(shape: Shape, checkpoint: Checkpoint, parallel: ParallelConfi
     least_pixels = strips * checkpoint.pixels_per_latent
     if strips > 1 and getattr(shape, side) < least_pixels:
         yield f"{side} must be {least_pixels} or more, as parallel_vae_size is {strips}"
+
+
+def sound_problems(setup: Setup) -> Iterator[str]:
+    seconds = setup.chunk_shape.num_frames / setup.frame_rate
+    if seconds > MAX_SOUND_SECONDS:
+        yield (
+            f"extra_params.enable_audio: sound is made {MAX_SOUND_SECONDS} s at a time at most (got {seconds:.0f}): "
+            "set chunked, with a smaller num_video_frames_per_chunk"
+        )
+
+
+def given_frames_problems(setup: Setup, checkpoint: Checkpoint) -> Iterator[str]:
+    """Refuse a chunk whose input frames could fill the host's memory. A short clip can be padded to any length."""
+    shape = setup.chunk_shape
+    width, height = setup.actions.canvas if setup.actions else (shape.width, shape.height)
+    frames = 1
+    if setup.transfer:
+        frames = shape.num_frames * (len(setup.transfer.hints) + 1)  # and the source
+    elif setup.continuation:
+        frames = setup.continuation.source_frames(checkpoint.frames_per_latent)
+    elif setup.actions and setup.actions.mode == "inverse_dynamics":
+        frames = shape.num_frames
+    size = frames * width * height * 3
+    if size > MAX_GIVEN_BYTES:
+        yield (
+            f"one chunk is given {frames:,} frames of {width}x{height}, which take {size / 2**30:.0f} GiB, and the "
+            f"limit is {MAX_GIVEN_BYTES >> 30}: use shorter chunks or a smaller size"
+        )
+
+
+def width_problems(plan: Plan) -> Iterator[str]:
+    if plan.transfer and plan.output_width > MAX_OUTPUT_WIDTH:
+        yield f"with its inputs shown, the output is {plan.output_width} wide, and the limit is {MAX_OUTPUT_WIDTH}"
 
 
 def sparsity_problems(plan: Plan, args: VisualGenArgs) -> Iterator[str]:

@@ -11,7 +11,7 @@ from visualgen.checkpoint.profile import Defaults
 from visualgen.checkpoint.reader import Checkpoint
 from visualgen.config import ParallelConfig
 from visualgen.media.images import InputImage, load_image
-from visualgen.request import prompts
+from visualgen.request import prompts, refusals
 from visualgen.request.cautions import find_warnings
 from visualgen.request.extras import Extras, find_problems, read_extras
 from visualgen.request.mode_keys import ModeKeys, read_mode_keys
@@ -19,7 +19,6 @@ from visualgen.request.mode_prompts import action_text, transfer_text
 from visualgen.request.params import VisualGenParams, as_list, read_image_reference
 from visualgen.request.plan import Plan
 from visualgen.request.prompts import TEXT_RULE, Templates
-from visualgen.request.refusals import image_problems, sampling_problems, shape_problems, split_problems, text_problems
 from visualgen.request.setups.choose import PLAIN_TASKS, find_task, mode_problems, set_up, wants_sound
 from visualgen.request.setups.common import Setup, StatedRequest, refuse
 
@@ -38,8 +37,8 @@ def resolve(
     prompt = prompt.removeprefix(BYTE_ORDER_MARK)
     sent = params.extra_params or {}
     problems = list(find_problems(sent, checkpoint))
-    problems += sampling_problems(params, checkpoint)
-    problems += text_problems(prompt=prompt, negative_prompt=params.negative_prompt)
+    problems += refusals.sampling_problems(params, checkpoint)
+    problems += refusals.text_problems(prompt=prompt, negative_prompt=params.negative_prompt)
     keys = read_mode_keys(sent) if checkpoint.is_cosmos3 else ModeKeys()
     if keys is None:  # so the mode is not known
         refuse(problems)
@@ -52,7 +51,9 @@ def resolve(
         refuse(problems)
     setup = set_up(request)
     refuse(problems + size_problems(request, setup, parallel))
-    return make_plan(prompt, request, setup)
+    plan = make_plan(prompt, request, setup)
+    refuse(list(refusals.width_problems(plan)))
+    return plan
 
 
 def size_problems(request: StatedRequest, setup: Setup, parallel: ParallelConfig | None) -> list[str]:
@@ -63,11 +64,15 @@ def size_problems(request: StatedRequest, setup: Setup, parallel: ParallelConfig
     if setup.actions:
         width, height = setup.actions.canvas
         encoded = shape.model_copy(update={"width": width, "height": height})
-    problems = list(shape_problems(encoded, checkpoint))
+    problems = list(refusals.shape_problems(encoded, checkpoint))
+    if not problems:
+        problems += refusals.given_frames_problems(setup, checkpoint)
+    if wants_sound(request):
+        problems += refusals.sound_problems(setup)
     frames = shape.num_frames if setup.chunks else setup.requested_frames
-    problems += image_problems(request.params, request.extras, frames, checkpoint)
+    problems += refusals.image_problems(request.params, request.extras, frames, checkpoint)
     if parallel:
-        problems += split_problems(shape, checkpoint, parallel)
+        problems += refusals.split_problems(shape, checkpoint, parallel)
     return problems
 
 

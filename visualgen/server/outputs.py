@@ -44,16 +44,11 @@ def warn_of_lost_actions(request: WorkerRequest) -> WorkerRequest:
     return replace(request, plan=replace(plan, warnings=(*plan.warnings, NO_ACTIONS_IN_MP4)))
 
 
-def count_frame_bytes(plan: Plan) -> int:
-    """Count the bytes of the output's frames, uncompressed."""
-    return plan.num_frames * plan.height * plan.output_width * 3
-
-
 def check_room(plan: Plan, format: str, folder: Path) -> None:
     """Refuse a clip of several chunks whose file would not fit in memory, or whose chunks would not fit in `folder`."""
     if plan.chunk_count == 1:
         return
-    needed = count_frame_bytes(plan)
+    needed = plan.raw_bytes
     frames = f"{plan.num_frames:,} frames of {plan.output_width}x{plan.height} take {needed / 2**30:,.1f} GiB"
     if format in TENSORS and needed > MAX_TENSOR_BYTES:
         mp4 = "mp4 (with actions: no format, and the header `Accept: video/mp4`)" if plan.actions else "format mp4"

@@ -62,6 +62,10 @@ class PolicyBlock(BaseModel):
     conditioning_fps: float = Field(15.0, gt=0, le=120)
 
 
+def has_action_head(files: Files) -> bool:
+    return bool(files.transformer.get("action_gen") and files.transformer.get("action_dim"))
+
+
 def read_policy(files: Files) -> RobotPolicy | None:
     if not files.training.get("policy"):
         return None
@@ -71,7 +75,7 @@ def read_policy(files: Files) -> RobotPolicy | None:
         problem = error.errors()[0]
         key = ".".join(["policy", *map(str, problem["loc"])])
         raise CheckpointError(f"{files.name}: checkpoint.json: {key}: {problem['msg']}") from None
-    if not files.transformer.get("action_gen"):
+    if not has_action_head(files):
         raise CheckpointError(
             f"{files.name} is a robot policy (checkpoint.json has a policy block), "
             "but its transformer does not enable action_gen"
@@ -80,7 +84,7 @@ def read_policy(files: Files) -> RobotPolicy | None:
 
 
 def policy_profile(policy: RobotPolicy) -> Profile:
-    """Make a robot policy's defaults. It takes 4 steps, and only the first is guided."""
+    """Make a robot policy's defaults. It takes 4 steps, and only the noisiest are guided."""
     defaults = Defaults(
         shape=Shape(width=736, height=544, num_frames=policy.chunk_size + 1),
         num_inference_steps=4,
@@ -93,7 +97,7 @@ def policy_profile(policy: RobotPolicy) -> Profile:
 
 def read_sound_format(files: Files) -> SoundFormat | None:
     """Describe the checkpoint's sound, if it has both the head that makes it and the tokenizer that decodes it."""
-    if files.sound is None or not files.transformer.get("sound_gen"):
+    if files.sound is None or not (files.transformer.get("sound_gen") and files.transformer.get("sound_dim")):
         return None
     samples_per_token = files.sound.get("hop_size") or math.prod(files.sound.get("dec_strides", (2, 4, 5, 6, 8)))
     return SoundFormat(files.sound.get("sampling_rate", 48000), samples_per_token)
@@ -103,7 +107,7 @@ def list_modes(files: Files, policy: RobotPolicy | None) -> tuple[str, ...]:
     if policy:
         return ("policy",)
     modes = ["continuation", "transfer"]
-    if files.transformer.get("action_gen"):
+    if has_action_head(files):
         modes += ACTION_TASKS
     if read_sound_format(files):
         modes.append("sound")

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from visualgen.errors import RequestError
+from visualgen.errors import CheckpointError, RequestError
 from visualgen.execution.memory import KEPT_PROMPTS, KEPT_TOKENS
 from visualgen.execution.plan import ExecutionPlan
 from visualgen.media.compare import psnr
@@ -17,7 +17,7 @@ from visualgen.models.cosmos3.segments import token_counts
 from visualgen.models.cosmos3.sound import SoundDecoder
 from visualgen.models.cosmos3.text import load_tokenizer, tokenize, understood_words
 from visualgen.models.cosmos3.transformer import KeyValue
-from visualgen.models.cosmos3.weights import load_transformer
+from visualgen.models.cosmos3.weights import find_absent_heads, load_transformer
 from visualgen.models.outputs import Outputs
 from visualgen.models.pipeline import Pipeline
 from visualgen.models.state import RequestState
@@ -31,12 +31,21 @@ from visualgen.request.receipt import PromptRecord
 NO_HINTS = "no hints"  # the branch that control guidance pushes away from
 
 
+def idle_branch_warnings(branches: list[Branch], request: RequestState) -> list[str]:
+    """Warn of control guidance whose interval, such as 0 to 1, held none of the timesteps."""
+    assert request.skipped
+    if any(branch.name == NO_HINTS for branch in branches) and NO_HINTS not in request.skipped.steps:
+        return ["control_guidance had no effect, as no step lay in control_guidance_interval: timesteps run to 1000"]
+    return []
+
+
 class Cosmos3Pipeline(Pipeline):
     def __init__(self, execution: ExecutionPlan, mesh: Mesh | None = None) -> None:
         super().__init__(execution, mesh)
         self.tokenizer = load_tokenizer(self.folder / "text_tokenizer")
         self.autoencoder = self.load_autoencoder()
-        self.transformer = load_transformer(self)
+        self.absent_heads = find_absent_heads(self)
+        self.transformer = load_transformer(self, self.absent_heads)
         self.sound_decoder: SoundDecoder | None = None
         self.kept_prompts: dict[tuple[int, ...], list[KeyValue]] = {}  # by token ids, the most recently used last
         self.finish_loading(self.autoencoder.vae, self.transformer.generator)
@@ -46,12 +55,16 @@ class Cosmos3Pipeline(Pipeline):
                 block.fuse_rounding(sharded_tokens=self.mesh.tp.size > 1)  # type: ignore[operator]
 
     def prepare(self, plan: Plan) -> None:
-        config = self.transformer.config
-        if (plan.actions and not config.action_gen) or (plan.sound and not config.sound_gen):
-            head = "actions" if plan.actions else "sound"
-            raise RequestError(f"the config of {self.checkpoint.name} has a head for {head}, but its weights do not")
+        name = self.checkpoint.name
+        if plan.actions and "action_gen" in self.absent_heads:
+            raise RequestError(f"{name} has no usable head for actions: {self.absent_heads['action_gen']}")
+        if plan.sound and "sound_gen" in self.absent_heads:
+            raise RequestError(f"{name} has no usable head for sound: {self.absent_heads['sound_gen']}")
         if plan.sound and self.sound_decoder is None:
-            self.sound_decoder = SoundDecoder(self.checkpoint, self.device)
+            try:
+                self.sound_decoder = SoundDecoder(self.checkpoint, self.device)
+            except CheckpointError as error:  # the model still works for every other request
+                raise RequestError(f"{name} has no audio tower: {error}") from None
 
     @torch.no_grad()
     def generate(self, request: RequestState) -> Outputs:
@@ -70,6 +83,7 @@ class Cosmos3Pipeline(Pipeline):
             request.end_step(result.sigma, preview=partial(self.preview, result.estimates[0]))
         assert request.prompt
         request.end_denoising(keys=request.prompt.tokens + sum(token_counts([*hints, *targets], config)))
+        request.warnings += idle_branch_warnings(branches, request)
 
         latents = {segment.kind: segment.latents for segment in result.segments}
         if request.observer.on_latents:

@@ -1,5 +1,7 @@
 """The decoder from sound's latents to a waveform."""
 
+import warnings
+
 import torch
 from einops import rearrange
 from torch import Tensor
@@ -16,7 +18,9 @@ class SoundDecoder:
         from diffusers import Cosmos3AVAEAudioTokenizer
 
         assert checkpoint.sound
-        tokenizer = load_whole(Cosmos3AVAEAudioTokenizer, checkpoint.location.sound_folder(), torch.float32)
+        with warnings.catch_warnings():  # diffusers' business, and no user's
+            warnings.filterwarnings("ignore", "`torch.nn.utils.weight_norm` is deprecated", FutureWarning)
+            tokenizer = load_whole(Cosmos3AVAEAudioTokenizer, checkpoint.location.sound_folder(), torch.float32)
         taken = tokenizer.config.vocoder_input_dim
         made = checkpoint.files.transformer["sound_dim"]
         if taken != made:

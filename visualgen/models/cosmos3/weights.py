@@ -1,6 +1,7 @@
 """How a Cosmos3 checkpoint's tensors are placed: their component, their dtype, and each rank's share of them."""
 
 import re
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from diffusers.models.transformers.transformer_cosmos3 import Cosmos3VLTextRotar
 from visualgen.config.sections import mlp_shares, share_out
 from visualgen.models.cosmos3.transformer import Cosmos3Transformer
 from visualgen.models.pipeline import Pipeline, accepted_by
-from visualgen.models.shards import read_headers
+from visualgen.models.shards import check_entries, read_headers
 from visualgen.models.weights import Cut, Loader, activate_in_place
 from visualgen.parallel.mesh import Mesh
 
@@ -70,15 +71,31 @@ def find_cuts(config: Any, mesh: Mesh) -> dict[str, Cut]:
     return {f"layers.{layer}.{name}": cut for layer in range(config.num_hidden_layers) for name, cut in cuts.items()}
 
 
-def load_transformer(pipeline: Pipeline) -> Cosmos3Transformer:
-    """Load this rank's share of the transformer, and hand its two halves to the pipeline's offload."""
+def find_absent_heads(pipeline: Pipeline) -> dict[str, str]:
+    """Say why each head that cannot be loaded cannot, by its switch. Video needs neither, and still works."""
+    config = pipeline.checkpoint.files.transformer
+    entries = read_headers(pipeline.folder / "transformer")
+    absent = {}
+    for switch, head in HEADS.items():
+        if not config.get(switch):
+            absent[switch] = f"its transformer does not enable {switch}"
+            continue
+        try:
+            stock = empty_stock(config | dict.fromkeys(HEADS, False) | {switch: True, "num_hidden_layers": 1})
+            shapes = {name: weight.shape for name, weight in stock.named_parameters() if name.startswith(head)}
+            linears = {name for name, module in stock.named_modules() if isinstance(module, torch.nn.Linear)}
+            stored = {name: entry for name, entry in entries.items() if name.startswith(head)}
+            check_entries(stored, shapes, linears, pipeline.load_plan.denoisers["transformer"].weights)
+        except ValueError as error:  # ours, or diffusers' for a config without the head's size
+            absent[switch] = str(error)
+    return absent
+
+
+def load_transformer(pipeline: Pipeline, absent: Collection[str]) -> Cosmos3Transformer:
+    """Load this rank's share of the transformer, without the `absent` heads, and hand its halves to the offload."""
     offload = pipeline.offload
     config = pipeline.checkpoint.files.transformer
     entries = read_headers(pipeline.folder / "transformer")
-    # Some exports drop a head and keep its switch. They still make video.
-    absent = [
-        key for key, head in HEADS.items() if not (config.get(key) and any(name.startswith(head) for name in entries))
-    ]
     stock = empty_stock(config | dict.fromkeys(absent, False))
     unused = (*UNUSED, *(HEADS[key] for key in absent))
 

@@ -215,6 +215,11 @@ def set_up_actions(request: StatedRequest) -> Setup:
     shape = Shape(width=output_width, height=output_height, num_frames=frames)
     warnings = [*count_warnings(request, actions, frames), *picture_warnings(request, actions, shape)]
     warnings += video_warnings(actions, video, frames, frame_rate)
+    if actions.domain_name and rates_differ(frame_rate, domain.fps):
+        warnings.append(
+            f"the frame rate is {frame_rate:.4g}, and that of {actions.domain_name} is usually {domain.fps:.4g}: "
+            "each action is one frame's motion, so check that they are for this rate"
+        )
     warnings += unit_warnings(request, actions)
     if actions.given:
         actions = replace(actions, given=actions.given[: frames - 1])
@@ -250,7 +255,7 @@ def count_warnings(request: StatedRequest, actions: Actions, frames: int) -> Ite
             f"{steps} actions do not fill chunks of {size}, so the last was repeated {-steps % size} times. "
             "The frames of those repeats are left out"
         )
-    if request.params.num_frames not in (None, steps, frames, size, size + 1):
+    if request.params.num_frames not in (None, steps, frames):  # scripts for vLLM-Omni send either
         yield f"num_frames has no effect: {steps} actions go with {frames} frames"
 
 
@@ -263,8 +268,6 @@ def picture_warnings(request: StatedRequest, actions: Actions, shape: Shape) -> 
             f"the output is {shape.width}x{shape.height}, as with actions the size of {width}x{height} is a canvas: "
             "the picture keeps its shape, and is never enlarged"
         )
-    if params.width and params.height and request.keys.action_resolution:
-        yield "action_resolution has no effect beside a size"
 
 
 def video_warnings(actions: Actions, video: InputClip | None, frames: int, frame_rate: float) -> Iterator[str]:

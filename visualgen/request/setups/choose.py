@@ -18,6 +18,7 @@ from visualgen.request.setups.common import Setup, StatedRequest
 from visualgen.request.setups.transfer import set_up_transfer, transfer_problems
 
 PLAIN_TASKS = ("text-to-image", "text-to-video", "image-to-video")
+ON_BY_DEFAULT = ("share_vision_temporal_positions", "emphasize_control_in_prompt")
 
 
 def find_task(request: StatedRequest) -> str:
@@ -49,6 +50,8 @@ def mode_problems(request: StatedRequest) -> list[str]:
     """List all that is wrong with the request's mode and that shows before any file is read."""
     task = find_task(request)
     lacking = list(model_problems(request, task))
+    if lacking and request.checkpoint.policy:  # the rest would be about keys that were never sent
+        return lacking
     problems = [*lacking, *input_problems(request, task), *stray_key_problems(request, task)]
     if task == "transfer":
         problems += transfer_problems(request)
@@ -63,6 +66,11 @@ def model_problems(request: StatedRequest, task: str) -> Iterator[str]:
     name = checkpoint.name
     if checkpoint.policy and task != "policy":
         yield f"this is {task}, and {name} is a robot policy, with actions of its own kind: it does only policy"
+    elif checkpoint.policy and asks_for_plain_clip(request):
+        yield (
+            f"{name} is a robot policy, and does only policy: it needs an image, and the robot's state as "
+            "extra_params.action. For other tasks, serve another checkpoint"
+        )
     elif action_mode(request) and task not in checkpoint.modes:
         yield f"extra_params.action_mode: {name} has no head for actions: its transformer does not enable action_gen"
     elif task not in (*checkpoint.tasks, *checkpoint.modes):
@@ -72,10 +80,16 @@ def model_problems(request: StatedRequest, task: str) -> Iterator[str]:
         yield f"audio_reference: {checkpoint.family.name} takes no sound as input"
     if wants_sound(request) and "sound" not in checkpoint.modes:
         if checkpoint.files.transformer.get("sound_gen") and not checkpoint.policy:
-            reason = "its folder lacks sound_tokenizer/config.json"
+            reason = "its folder lacks a readable sound_tokenizer/config.json"
         else:
             reason = "it was not trained to make sound"
         yield f"extra_params.enable_audio: {name} has no audio tower: {reason}"
+
+
+def asks_for_plain_clip(request: StatedRequest) -> bool:
+    """Say whether a request knows nothing of actions, though a policy's checkpoint takes it for one that does."""
+    keys = request.keys
+    return keys.action_mode is None and all(getattr(keys, key) is None for key in ACTION_KEYS)
 
 
 def wants_sound(request: StatedRequest) -> bool:
@@ -124,6 +138,8 @@ def stray_key_problems(request: StatedRequest, task: str) -> Iterator[str]:
     if task in PLAIN_TASKS:
         needs["resolution"] = "a request with a video: set the size"
     stray = [key for key in needs if not asks_for_nothing(key, getattr(keys, key))]
+    if task not in PLAIN_TASKS:  # false is not these keys' default, but release 1 took it in a plain request
+        stray += [key for key in ON_BY_DEFAULT if key in needs and getattr(keys, key) is False]
     for key in stray:
         yield f"extra_params.{key} is only for {needs[key]}"
 

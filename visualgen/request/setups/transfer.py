@@ -70,13 +70,14 @@ def read_hint(kind: str, hint: HintKeys) -> Hint:
 def choose_chunks(request: StatedRequest, num_frames: int, preset: HintDefaults) -> Chunks:
     """Cut a transfer into chunks. Unlike in trtllm-serve, a short clip is not padded to the default chunk's length."""
     keys = request.keys
+    if num_frames == 1:
+        return Chunks(frames=1, overlap=0, count=1)
     if request.is_for_small_model:
         usual = request.defaults.shape.num_frames
     else:
         usual = min(preset.num_frames or USUAL_CHUNK_FRAMES, num_frames)
-    frames = 1 if num_frames == 1 else keys.num_video_frames_per_chunk or usual
     overlap = 1 if keys.num_conditional_frames is None else keys.num_conditional_frames
-    return plan_chunks(request, num_frames, frames, overlap)
+    return plan_chunks(request, num_frames, keys.num_video_frames_per_chunk or usual, overlap)
 
 
 def count_first_frames(request: StatedRequest, video: InputClip | None, chunks: Chunks) -> int:
@@ -110,10 +111,11 @@ def set_up_transfer(request: StatedRequest) -> Setup:
     leading = video or clips[0]
     width, height = size_for_clip(request, leading)
     shape = Shape(width=width, height=height, num_frames=frames)
-    if preset.frame_rate and not keys.chunked:
+    timed = next((clip for clip in (leading, *clips) if clip.frame_rate), leading)  # an array has no rate
+    if preset.frame_rate and not (keys.chunked and timed.frame_rate):
         frame_rate = request.params.frame_rate or preset.frame_rate
     else:
-        frame_rate = rate_for_clip(request, leading, request.defaults.frame_rate)
+        frame_rate = rate_for_clip(request, timed, request.defaults.frame_rate)
 
     defaults = defaults_for_clip(request)
     if preset.guidance_scale and not (request.checkpoint.distilled or request.is_for_small_model):
@@ -121,7 +123,7 @@ def set_up_transfer(request: StatedRequest) -> Setup:
     transfer = Transfer(
         hints=hints,
         control_guidance=preset.control_guidance if keys.control_guidance is None else keys.control_guidance,
-        control_guidance_interval=keys.control_guidance_interval or (0, 1000),
+        control_guidance_interval=keys.control_guidance_interval or (0.0, 1000.0),
         first_frames=count_first_frames(request, video, chunks),
         show_hints=bool(keys.show_control_condition),
         show_input=bool(keys.show_input),
@@ -130,6 +132,8 @@ def set_up_transfer(request: StatedRequest) -> Setup:
     )
     warnings = list(input_warnings(transfer, video, shape, frame_rate))
     warnings += length_warnings(request, frames, longest)
+    if keys.num_video_frames_per_chunk and chunks.frames > 2 * frames:
+        warnings.append(f"the {frames} frames were padded to a chunk of {chunks.frames}, and cost as much as those")
     warnings += key_warnings(request, transfer)
     return Setup(
         shape=shape,
@@ -149,10 +153,12 @@ def input_warnings(transfer: Transfer, video: InputClip | None, shape: Shape, fr
     """Warn of each clip that is cropped, played at another speed, or too short."""
     clips = {f"{hint.kind} hint": hint.clip for hint in transfer.hints if hint.clip}
     is_followed = len(clips) < len(transfer.hints)
-    if video and is_followed:
+    if video and (is_followed or transfer.show_input):
         clips["video"] = video
-    elif video and (transfer.first_frames or transfer.show_input):
+    elif video and transfer.first_frames:
         yield from clip_warnings("video", video, shape, frame_rate)
+    if video and "video" not in clips and video.num_frames > shape.num_frames:
+        yield f"the output has {shape.num_frames} of the video's {video.num_frames} frames, as only hints are followed"
     for name, clip in clips.items():
         yield from clip_warnings(name, clip, shape, frame_rate)
         if clip.num_frames < shape.num_frames:
