@@ -87,6 +87,18 @@ def test_a_request_of_each_mode_is_resolved(omni, body, task, output):
     assert result["verdict"] == "clean" and result["facts"]["task"] == task and output in result["facts"]["output"]
 
 
+def test_a_short_clip_gets_shorter_chunks_as_in_generate(omni):
+    request = write(model_mode="inverse_dynamics", vision_path="in.mp4", domain_name="av")
+    result = check(request, "--model", omni["base"])[1]
+    assert result["verdict"] == "clean" and "with 8 actions" in result["facts"]["output"]
+    assert "the clip is too short for chunks of 60 actions, so they had 8" in result["notes"]
+
+
+def test_bench_refuses_a_policy_by_name(omni):
+    with pytest.raises(vg.CheckpointError, match="is a robot's policy"):
+        run("bench", "--only", "ladder", "--model", omni["policy"])
+
+
 def test_what_the_model_cannot_do_is_a_finding_and_a_remote_video_cannot_be_told(omni):
     Path("steps.json").write_text(json.dumps([[0.0] * 7] * 4))
     forward = write(model_mode="forward_dynamics", vision_path="in.png", domain_name="av", action_path="steps.json")

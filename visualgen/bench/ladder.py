@@ -160,6 +160,11 @@ def prepare(
     checkpoint = plain.checkpoint
     if not checkpoint.is_cosmos3:
         raise CheckpointError(f"the ladder is built for Cosmos3, and {model} is {checkpoint.family.name}")
+    if checkpoint.policy:
+        raise CheckpointError(
+            f"bench times clips that are made from a prompt, and {model} is a robot's policy, as Policy-DROID is: "
+            "pass the model that it was tuned from, which has the same layers"
+        )
     plan = resolve(prompt, params, checkpoint)
     device = probe_device(choose_device(plain.device))
 

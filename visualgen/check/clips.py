@@ -8,7 +8,7 @@ from visualgen.checkpoint.reader import Checkpoint
 from visualgen.errors import RequestError
 from visualgen.media.clips import iter_frames, open_clip, read_clip_file
 from visualgen.media.images import cover_crop
-from visualgen.request.like_clip import like_clip, whole_transfer
+from visualgen.request.like_clip import like_clip, whole_inverse_dynamics, whole_transfer
 from visualgen.request.modes import HINT_KINDS
 from visualgen.request.named_files import with_references
 from visualgen.request.params import MediaRef, VisualGenParams
@@ -44,8 +44,13 @@ def check_video(path: Path, checkpoint: Checkpoint | None, params: VisualGenPara
     return result
 
 
-def params_of(request: PromptFile, flags: VisualGenParams, checkpoint: Checkpoint | None) -> VisualGenParams:
-    """Write a request file's settings and files as `generate` would run them. Actions count as the model's."""
+def params_of(
+    request: PromptFile, flags: VisualGenParams, checkpoint: Checkpoint | None
+) -> tuple[VisualGenParams, tuple[str, ...]]:
+    """Write a request file's settings and files as `generate` would run them, with any warnings.
+
+    Actions count as the model's.
+    """
     fields: dict[str, Any] = request.under(flags.model_dump(exclude_unset=True))
     paths = dict(request.files.paths)
     extras = fields.get("extra_params", {})
@@ -60,7 +65,16 @@ def params_of(request: PromptFile, flags: VisualGenParams, checkpoint: Checkpoin
     if is_transfer:
         fields = whole_transfer(fields)
     references = {role: MediaRef(str(path), "path") for role, path in paths.items()}
-    return VisualGenParams(**with_references(fields, references))
+
+    def params_with(**changes: Any) -> VisualGenParams:
+        return VisualGenParams(**with_references(fields | changes, references))
+
+    if checkpoint and "video" in paths and extras.get("action_mode") == "inverse_dynamics":
+        whole, warnings = whole_inverse_dynamics(
+            fields["extra_params"], checkpoint, lambda extras: resolve("", params_with(extra_params=extras), checkpoint)
+        )
+        return params_with(extra_params=whole), warnings
+    return params_with(), ()
 
 
 def describe_mode(result: CheckResult, plan: Plan) -> None:

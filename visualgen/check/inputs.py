@@ -208,7 +208,9 @@ def read_request(
     if checkpoint and request.files.missing and not can_do_without:
         result.unknown.append("whether the model takes its settings, as they depend on a file that is not here")
         return request.prompt, flags
-    return request.prompt, params_of(request, flags, checkpoint)
+    params, warnings = params_of(request, flags, checkpoint)
+    result.notes += warnings
+    return request.prompt, params
 
 
 def check_prompt(

@@ -76,7 +76,7 @@ def largest_demand(prompts: list[Path], flags: VisualGenParams, checkpoint: Chec
     demands = []
     for path in prompts:
         with suppress(RequestError):  # the file's own result reports it
-            params = params_of(read_prompt_file(path), flags, checkpoint)
+            params, _ = params_of(read_prompt_file(path), flags, checkpoint)
             demands.append(demand_of(resolve_settings(params, checkpoint)))
 
     def size(demand: Demand) -> tuple[int, float]:

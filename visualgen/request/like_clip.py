@@ -1,10 +1,13 @@
 """The commands' defaults for a clip that is made from another. Like the client's, they follow that clip."""
 
+from collections.abc import Callable
 from typing import Any
 
 from visualgen.checkpoint.reader import Checkpoint
 from visualgen.media.clips import InputClip
+from visualgen.request.domains import DOMAINS, name_of
 from visualgen.request.mode_keys import MOST_FRAMES
+from visualgen.request.plan import Plan
 
 MOST_PIXELS = 1280 * 720  # in the largest frames that Cosmos3 was trained on
 
@@ -19,6 +22,27 @@ def like_clip(fields: dict[str, Any], clip: InputClip, checkpoint: Checkpoint) -
     if is_named or not is_possible or width * height > MOST_PIXELS or checkpoint.profile.trained_shapes:
         return fields
     return fields | {"width": width, "height": height}
+
+
+def whole_inverse_dynamics(
+    extras: dict[str, Any], checkpoint: Checkpoint, plan_with: Callable[[dict[str, Any]], Plan]
+) -> tuple[dict[str, Any], tuple[str, ...]]:
+    """Return the `extra_params` that read a whole video, and any warning. A short video gets shorter chunks.
+
+    `plan_with` resolves the request with other `extra_params`.
+    """
+    extras = {"chunked": True} | extras
+    name = extras.get("domain_name") or name_of(extras.get("domain_id", -1))
+    if not isinstance(name, str) or name not in DOMAINS or "action_chunk_size" in extras:
+        return extras, ()
+    step = checkpoint.frames_per_latent
+    steps = plan_with(extras | {"action_chunk_size": step}).num_frames - 1
+    usual = DOMAINS[name].chunk_size
+    if steps >= usual:
+        return extras, ()
+    shorter = steps - steps % step
+    warning = f"the clip is too short for chunks of {usual} actions, so they had {shorter}"
+    return extras | {"action_chunk_size": shorter}, (warning,)
 
 
 def whole_transfer(fields: dict[str, Any]) -> dict[str, Any]:

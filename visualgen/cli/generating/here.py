@@ -17,7 +17,7 @@ from visualgen.errors import RequestError
 from visualgen.files import write_atomically
 from visualgen.media.clips import FALLBACK_RATE
 from visualgen.request.domains import DOMAINS, name_of
-from visualgen.request.like_clip import like_clip, whole_transfer
+from visualgen.request.like_clip import like_clip, whole_inverse_dynamics, whole_transfer
 from visualgen.request.named_files import with_references
 from visualgen.request.params import MediaRef, VisualGenParams
 from visualgen.request.plan import Plan
@@ -28,6 +28,8 @@ from visualgen.server.wire import seconds_to_frames
 if TYPE_CHECKING:
     from visualgen.engine.executor import Generation
     from visualgen.models.outputs import Step
+
+ASSUMED_RATE = f"the clip has no frame rate, so {FALLBACK_RATE:g} was assumed: set --fps"
 
 
 def admit(request: FileRequest, service: Service, warnings: tuple[str, ...] = ()) -> Plan:
@@ -63,7 +65,7 @@ def plan_continuation(request: FileRequest, service: Service) -> Plan:
     warnings: tuple[str, ...] = ()
     if "frame_rate" not in request.fields:
         request = with_fields(request, frame_rate=FALLBACK_RATE)
-        warnings = (f"the clip has no frame rate, so {FALLBACK_RATE:g} was assumed: set --fps",)
+        warnings = (ASSUMED_RATE,)
     return admit(with_length(request, request.fields["frame_rate"], opening), service, warnings)
 
 
@@ -74,8 +76,12 @@ def plan_transfer(request: FileRequest, service: Service) -> Plan:
     request = replace(request, clips={role: clip.data for role, clip in clips.items()})
     if clips:
         request = replace(request, fields=like_clip(request.fields, clips[roles[0]], service.checkpoint))
+    warnings: tuple[str, ...] = ()
+    if request.seconds is not None and "frame_rate" not in request.fields:
+        request = with_fields(request, frame_rate=FALLBACK_RATE)
+        warnings = (ASSUMED_RATE,)
     request = with_length(request, request.fields.get("frame_rate", FALLBACK_RATE))
-    return admit(replace(request, fields=whole_transfer(request.fields)), service)
+    return admit(replace(request, fields=whole_transfer(request.fields)), service, warnings)
 
 
 def space_for(request: FileRequest, domain_name: str | None, width: int) -> ActionSpace:
@@ -99,17 +105,10 @@ def plan_inverse_dynamics(request: FileRequest, service: Service) -> Plan:
     """Plan to read the whole video. One that is shorter than its domain's chunk gets shorter chunks."""
     source = open_source(request.files["video"], "video")
     request = replace(request, clips={"video": source.data}).with_extras(chunked=True)
-    step = service.checkpoint.frames_per_latent
-    name = request.extras.get("domain_name") or name_of(request.extras.get("domain_id", -1))
-    if name not in DOMAINS or "action_chunk_size" in request.extras:
-        return admit(request, service)
-    steps = admit(request.with_extras(action_chunk_size=step), service).num_frames - 1
-    usual = DOMAINS[name].chunk_size
-    if steps >= usual:
-        return admit(request, service)
-    shorter = steps - steps % step
-    warning = f"the clip is too short for chunks of {usual} actions, so they had {shorter}"
-    return admit(request.with_extras(action_chunk_size=shorter), service, (warning,))
+    extras, warnings = whole_inverse_dynamics(
+        request.extras, service.checkpoint, lambda extras: admit(with_fields(request, extra_params=extras), service)
+    )
+    return admit(with_fields(request, extra_params=extras), service, warnings)
 
 
 def plan_policy(request: FileRequest, service: Service) -> Plan:
