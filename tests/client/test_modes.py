@@ -1,5 +1,7 @@
 """The calls for sound, long clips, transfer and actions, against our own server and the engine's results."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
@@ -8,7 +10,8 @@ from tests.client.robots import arm_poses, car_poses, droid_steps, matrices, sca
 from tests.helpers import QUICK
 from tests.modes.oracles import clip as make_frames
 from visualgen.media.clips import array_as_clip
-from visualgen.media.formats import encode
+from visualgen.media.formats import decode_extras, encode
+from visualgen.server.outputs import check_room
 
 FRAMES = make_frames(11)
 FAST = {"seed": 0, "num_inference_steps": 1, "guidance_scale": 1, "negative_prompt": ""}
@@ -90,6 +93,61 @@ def test_transfer(client, engine, monkeypatch):
     assert np.abs(clip.frames - expected.video[0].numpy().astype(int)).max() <= 1 and len(clip.frames) == 11
     assert clip.receipt["request"]["frame_rate"] == 15
     assert len(client.transfer(None, "rain", control={"seg": depth}, num_frames=5, **FAST).frames) == 5
+
+
+def test_large_arrays_reach_the_model_exactly(client, monkeypatch):
+    hints = {"depth": make_frames(5, seed=1), "seg": make_frames(5, seed=2)}
+    options = SMALL | {"fps": 10, "format": "safetensors", "guidance_scale": 2}
+    calls = [
+        lambda: client.transfer(FRAMES[:5], "rain", control=hints | {"edge": True}, **options),
+        lambda: client.infer_actions(FRAMES[:5], domain="av", **SMALL),
+    ]
+    small = [call() for call in calls]
+    monkeypatch.setattr("visualgen.client.uploads.LARGEST_RAW", 100)
+    monkeypatch.setattr("visualgen.client.bodies.LARGEST_JSON_VIDEO", 100)
+    for call, expected in zip(calls, small, strict=True):
+        clip = call()
+        assert "upload" in clip.receipt["input_video"] and "lossy" not in str(clip.receipt)
+        assert clip.data == expected.data
+
+
+def test_only_what_does_not_fit_is_lossy_and_the_receipt_says_so(client, monkeypatch):
+    noise = np.random.default_rng(0).integers(0, 256, (6, 64, 96, 3), np.uint8)
+    tiles = np.kron(noise[:, :4, :6], np.ones((1, 16, 16, 1), np.uint8))
+    monkeypatch.setattr("visualgen.client.uploads.FORM_ROOM", noise[:5].nbytes * 0.9)
+    clip = client.transfer(noise, "rain", control={"seg": tiles, "edge": True}, num_frames=5, fps=10, **SMALL)
+    (warning,) = [warning for warning in clip.receipt["warnings"] if "lossy" in warning]
+    assert warning.startswith("the video was sent as lossy H.264")
+
+
+def test_a_trimmed_array_says_which_rate_it_was_given(student_server):
+    client = vg.Client(student_server.url)
+    for length in ({"seconds": 0.2}, {"num_frames": 5}):
+        receipt = client.transfer(FRAMES, "a red car", **length).receipt
+        assert receipt["request"]["frame_rate"] == 24 and any("24 was assumed" in text for text in receipt["warnings"])
+
+
+def test_a_rollout_too_long_for_tensors_comes_as_an_mp4_with_its_actions(client, monkeypatch, tmp_path):
+    options = SMALL | {"domain": "av", "extra_params": FOURS}
+    expected = client.infer_actions(FRAMES, **options)
+
+    def refuse(*_):
+        plan = SimpleNamespace(chunk_count=2, num_frames=1, height=1, output_width=1, raw_bytes=3 << 30, actions=True)
+        check_room(plan, "safetensors", tmp_path)
+
+    monkeypatch.setattr("visualgen.client.rollouts.make_clip", refuse)
+    clip = client.infer_actions(FRAMES, **options)
+    assert (clip.format, len(clip.frames), clip.units) == ("mp4", 11, "physical")
+    assert any("came as an MP4" in warning for warning in clip.receipt["warnings"])
+    np.testing.assert_array_equal(clip.actions, expected.actions)
+    saved = clip.save(tmp_path / "a.safetensors").read_bytes()
+    np.testing.assert_array_equal(decode_extras(saved, "safetensors").action, expected.actions)
+
+
+def test_too_many_actions_for_one_request(client):
+    rows = np.tile([0.0, 0, 0, 1, 0, 0, 0, 1, 0], (30_000, 1))
+    with pytest.raises(vg.RequestError, match="30,000 actions, and one request holds 24,800 of 9 values"):
+        client.simulate(FRAMES[0], rows, domain="av", units="model")
 
 
 def test_simulate(client):

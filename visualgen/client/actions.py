@@ -16,21 +16,24 @@ from visualgen.client.bodies import (
     take_length,
     with_extras,
 )
-from visualgen.client.extend import FRAMES_PER_LATENT
 from visualgen.client.jobs import make_clip
-from visualgen.client.results import Clip
-from visualgen.client.rollouts import ActionCall, infer_in_chunks, play_in_chunks, roll_out
-from visualgen.client.sources import ClipLike, open_source, pack
+from visualgen.client.results import Clip, LongRollout
+from visualgen.client.rollouts import ActionCall, infer_in_chunks, play_in_chunks, roll_out, run_whole
+from visualgen.client.sources import ClipLike, open_source
 from visualgen.client.transport import Transport
+from visualgen.client.uploads import pack
 from visualgen.errors import GenerationError, RequestError, quote
 from visualgen.media.clips import MAX_CLIP_FRAMES
 from visualgen.media.formats import encode
 from visualgen.request.action_rows import read_actions
 from visualgen.request.action_stats import StatsLike
 from visualgen.request.domains import DOMAINS, POLICY_WIDTH, UNNAMED_UPSTREAM, Domain, name_of
+from visualgen.request.limits import MAX_JSON_VALUES
+from visualgen.request.modes import FRAMES_PER_LATENT
 from visualgen.request.units import ActionSpace, action_space, find_domain
 
 POLICY_DOMAIN = "droid_lerobot"
+SPARE_VALUES = 2000  # of a JSON body, for its prompts and other fields
 
 
 @dataclass(frozen=True)
@@ -58,10 +61,23 @@ def simulate(transport: Transport, body: Body, actions: Any, choice: UnitChoice)
     notes = call.notes().warning(*given.warnings)
     call = call.adding(action=given.rows.tolist())
     if transport.facts.is_ours:
-        clip = make_clip(transport, call.adding(chunked=True).body, notes)
+        check_action_count(given.rows)
+        clip = run_whole(call, notes)
     else:
         clip = play_in_chunks(call, given.rows, notes)
     return with_actions(clip, call.space.as_steps(rows))
+
+
+def check_action_count(rows: np.ndarray) -> None:
+    """Refuse more actions than our server reads in one request, where each row and each number counts as a value."""
+    count, width = rows.shape
+    most = (MAX_JSON_VALUES - SPARE_VALUES) // (width + 1)
+    if count > most:
+        raise RequestError(
+            f"that is {count:,} actions, and one request holds {most:,} of {width} values: simulate them in parts, "
+            "each from the last frame of the one before",
+            status=413,
+        )
 
 
 def infer_actions(transport: Transport, body: Body, clip: ClipLike, choice: UnitChoice) -> Clip:
@@ -82,8 +98,8 @@ def infer_actions(transport: Transport, body: Body, clip: ClipLike, choice: Unit
         raise RequestError(f"clip: it is too short, with {source.num_frames} frames where {needed} are needed")
 
     if transport.facts.is_ours:
-        video = pack(transport, source, call.frame_rate)
-        result = make_clip(transport, call.adding(chunked=True).body | {"video_reference": video}, notes)
+        uploads = pack(transport, {"video": source}, call.frame_rate)
+        result = run_whole(call, notes.sending(uploads), video_reference=uploads.files["video"])
     else:
         result = infer_in_chunks(call, source, stride, notes)
     return with_predicted_actions(result, call.space)
@@ -114,7 +130,7 @@ def act(transport: Transport, body: Body, state: Any, choice: UnitChoice) -> Cli
     elif num_frames > MAX_CLIP_FRAMES:
         raise RequestError(f"that is {num_frames:,} frames, and the limit is {MAX_CLIP_FRAMES:,}")
     elif transport.facts.is_ours:
-        clip = make_clip(transport, call.adding(chunked=True).body | {"num_frames": num_frames}, notes)
+        clip = run_whole(call, notes, num_frames=num_frames)
     else:
         clip = roll_out(call, num_frames, notes)
     return with_predicted_actions(clip, call.space)
@@ -212,5 +228,7 @@ def with_predicted_actions(clip: Clip, space: ActionSpace) -> Clip:
 
 def with_actions(clip: Clip, actions: np.ndarray) -> Clip:
     """Put actions in the caller's units into the clip's file, so that what is saved is what `actions` shows."""
+    if isinstance(clip, LongRollout):
+        return replace(clip, rows=actions.astype(np.float32))
     data = encode(clip.frames, "safetensors", clip._frame_rate(), action=actions)
     return Clip(data, "safetensors", clip.receipt)

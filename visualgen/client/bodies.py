@@ -18,7 +18,7 @@ from visualgen.errors import RequestError, quote
 from visualgen.files import PathLike, compact, read_bytes
 from visualgen.media.images import MAX_IMAGE_BYTES, portable_image
 
-LARGEST_JSON_VIDEO = 32 << 20  # bytes; a larger one goes as a file in a form
+LARGEST_JSON_VIDEO = 32 << 20  # bytes; larger clips go as files in a form
 
 Body = dict[str, Any]
 Prompt = str | dict[str, Any]
@@ -140,22 +140,39 @@ def as_reference(data: bytes) -> dict[str, str]:
     return {"content": base64.b64encode(data).decode(), "format": "base64"}
 
 
-def to_wire(body: Body) -> Body | Form:
-    """Put a body's clips into base64. If its video is large, make a form of the body instead."""
+def to_wire(body: Body, *, takes_hint_file: bool = False) -> Body | Form:
+    """Put a body's clips into base64. If they are large, make a form, with the video and the largest hint as files."""
     wire = dict(body)
-    if isinstance(body.get("extra_params"), Mapping):
-        wire["extra_params"] = {key: extra_to_wire(value) for key, value in body["extra_params"].items()}
-    video = body.get("video_reference")
-    if not isinstance(video, bytes):
-        return wire
-    if len(video) <= LARGEST_JSON_VIDEO:
-        return wire | {"video_reference": as_reference(video)}
-    del wire["video_reference"]
+    extras = dict(body["extra_params"]) if isinstance(body.get("extra_params"), Mapping) else {}
+    hints = supplied_hints(body) if takes_hint_file else {}
+    files = {}
+    if isinstance(body.get("video_reference"), bytes):
+        files["video_reference"] = wire.pop("video_reference")
+    is_large = sum(map(len, [*files.values(), *hints.values()])) > LARGEST_JSON_VIDEO
+    if is_large and hints:
+        kind = max(hints, key=lambda kind: len(hints[kind]))
+        files["control_reference"] = hints[kind]
+        wire["control_type"] = kind
+        extras[kind] = {key: value for key, value in extras[kind].items() if key != "control"}
+    if extras:
+        wire["extra_params"] = {key: extra_to_wire(value) for key, value in extras.items()}
+    if not is_large:
+        return wire | {name: as_reference(data) for name, data in files.items()}
     try:
         texts = {name: value if isinstance(value, str) else json.dumps(value) for name, value in wire.items()}
     except TypeError as error:
         raise RequestError(f"the request cannot be written as JSON: {error}") from None
-    return Form(texts, {"video_reference": video})
+    # An empty part counts as absent, which would refuse an empty prompt and replace an empty negative one.
+    return Form({name: text or " " for name, text in texts.items()}, files)
+
+
+def supplied_hints(body: Body) -> dict[str, bytes]:
+    """Return the files of a body's hints, by their kind."""
+    extras = body.get("extra_params")
+    if not isinstance(extras, Mapping):
+        return {}
+    controls = {kind: hint.get("control") for kind, hint in extras.items() if isinstance(hint, Mapping)}
+    return {kind: control for kind, control in controls.items() if isinstance(control, bytes)}
 
 
 def extra_to_wire(value: Any) -> Any:

@@ -16,15 +16,15 @@ from visualgen.client.chunks import ChunkLoop, ChunkRequest
 from visualgen.client.jobs import Job, Waiting, start_job
 from visualgen.client.receipts import Notes
 from visualgen.client.results import Clip
-from visualgen.client.sources import ClipLike, open_ending, own_frame_rate, pack, with_own_size
+from visualgen.client.sources import ASSUMED_RATE, ClipLike, open_ending, own_frame_rate, with_own_size
 from visualgen.client.spool import Spool
 from visualgen.client.transport import Transport
+from visualgen.client.uploads import pack
 from visualgen.errors import RequestError, quote
 from visualgen.media.clips import FALLBACK_RATE, MAX_CLIP_FRAMES, InputClip
-from visualgen.request.modes import Chunks
-from visualgen.request.setups.common import clip_warnings, even_chunk_length
+from visualgen.request.modes import FRAMES_PER_LATENT, Chunks
+from visualgen.request.setups.common import clip_warnings, even_chunk_length, round_up_frames
 
-FRAMES_PER_LATENT = 4
 OPENING_FRAMES = 5  # two latent frames: one alone carries no motion
 LONGEST_CHUNK = 121  # Edge's default length, and the shortest of any published checkpoint
 INDEXES = "condition_video_latent_indexes"
@@ -44,11 +44,9 @@ def extend_clip(transport: Transport, clip: ClipLike, body: Body, waiting: Waiti
     if num_frames > MAX_CLIP_FRAMES:
         raise RequestError(f"that is {num_frames:,} frames, and the limit is {MAX_CLIP_FRAMES:,}")
 
-    notes = Notes(source)
-    if known_rate is None:
-        notes = notes.warning(f"the clip has no frame rate, so {frame_rate:g} was assumed: set fps")
-    ending = pack(transport, source, frame_rate, start=-opening)
-    body = with_own_size(transport, body, source) | {"video_reference": ending, "fps": frame_rate}
+    uploads = pack(transport, {"video": source}, frame_rate, start=-opening)
+    notes = Notes(source, () if known_rate else (ASSUMED_RATE,)).sending(uploads)
+    body = with_own_size(transport, body, source) | {"video_reference": uploads.files["video"], "fps": frame_rate}
     if transport.facts.is_ours:
         body = with_extras(body, chunked=True) | {"num_frames": num_frames}
         return waiting.finish(start_job(transport, body, notes))
@@ -87,22 +85,17 @@ def source_warnings(source: InputClip, opening: int, request: Body) -> Iterator[
     yield from clip_warnings("clip", source, shape, request["fps"])
 
 
-def whole_latents(frames: int) -> int:
-    """Round a length up to what the model makes: one frame, and then whole latents."""
-    return frames + (1 - frames) % FRAMES_PER_LATENT
-
-
 def choose_chunks(num_frames: int, length: int | None, overlap: int, opening: int) -> Chunks:
     """Cut a clip into chunks. By default they are as few as can be, and of about one length."""
-    if overlap != whole_latents(overlap):
+    if overlap != round_up_frames(overlap, FRAMES_PER_LATENT):
         raise RequestError(f"extra_params.num_conditional_frames must be 4k+1, such as 1 or 5 (got {overlap})")
-    if max(overlap, opening) >= whole_latents(length or LONGEST_CHUNK):
+    if max(overlap, opening) >= round_up_frames(length or LONGEST_CHUNK, FRAMES_PER_LATENT):
         raise RequestError(
             f"num_video_frames_per_chunk must be above the {max(overlap, opening)} frames that are given"
         )
     if length is None:
         length = max(even_chunk_length(num_frames, LONGEST_CHUNK, overlap), opening + 1, overlap + 1)
-    return Chunks.covering(num_frames, whole_latents(length), overlap)
+    return Chunks.covering(num_frames, round_up_frames(length, FRAMES_PER_LATENT), overlap)
 
 
 def plan_loop(transport: Transport, body: Body, num_frames: int, opening: int) -> ChunkLoop:
@@ -119,11 +112,12 @@ def plan_loop(transport: Transport, body: Body, num_frames: int, opening: int) -
         from visualgen.media.video import encode_for_upload  # PyAV is slow to import
 
         start = chunks.start(index)
-        request = body | {"extra_params": extras, "num_frames": min(chunks.frames, whole_latents(num_frames - start))}
+        remaining = round_up_frames(num_frames - start, FRAMES_PER_LATENT)
+        request = body | {"extra_params": extras, "num_frames": min(chunks.frames, remaining)}
         if index:
             _, height, width, _ = spool.shape
             request["video_reference"] = encode_for_upload(
-                spool.last(overlap), (width, height), body["fps"], lossless=False
+                spool.frames.last(overlap), (width, height), body["fps"], lossless=False
             )
             request["extra_params"] = extras | {INDEXES: list(range(overlap // FRAMES_PER_LATENT + 1))}
         return ChunkRequest(request, start)

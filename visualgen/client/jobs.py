@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from typing import Any, Self
 from urllib.parse import quote as quote_url
 
-from visualgen.client.bodies import Body, to_wire
+from visualgen.client.bodies import Body, supplied_hints, to_wire
 from visualgen.client.receipts import NO_NOTES, Notes
 from visualgen.client.results import Clip, read_clip
-from visualgen.client.transport import Transport, explain_failure
+from visualgen.client.transport import Form, Transport, explain_failure
 from visualgen.errors import GenerationError, RequestError, ServerError, VisualGenError
 
 SYNC = "/v1/videos/sync"
@@ -44,6 +44,7 @@ class Job:
         self.status: str = UPSTREAM_STATES.get(state["status"], state["status"])
         self.progress: int | None = 100 if self.status == "completed" else state.get("progress")
         self.chunks: dict[str, int] | None = state.get("chunks")
+        self._action: dict[str, Any] | None = state.get("action")
         error = state.get("error")  # an object from our server, and text from trtllm-serve
         self.error: str | None = error.get("message") if isinstance(error, dict) else error
 
@@ -110,14 +111,19 @@ def job_route(id: str) -> str:
     return f"/v1/videos/{quote_url(id, safe='')}"
 
 
+def wire_form(transport: Transport, body: Body) -> Body | Form:
+    """Write a body for this server. Only ours takes a hint as a file."""
+    return to_wire(body, takes_hint_file=bool(supplied_hints(body)) and transport.facts.is_ours)
+
+
 def make_clip(transport: Transport, body: Body, notes: Notes = NO_NOTES) -> Clip:
     """Ask for a clip, and wait for the reply."""
-    reply = transport.call("POST", SYNC, to_wire(body), slow=True)
+    reply = transport.call("POST", SYNC, wire_form(transport, body), slow=True)
     return read_clip(transport, reply, body, notes)
 
 
-def start_job(transport: Transport, body: Body, notes: Notes = NO_NOTES) -> Job:
-    reply = transport.call("POST", "/v1/videos", to_wire(body), slow=True)
+def start_job(transport: Transport, body: Body, notes: Notes = NO_NOTES, *, accept: str = "*/*") -> Job:
+    reply = transport.call("POST", "/v1/videos", wire_form(transport, body), slow=True, accept=accept)
     return Job(transport, transport.document(reply, "status"), body, notes)
 
 

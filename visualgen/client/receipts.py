@@ -11,6 +11,7 @@ from urllib.parse import quote as quote_url
 import requests
 
 from visualgen.client.transport import Transport
+from visualgen.client.uploads import Uploads
 from visualgen.errors import ServerError
 from visualgen.media.clips import InputClip
 from visualgen.request.modes import HINT_KINDS
@@ -24,16 +25,22 @@ class Notes:
     source: InputClip | None = None  # the caller's clip, of which the server may have got a part, or a copy
     warnings: tuple[str, ...] = ()
     units: dict[str, Any] | None = None
+    conversions: tuple[str, ...] = ()  # that the source went through on its way to the server
 
     def warning(self, *more: str) -> "Notes":
         """Return these notes with more warnings."""
         return replace(self, warnings=(*self.warnings, *more))
+
+    def sending(self, uploads: Uploads) -> "Notes":
+        """Return these notes with what the uploads have lost."""
+        return replace(self.warning(*uploads.warnings), conversions=uploads.conversions)
 
     def added_to(self, receipt: ReceiptJson) -> ReceiptJson:
         """Return the receipt with these notes. A warning that the server gave too stands once."""
         receipt = receipt | {"warnings": list(dict.fromkeys([*self.warnings, *receipt["warnings"]]))}
         if self.source:
             source = ClipRecord.model_validate(self.source, from_attributes=True).model_dump(mode="json")
+            source["conversions"] += self.conversions
             upload = receipt.get("input_video")
             if upload and upload["sha256"] != source["sha256"]:  # a replay must give the model that very copy
                 source["upload"] = upload

@@ -176,6 +176,17 @@ class Clip(MediaResult):
         return f'<p>{caption}</p><div style="overflow-x: auto"><table style="text-align: right">{table}</table></div>'
 
 
+@dataclass(frozen=True, repr=False)
+class LongRollout(Clip):
+    """A clip whose frames are too many for a tensor file. `data` is an MP4, and its actions are held beside that."""
+
+    rows: np.ndarray
+
+    @cached_property
+    def _extras(self) -> SoundAndActions:
+        return SoundAndActions(action=self.rows)
+
+
 def read_tensor_rate(data: bytes) -> float | None:
     """Return the frame rate that a safetensors file states in its header, as both servers' do."""
     rate = TensorFile(data).metadata.get("frame_rate")

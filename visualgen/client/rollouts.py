@@ -1,4 +1,4 @@
-"""Runs the action modes a chunk at a time, for trtllm-serve, which would cut a longer request short in silence."""
+"""Runs the action modes: whole on our server, and a chunk at a time on trtllm-serve, which would cut them short."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -9,14 +9,23 @@ import numpy as np
 
 from visualgen.client.bodies import Body, as_reference, image_bytes, with_extras
 from visualgen.client.chunks import ChunkLoop, ChunkRequest
+from visualgen.client.jobs import Waiting, make_clip, start_job
 from visualgen.client.receipts import Notes
-from visualgen.client.results import Clip
+from visualgen.client.results import Clip, LongRollout
 from visualgen.client.spool import Spool
 from visualgen.client.transport import Transport
+from visualgen.client.uploads import LOSSY
+from visualgen.errors import GenerationError, RequestError
 from visualgen.media.clips import InputClip, iter_frames
 from visualgen.request.modes import Chunks
 from visualgen.request.setups.common import rates_differ
 from visualgen.request.units import ActionSpace
+
+MP4 = "video/mp4"
+FRAMES_AS_MP4 = (
+    "the frames are too many for a tensor file, so they came as an MP4, which does not hold the actions: "
+    "those are exact, and need saving apart"
+)
 
 
 @dataclass(frozen=True)
@@ -51,9 +60,26 @@ class ActionCall:
         return body | {"fps": self.frame_rate, "extra_params": all_extras}
 
 
+def run_whole(call: ActionCall, notes: Notes, **fields: Any) -> Clip:
+    """Have our server make every chunk. If the frames are too many for tensors, take an MP4 and a job's actions."""
+    body = call.adding(chunked=True).body | fields
+    try:
+        return make_clip(call.transport, body, notes)
+    except RequestError as error:
+        if f"Accept: {MP4}" not in str(error):  # only the server knows the frames' size, and it refuses before any work
+            raise
+    del body["format"]
+    job = start_job(call.transport, body, notes.warning(FRAMES_AS_MP4), accept=MP4)
+    clip = Waiting(wait=True, on_progress=None).finish(job)
+    assert isinstance(clip, Clip)
+    if job._action is None:
+        raise GenerationError(f"the server's job {job.id} has no actions")
+    return LongRollout(clip.data, clip.format, clip.receipt, np.array(job._action["data"], np.float32))
+
+
 def going_on(body: Body, spool: Spool) -> Body:
     """Start a chunk from the last frame so far, if there is one."""
-    return body | {"image_reference": as_reference(image_bytes(spool[-1]))} if len(spool) else body
+    return body | {"image_reference": as_reference(image_bytes(spool.frames[-1]))} if len(spool) else body
 
 
 def play_in_chunks(call: ActionCall, rows: np.ndarray, notes: Notes) -> Clip:
@@ -101,4 +127,4 @@ def infer_in_chunks(call: ActionCall, source: InputClip, stride: int, notes: Not
         video = encode_for_upload(frames, source.size, call.frame_rate, lossless=False)
         return ChunkRequest(call.chunk_body() | {"video_reference": video}, start)
 
-    return call.run_in_chunks(steps + 1, notes, next_request)
+    return call.run_in_chunks(steps + 1, replace(notes, conversions=(LOSSY,)), next_request)

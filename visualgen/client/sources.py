@@ -1,4 +1,4 @@
-"""Opens a caller's clip, and packs as much of it as a server needs, in a form that this server reads."""
+"""Opens a caller's clip, and asks for its rate and size."""
 
 import os
 from dataclasses import replace
@@ -11,14 +11,13 @@ from visualgen.client.results import Clip
 from visualgen.client.transport import CALL_SECONDS, Transport
 from visualgen.errors import RequestError
 from visualgen.files import PathLike
-from visualgen.media.clips import InputClip, array_as_clip, open_clip, portable_clip, read_clip_file
-from visualgen.media.readers.containers import find_container
+from visualgen.media.clips import FALLBACK_RATE, InputClip, array_as_clip, open_clip, read_clip_file
+from visualgen.request.like_clip import MOST_PIXELS
 from visualgen.request.setups.common import MAX_FRAME_RATE
 
 LARGE_BYTES = 256 << 20  # of a larger file or array, only the ending is read to extend it
-LARGEST_LOSSLESS = 48 << 20  # bytes of pixels; more would crowd a JSON body
 SIZE_STEP = 16
-MOST_PIXELS = 1280 * 720  # in the largest frames that Cosmos3 was trained on
+ASSUMED_RATE = f"the clip has no frame rate, so {FALLBACK_RATE:g} was assumed: set fps"
 
 ClipLike = Clip | PathLike | bytes | np.ndarray
 
@@ -54,23 +53,6 @@ def open_ending(clip: ClipLike, frames: int) -> InputClip:
         return open_source(clip)
     opened = open_clip(ending, "clip")
     return replace(opened, conversions=("cut from the end of a larger clip", *opened.conversions))
-
-
-def pack(
-    transport: Transport, clip: InputClip, frame_rate: float | None, *, start: int = 0, stop: int | None = None
-) -> bytes:
-    """Return the frames `[start:stop]` as a file for this server. `frame_rate` is for a clip that has none.
-
-    Ours gets the caller's own file if all of it is needed, or else a lossless copy if that is small.
-    """
-    count = len(range(clip.num_frames)[start:stop])
-    width, height = clip.size
-    is_ours = transport.facts.is_ours
-    is_bulky = find_container(clip.data) == "safetensors" and len(clip.data) > LARGEST_LOSSLESS
-    if is_ours and count == clip.num_frames and not is_bulky:
-        return clip.data
-    lossless = is_ours and count * width * height * 3 <= LARGEST_LOSSLESS
-    return portable_clip(clip, start=start, stop=stop, frame_rate=clip.frame_rate or frame_rate, lossless=lossless)
 
 
 def own_frame_rate(clip: InputClip) -> float | None:

@@ -1,6 +1,5 @@
 """Joins a long clip's chunks in temporary files, so that memory holds only one of them at a time."""
 
-from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -8,12 +7,13 @@ import numpy as np
 from visualgen.client.results import Clip
 from visualgen.errors import GenerationError
 from visualgen.media.formats import encode
+from visualgen.media.on_disk import FramesOnDisk, SoundOnDisk
 from visualgen.request.receipt import SeamRecord
 from visualgen.request.seams import NEIGHBOURS, crossfade, measure_seam
 
 
 class Spool:
-    """The clip so far. Its frames are read as `Frames` are."""
+    """The clip so far."""
 
     def __init__(self, folder: Path, frame_rate: float) -> None:
         self.shape: tuple[int, ...] = (0, 0, 0, 3)
@@ -29,16 +29,9 @@ class Spool:
     def __len__(self) -> int:
         return self.shape[0]
 
-    def __getitem__(self, index: int) -> np.ndarray:
-        size = int(np.prod(self.shape[1:]))
-        offset = range(len(self))[index] * size
-        return np.fromfile(self._frames_path, np.uint8, size, offset=offset).reshape(self.shape[1:])
-
-    def __iter__(self) -> Iterator[np.ndarray]:
-        return (self[index] for index in range(len(self)))
-
-    def last(self, count: int) -> np.ndarray:
-        return np.stack([self[index] for index in range(len(self))[-count:]])
+    @property
+    def frames(self) -> FramesOnDisk:
+        return FramesOnDisk(self._frames_path, self.shape)
 
     def add(self, chunk: Clip, start: int, length: int) -> None:
         """Add what is new in the first `length` frames of a chunk, which begins at the clip's frame `start`."""
@@ -58,15 +51,15 @@ class Spool:
         audio = None
         if self._last_sound is not None:
             self._write_sound(self._last_sound, len(self))
-            audio = np.memmap(self._sound_path, np.float32, "r", shape=(self._samples, len(self._last_sound))).T
+            audio = SoundOnDisk(self._sound_path, (len(self._last_sound), self._samples))
         action = np.concatenate(self._actions) if self._actions else None
-        return encode(self, format, self._frame_rate, audio=audio, sample_rate=self._sample_rate, action=action)
+        return encode(self.frames, format, self._frame_rate, audio=audio, sample_rate=self._sample_rate, action=action)
 
     def _add_frames(self, frames: np.ndarray) -> None:
         if len(self):
             if frames.shape[1:] != self.shape[1:]:
                 raise GenerationError(f"the server made frames of the shape {frames.shape[1:]} after {self.shape[1:]}")
-            self.seams.append(measure_seam(self.last(NEIGHBOURS), frames, len(self)))
+            self.seams.append(measure_seam(self.frames.last(NEIGHBOURS), frames, len(self)))
         with self._frames_path.open("ab") as file:
             frames.tofile(file)
         self.shape = (len(self) + len(frames), *frames.shape[1:])

@@ -16,15 +16,15 @@ from visualgen.client.bodies import (
 from visualgen.client.jobs import Job, Waiting, make_clip, start_job
 from visualgen.client.receipts import Notes
 from visualgen.client.results import Clip
-from visualgen.client.sources import ClipLike, open_source, own_frame_rate, pack, with_own_size
+from visualgen.client.sources import ASSUMED_RATE, ClipLike, open_source, own_frame_rate, with_own_size
 from visualgen.client.transport import Transport
+from visualgen.client.uploads import pack
 from visualgen.errors import RequestError, quote, suggest
 from visualgen.media.clips import FALLBACK_RATE, InputClip
 from visualgen.media.hints import PRESETS
+from visualgen.request.limits import MAX_FRAMES
 from visualgen.request.modes import COMPUTED_HINTS, HINT_KINDS
-
-UPSTREAM_MOST_FRAMES = 7200
-USUAL_MAX_FRAMES = 5000  # unless `max_frames` says more, either server stops there
+from visualgen.request.setups.transfer import USUAL_MAX_FRAMES
 
 Control = str | Sequence[str] | Mapping[str, bool | str | ClipLike]
 ReadHint = InputClip | dict[str, str] | bool  # supplied, computed with a preset, or computed
@@ -45,34 +45,49 @@ def transfer_clip(
 
     frame_rate = take_frame_rate(body) or own_frame_rate(leading)
     longest = max(each.num_frames for each in followed)
+    has_seconds = "seconds" in body
     num_frames = take_length(body, frame_rate or FALLBACK_RATE) or longest
+    body = with_length(transport, body, num_frames)
+    num_frames = body["num_frames"]
+
+    clips = {role: each for role, each in ({"video": source} | hints).items() if isinstance(each, InputClip)}
+    uploads = pack(transport, clips, frame_rate, stop=num_frames)
+    notes = Notes(source)
+    is_labelled = any(not each.frame_rate and uploads.files[role] != each.data for role, each in clips.items())
+    if not frame_rate and (has_seconds or (is_labelled and transport.facts.is_ours)):  # an MP4 must state a rate
+        frame_rate = FALLBACK_RATE
+        notes = notes.warning(ASSUMED_RATE)
+
+    body = with_own_size(transport, body, leading)
+    if frame_rate:
+        body["fps"] = frame_rate
+    if source:
+        body["video_reference"] = uploads.files["video"]
+    for kind, hint in hints.items():
+        body = with_extras(body, **{kind: {"control": uploads.files[kind]} if kind in clips else hint})
+
+    if transport.facts.is_ours:
+        return waiting.finish(start_job(transport, body, notes.sending(uploads)))
+    notes = notes.warning(*length_warnings(dict(zip(hints, followed, strict=True)), num_frames)).sending(uploads)
+    if waiting.wait and not waiting.on_progress:
+        return make_clip(transport, body, notes)  # trtllm-serve's jobs turn a refusal into a bare failure
+    return waiting.finish(start_job(transport, body, notes))
+
+
+def with_length(transport: Transport, body: Body, num_frames: int) -> Body:
+    """Ask for that many frames, or the caller's `max_frames`, and lift the limits that would cut them short."""
     if "max_frames" in extras_of(body):
         num_frames = min(num_frames, check_count("extra_params.max_frames", extras_of(body)["max_frames"]))
     elif num_frames > USUAL_MAX_FRAMES:
         body = with_extras(body, max_frames=num_frames)
     if transport.facts.is_ours:
-        body = with_extras(body, chunked=True)  # which lifts the limit on num_frames
-    elif num_frames > UPSTREAM_MOST_FRAMES:
+        body = with_extras(body, chunked=True)
+    elif num_frames > MAX_FRAMES:
         raise RequestError(
-            f"that is {num_frames:,} frames, and trtllm-serve makes {UPSTREAM_MOST_FRAMES:,} at most: "
+            f"that is {num_frames:,} frames, and trtllm-serve makes {MAX_FRAMES:,} at most: "
             "set num_frames, or cut the clip into parts"
         )
-
-    body = with_own_size(transport, body, leading) | {"num_frames": num_frames}
-    if frame_rate:
-        body["fps"] = frame_rate
-    if source:
-        body["video_reference"] = pack(transport, source, frame_rate, stop=num_frames)
-    for kind, hint in hints.items():
-        value = {"control": pack(transport, hint, frame_rate, stop=num_frames)} if isinstance(hint, InputClip) else hint
-        body = with_extras(body, **{kind: value})
-
-    if transport.facts.is_ours:
-        return waiting.finish(start_job(transport, body, Notes(source)))
-    notes = Notes(source, length_warnings(dict(zip(hints, followed, strict=True)), num_frames))
-    if waiting.wait and not waiting.on_progress:
-        return make_clip(transport, body, notes)  # trtllm-serve's jobs turn a refusal into a bare failure
-    return waiting.finish(start_job(transport, body, notes))
+    return body | {"num_frames": num_frames}
 
 
 def name_hints(control: Control) -> dict[str, Any]:

@@ -110,7 +110,7 @@ class Transport:
         return request
 
     def send(
-        self, method: str, route: str, body: Any = None, timeout: float | None = QUICK_SECONDS
+        self, method: str, route: str, body: Any = None, timeout: float | None = QUICK_SECONDS, accept: str = "*/*"
     ) -> requests.Response:
         """Send one request, and return the reply whatever its status."""
         content: dict[str, Any] = (
@@ -118,6 +118,7 @@ class Transport:
         )
         with requests.Session() as session:
             session.trust_env = not self._is_local  # a company's proxy cannot reach this machine's loopback
+            session.headers["Accept"] = accept
             if self.key:
                 session.auth = self._authorize  # a plain header would lose to ~/.netrc
             try:
@@ -131,7 +132,9 @@ class Transport:
                     f"cannot reach {self.url} ({type(error).__name__}): is the server running?"
                 ) from error
 
-    def call(self, method: str, route: str, body: Any = None, *, slow: bool = False) -> requests.Response:
+    def call(
+        self, method: str, route: str, body: Any = None, *, slow: bool = False, accept: str = "*/*"
+    ) -> requests.Response:
         """Send a request, and raise unless it succeeds. A `slow` one, which generates, may take all of `timeout`.
 
         While the server's queue is full, try again when it says to, within `timeout`.
@@ -139,7 +142,7 @@ class Transport:
         reply_timeout = self.timeout if slow else CALL_SECONDS
         started = time.monotonic()
         while True:
-            reply = self.send(method, route, body, reply_timeout)
+            reply = self.send(method, route, body, reply_timeout, accept)
             if reply.status_code != 429:
                 break
             pause = retry_pause(reply)

@@ -7,6 +7,7 @@ The readers import numpy and PyAV, which are slow to load, so each is imported w
 from __future__ import annotations
 
 import hashlib
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -161,11 +162,18 @@ def array_as_clip(array: Any, frame_rate: float | None = None) -> bytes:
 
 
 def portable_clip(
-    clip: InputClip, *, start: int = 0, stop: int | None = None, frame_rate: float | None = None, lossless: bool
+    clip: InputClip,
+    *,
+    start: int = 0,
+    stop: int | None = None,
+    frame_rate: float | None = None,
+    lossless: bool,
+    max_bytes: float = math.inf,
 ) -> bytes:
     """Return the frames `[start:stop]` as a plain MP4, for a server that converts nothing.
 
-    `frame_rate` relabels the frames, and drops none. An H.264 MP4 that needs no change goes as it is.
+    `frame_rate` relabels the frames, and drops none. An H.264 MP4 that needs no change goes as it is. A copy that
+    passes `max_bytes` raises a RequestError of status 413.
 
     A lossless file is H.264 in RGB, which visualgen reads exactly. Do not send one to trtllm-serve: it decodes on the
     GPU, and most GPUs read H.264 only as yuv420p. The other kind is that, at a quality near to lossless, and it
@@ -184,4 +192,4 @@ def portable_clip(
     if is_h264_mp4 and is_unchanged and set(clip.conversions) <= {UNTAGGED}:
         return clip.data
     rate = frame_rate or clip.frame_rate or FALLBACK_RATE
-    return encode_for_upload(iter_frames(clip, start, stop), clip.size, rate, lossless=lossless)
+    return encode_for_upload(iter_frames(clip, start, stop), clip.size, rate, lossless=lossless, max_bytes=max_bytes)

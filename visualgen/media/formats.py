@@ -90,7 +90,7 @@ def tensors_of(
     if audio is not None:
         if not sample_rate:
             raise RequestError(f"sound needs a positive sample rate (got {sample_rate})")
-        tensors["audio"] = np.ascontiguousarray(audio, np.float32)
+        tensors["audio"] = np.ascontiguousarray(audio[:, :], np.float32)  # the slice reads a sound on disk
         tensors["audio_sample_rate"] = int(sample_rate)
     if action is not None:
         tensors["action"] = np.ascontiguousarray(action, np.float32)

@@ -35,6 +35,9 @@ class FramesOnDisk(RawFile):
     def __iter__(self) -> Iterator[np.ndarray]:
         return (self[index] for index in range(len(self)))
 
+    def last(self, count: int) -> np.ndarray:
+        return np.stack([self[index] for index in range(len(self))[-count:]])
+
 
 class SoundOnDisk(RawFile):
     """Its shape is (channels, samples), while the file holds each sample's channels together."""

@@ -1,11 +1,13 @@
 """H.264 in MP4 and Motion JPEG in AVI, through PyAV's own FFmpeg libraries."""
 
 import io
+import math
 import shutil
 import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from fractions import Fraction
+from itertools import takewhile
 from pathlib import Path
 
 import av
@@ -69,11 +71,20 @@ def write_mp4(
 
 
 def encode_for_upload(
-    frames: Iterable[np.ndarray], size: tuple[int, int], frame_rate: float, *, lossless: bool
+    frames: Iterable[np.ndarray],
+    size: tuple[int, int],
+    frame_rate: float,
+    *,
+    lossless: bool,
+    max_bytes: float = math.inf,
 ) -> bytes:
-    """Encode an MP4 for a model to read: RGB if it is lossless, or else yuv420p, which needs an even size."""
+    """Encode an MP4 for a model to read: RGB if it is lossless, or else yuv420p, which needs an even size.
+
+    A file that passes `max_bytes` is given up at once, with a RequestError of status 413.
+    """
     width, height = size
     buffer = io.BytesIO()
+    frames = takewhile(lambda _: buffer.tell() <= max_bytes, frames)
     with new_mp4(buffer) as container:
         if lossless:
             stream = container.add_stream("libx264rgb", as_fraction(frame_rate), LOSSLESS_X264)
@@ -86,6 +97,8 @@ def encode_for_upload(
             padding = ((0, height % 2), (0, width % 2), (0, 0))
             pictures = (to_yuv(np.pad(pixels, padding, "edge")) for pixels in frames)
         write_streams(container, stream, pictures, frame_rate, None)
+    if buffer.getbuffer().nbytes > max_bytes:
+        raise RequestError(f"the encoded clip takes more than {max_bytes:,.0f} bytes", status=413)
     return buffer.getvalue()
 
 

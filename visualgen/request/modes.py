@@ -8,6 +8,7 @@ from visualgen.media.clips import InputClip
 
 HINT_KINDS = ("edge", "blur", "depth", "seg", "wsm")  # in the order in which the model is given them
 COMPUTED_HINTS = {"edge": "preset_edge_threshold", "blur": "preset_blur_strength"}  # with the key of each one's preset
+FRAMES_PER_LATENT = 4  # in every published Cosmos3; for the client, which has no checkpoint to ask
 
 ActionMode = Literal["policy", "forward_dynamics", "inverse_dynamics"]
 Row = tuple[float, ...]

@@ -15,15 +15,13 @@ from starlette.requests import ClientDisconnect
 
 from visualgen.errors import RequestError, quote
 from visualgen.files import decode, parse_json
+from visualgen.request.limits import MAX_FORM_BYTES, MAX_JSON_VALUES, MAX_TEXT_BYTES
 from visualgen.request.params import MediaRef
 from visualgen.server.wire import JSON, MULTIPART
 from visualgen.server.worker import StorageError
 
-MAX_FORM_BYTES = 512 << 20
-MAX_TEXT_BYTES = 128 << 20  # of a JSON body or a text part. Parsing holds the GIL, and so holds up /health
 MAX_BYTES_IN_MEMORY = 16 << 20  # a longer body waits on disk until all of it has arrived
 MAX_PARTS = 100
-MAX_JSON_VALUES = 250_000  # counted by commas and brackets, of which the two prompts may hold 200,000
 MAX_SILENCE_SECONDS = 60  # a stalled upload must not keep its place in the queue
 PIECE_BYTES = 1 << 20  # what is parsed at a time, so that other threads get their turn
 UPLOAD_ADVICE = "send a large video as a file in a form, as video_reference or control_reference"

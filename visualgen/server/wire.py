@@ -10,6 +10,7 @@ from pydantic_core import ErrorDetails
 from visualgen.checkpoint.reader import Checkpoint
 from visualgen.errors import RequestError, quote, suggest
 from visualgen.request.extras import SPECS
+from visualgen.request.limits import MAX_FRAMES
 from visualgen.request.mode_keys import MODE_KEYS, MOST_FRAMES
 from visualgen.request.modes import HINT_KINDS
 from visualgen.request.params import MediaRef, Positive, Seed, Strict, VisualGenParams
@@ -21,7 +22,6 @@ from visualgen.server.spellings import translate_spellings
 JSON = "application/json"
 MULTIPART = "multipart/form-data"
 
-MAX_FRAMES = 7200  # trtllm-serve's limit, which `chunked` lifts to MOST_FRAMES
 MAX_SECONDS = 10 * MOST_FRAMES  # that many frames at the lowest rate, so that any job's length can be asked for again
 MAX_REPORTED_PROBLEMS = 10
 METADATA_MODES = ("same", "inverse", "none")

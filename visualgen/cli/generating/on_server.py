@@ -12,8 +12,10 @@ from visualgen.cli.generating.request import FileRequest, FinishedFile
 from visualgen.client import Client
 from visualgen.client.extend import count_opening_frames
 from visualgen.client.jobs import OnProgress, Waiting
+from visualgen.client.receipts import NO_NOTES, Notes
 from visualgen.client.results import Clip
-from visualgen.client.sources import open_ending, open_source, pack, with_own_size
+from visualgen.client.sources import open_ending, open_source, with_own_size
+from visualgen.client.uploads import pack
 from visualgen.errors import RequestError
 from visualgen.files import write_atomically
 from visualgen.media.clips import FALLBACK_RATE, iter_frames
@@ -66,17 +68,22 @@ def controls_of(request: FileRequest) -> dict[str, Any]:
 def send_as_stated(client: Client, request: FileRequest, on_progress: OnProgress) -> Clip:
     """Send the request's own fields, with its clips. What may take several chunks goes as a job."""
     clips = dict(request.clips)
+    notes = NO_NOTES
     if request.keeps_ending:  # as `Client.extend` sends it, but for the server's default length
         opening = count_opening_frames(request.fields)
         source = open_ending(request.files["video"], opening)
         rate = request.fields.get("frame_rate") or source.frame_rate or FALLBACK_RATE
-        clips["video"] = pack(client._transport, source, rate, start=-opening)
+        uploads = pack(client._transport, {"video": source}, rate, start=-opening)
+        clips |= uploads.files
+        notes = Notes(source).sending(uploads)
         request = replace(
             request, fields=with_own_size(client._transport, request.fields, source) | {"frame_rate": rate}
         )
     elif "video" in request.files:
         source = open_source(request.files["video"], "video")
-        clips["video"] = pack(client._transport, source, request.fields.get("frame_rate"))
+        uploads = pack(client._transport, {"video": source}, request.fields.get("frame_rate"))
+        clips |= uploads.files
+        notes = Notes(source).sending(uploads)
     if request.seconds is not None:
         request = request.with_extras(chunked=True)
     image = clips.pop("image", None) or request.files.get("image")
@@ -87,8 +94,9 @@ def send_as_stated(client: Client, request: FileRequest, on_progress: OnProgress
     if request.extras.get("chunked") or request.hints:
         clip = Waiting(wait=True, on_progress=on_progress).finish(client.submit(request.prompt, image=image, **fields))
         assert isinstance(clip, Clip)
-        return clip
-    return client.video(request.prompt, image=image, **fields)
+    else:
+        clip = client.video(request.prompt, image=image, **fields)
+    return replace(clip, receipt=notes.added_to(clip.receipt))
 
 
 def call_for_clip(client: Client, request: FileRequest, on_progress: OnProgress) -> Clip:
@@ -141,6 +149,9 @@ def generate_on_server(bar: Progress, request: FileRequest, url: str, output: Pa
     if request.space and actions is not None:
         actions = request.in_users_units(actions, request.space)
         receipt = receipt | {"units": request.space.record()}
-    data = encode(clip.frames, request.format, clip._frame_rate(), note=embedded_form(receipt), action=actions)
+    if clip.format == request.format == "mp4":  # a rollout too long for tensors, whose frames may not fit in memory
+        data = clip.data
+    else:
+        data = encode(clip.frames, request.format, clip._frame_rate(), note=embedded_form(receipt), action=actions)
     write_atomically(output, data)
     return FinishedFile(receipt, actions)

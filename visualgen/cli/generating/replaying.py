@@ -10,6 +10,7 @@ import typer
 from visualgen.cli.common import warn
 from visualgen.cli.generating.request import FileRequest, ModeFlags
 from visualgen.client.sources import open_ending, open_source
+from visualgen.client.uploads import exact_copy
 from visualgen.errors import RequestError, quote
 from visualgen.media.clips import InputClip, iter_frames, portable_clip
 from visualgen.media.formats import CLIPS, STILLS
@@ -29,8 +30,10 @@ def uploads_of(clip: InputClip, record: ClipRecord, original: Original) -> Itera
         return
     start = clip.num_frames - record.num_frames if original.keeps_ending else 0
     frame_rate = clip.frame_rate or original.request.frame_rate
-    for lossless in (True, False):
-        yield portable_clip(clip, start=start, stop=start + record.num_frames, frame_rate=frame_rate, lossless=lossless)
+    stop = start + record.num_frames
+    if exact := exact_copy(clip, frame_rate, start, stop):
+        yield exact
+    yield portable_clip(clip, start=start, stop=stop, frame_rate=frame_rate, lossless=False)
 
 
 def find_upload(clip: InputClip, record: ClipRecord, original: Original) -> bytes | None:

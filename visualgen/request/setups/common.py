@@ -123,14 +123,15 @@ def round_down_frames(frames: int, checkpoint: Checkpoint) -> int:
     return frames - (frames - 1) % checkpoint.frames_per_latent
 
 
-def round_up_frames(frames: int, checkpoint: Checkpoint) -> int:
-    return frames + (1 - frames) % checkpoint.frames_per_latent
+def round_up_frames(frames: int, frames_per_latent: int) -> int:
+    """Lengthen a clip to what the VAE can make."""
+    return frames + (1 - frames) % frames_per_latent
 
 
 def plan_chunks(request: StatedRequest, num_frames: int, frames: int, overlap: int) -> Chunks:
     """Cut a clip into chunks of `frames`, which are rounded up, and refuse an overlap that cannot work."""
     step = request.checkpoint.frames_per_latent
-    frames = round_up_frames(frames, request.checkpoint)
+    frames = round_up_frames(frames, step)
     if overlap and overlap != round_down_frames(overlap, request.checkpoint):
         refuse(
             [
