@@ -202,6 +202,16 @@ def test_a_folder_is_read_in_natural_order_without_other_files(tmp_path, names):
     assert read_clip_file(tmp_path) == clip.data
 
 
+@pytest.mark.parametrize(
+    ("numbers", "has_gap"),
+    [([0, 1, 2, 3, 10, 11], True), ([1, 2, 4], True), ([5, 10, 15], False), ([1000, 1033, 1067, 1100], False)],
+)
+def test_a_gap_in_a_folders_numbers_is_reported(tmp_path, numbers, has_gap):
+    save_frames(tmp_path, [f"cam2_{number}.png" for number in numbers])
+    clip, _frames = read(read_clip_file(tmp_path))
+    assert clip.conversions == (("gaps in the frames' numbers were closed",) if has_gap else ())
+
+
 def test_what_is_wrong_with_a_folder_is_named(tmp_path):
     def refusal():
         with pytest.raises(vg.RequestError) as raised:

@@ -1,11 +1,13 @@
-"""Computes transfer's edge and blur hints from a source frame, with OpenCV."""
+"""Computes transfer's edge and blur hints from a source frame, with OpenCV, and checks those that are supplied."""
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, NamedTuple
 
 from visualgen.errors import RequestError, quote
+from visualgen.media.clips import DARK
 
 if TYPE_CHECKING:
     import numpy as np
@@ -61,6 +63,15 @@ def compute_hint(kind: str, frame: np.ndarray, preset: str) -> np.ndarray:
     if kind == "blur":
         return blur(frame, preset)
     raise RequestError(f"the {kind} hint cannot be computed, as edge and blur can: supply it as a clip")
+
+
+def darkness_warnings(kind: str, frames: np.ndarray) -> Iterator[str]:
+    """Warn of a chunk's hint that is dark even at its brightest, which a sparse edge map is not."""
+    if frames.max() < DARK:
+        yield (
+            f"the {kind} hint is nearly black to the model, as it stays under level {DARK} of 255 for a whole chunk: "
+            "scale depth to the full range, and give each class a colour"
+        )
 
 
 def find_edges(frame: np.ndarray, preset: str) -> np.ndarray:

@@ -3,7 +3,7 @@
 Only that chunk's frames are decoded, so memory does not follow the length of a clip.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -12,7 +12,7 @@ import numpy as np
 
 from visualgen.errors import RequestError
 from visualgen.media.clips import InputClip, iter_frames
-from visualgen.media.hints import compute_hint
+from visualgen.media.hints import compute_hint, darkness_warnings
 from visualgen.media.images import cover
 from visualgen.request.canvas import pad_to_canvas, shrink
 from visualgen.request.plan import Plan
@@ -133,6 +133,14 @@ def with_hints(chunk: Chunk, plan: Plan) -> Chunk:
     if plan.video and transfer.first_frames and chunk.index == 0:
         chunk = replace(chunk, opening=read_frames(plan.video, range(transfer.first_frames), covering(plan)))
     return replace(chunk, hints=tuple(hints), shown_input=source if transfer.show_input else None)
+
+
+def hint_warnings(chunk: Chunk, plan: Plan) -> Iterator[str]:
+    """Warn of each supplied hint in which the model will see next to nothing."""
+    if plan.transfer:
+        for hint, frames in zip(plan.transfer.hints, chunk.hints, strict=True):
+            if hint.clip:
+                yield from darkness_warnings(hint.kind, frames)
 
 
 def with_actions(chunk: Chunk, plan: Plan) -> Chunk:

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 from decimal import Decimal
-from itertools import accumulate, islice
+from itertools import accumulate, islice, pairwise
 from pathlib import Path
 
 import numpy as np
@@ -26,6 +26,7 @@ IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".tif", ".tiff", ".bmp", ".g
 NUMBER = re.compile(r"([0-9]+)")
 FOLDER_KEY = "visualgen_folder"  # in a packed folder's metadata, with the version of that layout
 FOLDER_VERSION = "1"
+GAPS_KEY = "gaps"  # a tensor that marks missing frames: a second key in the metadata would come in a random order
 
 
 class AnimationReader:
@@ -92,6 +93,8 @@ class FolderReader:
             raise RequestError("the video has no frames")
         self.frame_rate: float | None = None
         first, self.conversions = self.decode(0)
+        if GAPS_KEY in file.header:
+            self.conversions.append("gaps in the frames' numbers were closed")
         self.size = first.size
         check_frame_size(*self.size)
 
@@ -140,6 +143,18 @@ def refuse_two_sequences(paths: list[Path]) -> None:
         first_with[numbers] = path
 
 
+def has_gaps(paths: list[Path]) -> bool:
+    """Say whether frames are missing from a numbered run. An even stride has no gap, and nor have jittery times."""
+    keys = [[part for part in natural_order(path) if isinstance(part, Decimal)] for path in paths]
+    if not all(keys):
+        return False
+    changing = [numbers for numbers in zip(*keys, strict=False) if len(set(numbers)) > 1]
+    if len(changing) != 1:
+        return False
+    strides = sorted(later - earlier for earlier, later in pairwise(changing[0]))
+    return strides[-1] > strides[(len(strides) - 1) // 2] * Decimal("1.5")
+
+
 def list_frames(folder: Path) -> list[Path]:
     """List a folder's images in order, without hidden files."""
     visible = [path for path in sorted(folder.iterdir()) if not path.name.startswith(".")]
@@ -173,4 +188,6 @@ def pack_folder(folder: Path) -> bytes:
         files += data
         ends.append(len(files))
     tensors: dict[str, np.ndarray] = {"files": np.frombuffer(files, np.uint8), "ends": np.array(ends, np.int64)}
+    if has_gaps(paths):
+        tensors[GAPS_KEY] = np.ones(1, np.uint8)
     return safetensors.numpy.save(tensors, {FOLDER_KEY: FOLDER_VERSION})

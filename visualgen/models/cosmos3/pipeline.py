@@ -23,7 +23,7 @@ from visualgen.models.pipeline import Pipeline
 from visualgen.models.state import RequestState
 from visualgen.models.tiles import Strips
 from visualgen.parallel.mesh import Mesh
-from visualgen.request.chunk import Carry
+from visualgen.request.chunk import Carry, hint_warnings
 from visualgen.request.plan import Plan
 from visualgen.request.prompts import cut_warning, vocabulary_warnings
 from visualgen.request.receipt import PromptRecord
@@ -75,6 +75,7 @@ class Cosmos3Pipeline(Pipeline):
 
         config = self.transformer.config
         targets = make_targets(request, self.encode_opening(request), config)
+        request.warnings += hint_warnings(request.chunk, request.plan)
         hints = make_hints(request, [self.encode(frames) for frames in request.chunk.hints])
         branches = [branch if branch.name == NO_HINTS else replace(branch, hints=hints) for branch in branches]
         request.stopwatch.lap("encode_image")
