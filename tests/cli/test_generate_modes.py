@@ -140,6 +140,40 @@ def test_physical_actions_reach_the_model_scaled(here):
         run("--replay", "a.safetensors", "-o", "b.mp4")
 
 
+@pytest.mark.parametrize(("output", "saved"), [("a.mp4", "a.mp4.actions.json"), ("a.safetensors", "a.safetensors")])
+def test_saved_actions_are_played_only_as_what_they_are(here, output, saved):
+    start = [*here, "--image", "in.bmp", *SMALL]
+    generate(*start, "lift it", "--action_mode", "policy", *DROID, "-o", output)
+    play = [*start, "--actions", saved, "-o", "b.safetensors"]
+    with pytest.raises(vg.RequestError, match='saved with the units "physical"'):
+        run(*play, *DROID, "--units", "model")
+    with pytest.raises(vg.RequestError, match="saved for the domain droid_lerobot, not umi"):
+        run(*play, "--domain", "umi", "--units", "model")
+    generate(*play, *DROID, "--units", "physical")
+    assert np.array_equal(read_actions("b.safetensors"), read_actions(saved))
+
+
+def test_a_servers_saved_actions_state_their_units_too():
+    with StandIn() as server:
+        client = vg.Client(server.url)
+        client.act("in.bmp", "lift it", domain="droid_lerobot").save("a.safetensors")
+        with pytest.raises(vg.RequestError, match='saved with the units "physical"'):
+            client.simulate("in.bmp", "a.safetensors", domain="droid_lerobot", units="model")
+        start = ["--url", server.url, "--image", "in.bmp", *DROID]
+        generate(*start, "--actions", "a.safetensors", "--units", "physical", "-o", "b.safetensors")
+        with pytest.raises(vg.RequestError, match='saved with the units "physical"'):
+            run(*start, "--actions", "b.safetensors", "--units", "model", "-o", "c.mp4")
+
+
+@pytest.mark.parametrize(("brightest", "is_dark"), [(7, True), (255, False)])
+def test_a_nearly_black_hint_is_warned_of(here, brightest, is_dark):
+    frames = np.zeros((5, 64, 96, 3), np.uint8)
+    frames[:, 30] = brightest
+    Path("seg.safetensors").write_bytes(encode(frames, "safetensors", 15))
+    generate(*here, "a car", "--control", "seg=seg.safetensors", *SMALL, "-o", "a.mp4", "--receipt", "a.json")
+    assert ("seg hint is nearly black" in Path("a.json").read_text()) == is_dark
+
+
 def test_predicted_actions_are_written_beside_a_video(omni):
     policy = ["--model", omni["policy"], "lift it", "--image", "in.bmp", "--state", "0,-0.5,0,-2,0,1.5,0,1"]
     result = generate(*policy, "-o", "a.mp4")

@@ -51,11 +51,19 @@ def test_what_python_holds(source):
         ("a.csv", 'x,y,z\n"0,5",-1,2\nx,y,z\n"0,25",0,"-0,125"\n'),
         ("a.tsv", "Time (s)\tx\ty\tz\ns\tm\t\tm\n0\t0.5\t-1\t2\n1\t0.25\t0\t-0.125\n"),
         ("a.txt", "# x y z\n5.0e-01 -1.0e+00  2.0e+00\n2.5e-01 0.0e+00 -1.25e-01\n"),  # numpy's savetxt
+        ("a.txt", "# a run\n# timestamp x y z\n0 0.5 -1 2\n1 0.25 0 -0.125\n"),
+        ("a.txt", "# timestamp,x,y,z\n0 0.5 -1 2\n1 0.25 0 -0.125\n"),
+        ("a.csv", "episode_index,frame_index,x,y,z,task_index\n4,0,0.5,-1,2,9\n4,1,0.25,0,-0.125,9\n"),
     ],
 )
 def test_files_as_people_save_them(tmp_path, name, text, encoding):
     (tmp_path / name).write_bytes(text.encode(encoding))
     assert read_actions(tmp_path / name).tolist() == ROWS
+
+
+def test_a_row_that_counts_is_kept_under_a_header(tmp_path):
+    (tmp_path / "a.csv").write_text("x,y\n0,1\n1,0\n0,1\n")
+    assert read_actions(tmp_path / "a.csv").tolist() == [[0, 1], [1, 0], [0, 1]]
 
 
 def test_npy_files(tmp_path):
@@ -80,6 +88,8 @@ def test_npy_files(tmp_path):
         ([[1, 2], [3, float("nan")]], "row 1 has nan in channel 1"),
         (np.zeros((2, 3, 9)), "one row for each step"),
         (np.zeros((100_001, 1)), "limit of 100,000"),
+        (Frame(episode_index=[3, 4], action=ROWS), "holds 2 episodes"),
+        ("absent.safetensors", "cannot be read"),
         ({"fps": 10}, "needs the key 'action'"),
         ("steps.parquet", r"must be \.json, \.npy or \.csv"),
     ],
@@ -97,6 +107,13 @@ def test_mistakes(source, message):
         ("x,y,z\n1,2,\n3,4,\n", "line 2 has 2 values, but the header has 3"),
         ("1,2\n3,#N/A\n", "line 2: '#N/A' is not a number"),
         ("1,2\n#DIV/0!,4\n", "line 2: '#DIV/0!' is not a number"),
+        ("x,y\n1,2\n,\n3,4\n", "line 3 has only empty cells"),
+        (",\n1,2\n", "line 1 has only empty cells"),
+        ("1\t2\n\t\n3\t4\n", "line 2 has only empty cells"),
+        ("x,y\nNA,NA\n1,2\n", "line 2: 'NA' is not a number"),
+        ("#N/A,#N/A\n1,2\n", "line 1: '#N/A' is not a number"),
+        ("0,1\n1,0\n0,-1\n-1,0\n", "line 1 could be an action"),
+        ("episode_index,x\n0,1\n1,1\n", "holds 2 episodes"),
         ("1,2\n3,4,5\n", "line 2 has 3 values"),
     ],
 )

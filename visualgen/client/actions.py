@@ -25,7 +25,7 @@ from visualgen.client.uploads import pack
 from visualgen.errors import GenerationError, RequestError, quote
 from visualgen.media.clips import MAX_CLIP_FRAMES
 from visualgen.media.formats import encode
-from visualgen.request.action_rows import read_actions
+from visualgen.request.action_rows import read_action_table, read_actions
 from visualgen.request.action_stats import StatsLike
 from visualgen.request.domains import DOMAINS, POLICY_WIDTH, UNNAMED_UPSTREAM, Domain, name_of
 from visualgen.request.limits import MAX_JSON_VALUES
@@ -54,9 +54,10 @@ def simulate(transport: Transport, body: Body, actions: Any, choice: UnitChoice)
         raise RequestError(
             'simulate must be told the actions\' units: "physical", or "model" if they are already scaled'
         )
-    rows = read_actions(actions)
+    table = read_action_table(actions)
+    rows = table.rows
     call = prepare(transport, body, "forward_dynamics", choice, usual_width=rows.shape[1])
-    given = call.space.to_model(rows)
+    given = call.space.table_to_model(table, call.frame_rate)
     warn(given.warnings)
     notes = call.notes().warning(*given.warnings)
     call = call.adding(action=given.rows.tolist())
@@ -230,5 +231,6 @@ def with_actions(clip: Clip, actions: np.ndarray) -> Clip:
     """Put actions in the caller's units into the clip's file, so that what is saved is what `actions` shows."""
     if isinstance(clip, LongRollout):
         return replace(clip, rows=actions.astype(np.float32))
-    data = encode(clip.frames, "safetensors", clip._frame_rate(), action=actions)
+    labels = clip.receipt.get("units")
+    data = encode(clip.frames, "safetensors", clip._frame_rate(), action=actions, action_labels=labels)
     return Clip(data, "safetensors", clip.receipt)

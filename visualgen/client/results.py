@@ -142,7 +142,8 @@ class Clip(MediaResult):
 
     def _convert(self, format: str) -> bytes:
         """Encode the clip again, with its sound. Only safetensors has a place for actions."""
-        data = encode(self._frames, format, self._frame_rate(), **self._extras._asdict())
+        labels = self.receipt.get("units")
+        data = encode(self._frames, format, self._frame_rate(), **self._extras._asdict(), action_labels=labels)
         if format in STILLS and self.audio is not None:
             warnings.warn(f"{format} holds no sound, so it was left out: use mp4", stacklevel=3)
         return data

@@ -88,7 +88,17 @@ def encode_outputs(
     rate = outputs.sample_rate
     if format != "pt":
         note = embedded_form(receipt) if receipt else None
-        return encode(outputs.frames, format, frame_rate, quality, note, audio=audio, sample_rate=rate, action=action)
+        return encode(
+            outputs.frames,
+            format,
+            frame_rate,
+            quality,
+            note,
+            audio=audio,
+            sample_rate=rate,
+            action=action,
+            action_labels=outputs.action_labels,
+        )
     arrays = tensors_of(outputs.frames, frame_rate, audio=audio, sample_rate=rate, action=action)
     buffer = io.BytesIO()
     torch.save(tree_map_only(np.ndarray, torch.from_numpy, arrays), buffer)

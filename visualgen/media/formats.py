@@ -18,6 +18,7 @@ TENSORS = dict.fromkeys(("safetensors", "pt"), "application/octet-stream")
 MEDIA_TYPES = STILLS | CLIPS | TENSORS
 RATE_DTYPES = {"frame_rate": np.float32, "audio_sample_rate": np.int64}
 TENSOR_DTYPES = {"U8": "u1", "I32": "<i4", "I64": "<i8", "BF16": "<u2", "F16": "<f2", "F32": "<f4", "F64": "<f8"}
+ACTION_LABELS = {"units": "action_units", "domain": "action_domain"}  # their keys in a safetensors header
 OTHER_NAMES = {"jpg": "jpeg", "auto": "mp4"}
 
 
@@ -55,10 +56,12 @@ def encode(
     audio: np.ndarray | None = None,
     sample_rate: int | None = None,
     action: np.ndarray | None = None,
+    action_labels: dict[str, Any] | None = None,
 ) -> bytes:
     """Encode uint8 frames (T, H, W, 3). A still has no `frame_rate`. `note` is text for a PNG or an MP4 to carry.
 
-    MP4, AVI and safetensors hold the sound, and only safetensors holds the actions.
+    MP4, AVI and safetensors hold the sound, and only safetensors holds the actions. It also keeps the `units` and
+    `domain` of `action_labels`, which may be a receipt's `units`.
     """
     if format in CLIPS:
         from visualgen.media.video import encode_avi, encode_mp4  # PyAV is slow to import
@@ -69,7 +72,8 @@ def encode(
     if format == "pt":
         raise RequestError("only the model's own process writes the pt format: ask for it there, or use safetensors")
     if format == "safetensors":
-        return encode_tensors(tensors_of(frames, frame_rate, audio=audio, sample_rate=sample_rate, action=action))
+        tensors = tensors_of(frames, frame_rate, audio=audio, sample_rate=sample_rate, action=action)
+        return encode_tensors(tensors, action_labels)
     if len(frames) > 1:
         raise RequestError(f"a clip of {len(frames)} frames cannot be saved as {format}: use mp4")
     return encode_image(frames[0], format, quality, note)
@@ -97,16 +101,18 @@ def tensors_of(
     return tensors
 
 
-def encode_tensors(tensors: dict[str, Any]) -> bytes:
+def encode_tensors(tensors: dict[str, Any], action_labels: dict[str, Any] | None = None) -> bytes:
     """Write safetensors as upstream does, with each rate both as a tensor and as text in the header."""
     rates = {name: tensors[name] for name in RATE_DTYPES if name in tensors}
     arrays = tensors | {name: np.array(rate, RATE_DTYPES[name]) for name, rate in rates.items()}
     texts = {name: str(rate) for name, rate in rates.items()}
+    if action_labels and "action" in tensors:
+        texts |= {key: action_labels[label] for label, key in ACTION_LABELS.items() if action_labels.get(label)}
     data = safetensors.numpy.save(arrays, texts or None)
     if len(texts) < 2:
         return data
-    # The library writes the two texts in a random order, and the same clip should give the same file.
-    in_order = json.dumps(texts, separators=(",", ":")).encode()
+    # The library writes the texts in a random order, and the same clip should give the same file.
+    in_order = json.dumps(texts, separators=(",", ":"), ensure_ascii=False).encode()
     start = data.index(b"{", data.index(b'"__metadata__"'))
     return b"".join((data[:start], in_order, memoryview(data)[start + len(in_order) :]))
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -22,6 +22,7 @@ class Outputs(NamedTuple):
     # A long clip's `video` and `audio` are mapped from files. These read those without keeping what they have read.
     frames_on_disk: Frames | None = None
     sound_on_disk: Waveform | None = None
+    action_labels: dict[str, Any] | None = None  # the units and domain of `action`, once a caller has converted it
 
     @property
     def frames(self) -> Frames:

@@ -1,30 +1,48 @@
-"""Reads actions as people have them: arrays, lists, tensors, DataFrames, and .json, .npy or .csv files."""
+"""Reads actions as people have them: arrays, lists, tensors, DataFrames, and .json, .npy, .csv or safetensors files."""
 
-import csv
 import io
 import os
-import re
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from safetensors import SafetensorError, safe_open
 
 from visualgen.errors import RequestError, quote
 from visualgen.files import decode, parse_json, read_bytes
+from visualgen.media.formats import ACTION_LABELS
+from visualgen.request.action_columns import EPISODE, TIME, bare, is_counter
+from visualgen.request.action_text import parse_table
+from visualgen.request.domains import DOMAINS
 
 MAX_ACTION_BYTES = 64 << 20
 MAX_ACTIONS = 100_000
 LARGEST_VALUE = 1e9  # float32 would still hold it after scaling
 ACTION_KEYS = ("action", "actions")
-# Columns that count rows or time, and are no part of an action. pandas writes its index under the first two.
-COUNTERS = ("", "unnamed: 0", "index", "frame", "frame_index", "step", "t", "time", "timestamp")
-COMMENT = re.compile(r"\s*#(?!N/A|[A-Z/0]+[!?])")  # but not a spreadsheet's error, such as #DIV/0!
-NUMBER = re.compile(r"[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|nan|inf)", re.IGNORECASE)
+UNITS = ("physical", "model")
+
+
+@dataclass(frozen=True)
+class ActionTable:
+    """Rows of actions, and whatever their source says about them."""
+
+    rows: np.ndarray
+    names: tuple[str, ...] = ()  # one for each value in a row, or none
+    times: dict[str, np.ndarray] = field(default_factory=dict)  # the columns that hold time, by name
+    units: str | None = None
+    domain: str | None = None
+    warnings: tuple[str, ...] = ()
 
 
 def read_actions(source: Any, name: str = "actions") -> np.ndarray:
-    """Return finite float64 rows (steps, values). One flat list is one row, and a 4x4 matrix is a row of 16.
+    """Return just the rows of `read_action_table`."""
+    return read_action_table(source, name).rows
+
+
+def read_action_table(source: Any, name: str = "actions") -> ActionTable:
+    """Read finite float64 rows (steps, values). One flat list is one row, and so is a 4x4 or 3x4 matrix among several.
 
     `source` is an array, a tensor, nested lists, a DataFrame, or the path of a file. `name` starts the errors.
     """
@@ -32,15 +50,22 @@ def read_actions(source: Any, name: str = "actions") -> np.ndarray:
         if isinstance(source, str | os.PathLike):
             name = f"{name}: {Path(source).name}"
             source = read_action_file(Path(source))
-        return check_rows(to_array(source))
+        table = to_table(source)
+        return replace(table, rows=check_rows(table.rows))
     except ValueError as error:
         raise RequestError(f"{name}: {error}") from None
 
 
 def read_action_file(path: Path) -> Any:
+    """Parse a file by its suffix, into something that `to_table` takes."""
     suffix = path.suffix.lower()
+    if suffix == ".safetensors":
+        return read_saved_result(path)
     if suffix not in (".json", ".npy", ".csv", ".tsv", ".txt"):
-        raise ValueError("the file must be .json, .npy or .csv. Read any other kind yourself, and pass the array")
+        raise ValueError(
+            "the file must be .json, .npy or .csv, or a result saved as .safetensors. "
+            "Read any other kind yourself, and pass the array"
+        )
     data = read_bytes(path, MAX_ACTION_BYTES)
     if suffix == ".npy":
         try:
@@ -49,19 +74,39 @@ def read_action_file(path: Path) -> Any:
             raise ValueError(f"it is not a whole .npy file of numbers: {error}") from None
     if suffix == ".json":
         return parse_json(decode(data))
-    return parse_table(decode(data))
+    values, names, warnings = parse_table(decode(data), MAX_ACTIONS)
+    table = side_by_side(list(zip(names, values.T, strict=True))) if names else ActionTable(values)
+    return replace(table, warnings=warnings)
+
+
+def read_saved_result(path: Path) -> dict[str, Any]:
+    """Read a safetensors file's actions and their labels. Its frames, which may be large, stay on the disk."""
+    try:
+        with safe_open(path.expanduser(), "numpy") as file:
+            metadata = file.metadata() or {}
+            return {"action": file.get_tensor("action")} | {
+                label: metadata.get(key) for label, key in ACTION_LABELS.items()
+            }
+    except (SafetensorError, OSError, TypeError) as error:  # the last, for a dtype that numpy lacks
+        raise ValueError(f"its tensor 'action' cannot be read: {error}") from None
+
+
+def to_table(source: Any) -> ActionTable:
+    """Convert whatever holds the numbers, without importing pandas."""
+    if isinstance(source, ActionTable):
+        return source
+    if hasattr(source, "columns") and hasattr(source, "to_dict"):
+        return from_columns(source.to_dict("list"))
+    if isinstance(source, Mapping):
+        return from_columns(source)
+    if isinstance(source, Sequence) and source and all(isinstance(row, Mapping) for row in source):
+        return from_records(source)
+    return ActionTable(to_array(source))
 
 
 def to_array(source: Any) -> np.ndarray:
-    """Convert whatever holds the numbers, without importing torch or pandas."""
     if hasattr(source, "detach"):  # a tensor, which may be on a GPU, in bfloat16, or part of a graph
         source = source.detach().cpu().double().numpy()
-    elif hasattr(source, "columns") and hasattr(source, "to_dict"):
-        source = from_columns(source.to_dict("list"))
-    elif isinstance(source, Mapping):
-        source = from_columns(source)
-    elif isinstance(source, Sequence) and source and all(isinstance(row, Mapping) for row in source):
-        source = from_records(source)
     if hasattr(source, "dtype") and source.dtype == object:  # such as a column that has an array in each cell
         source = list(source)
 
@@ -77,30 +122,67 @@ def to_array(source: Any) -> np.ndarray:
     return array.astype(np.float64)
 
 
-def from_records(records: Sequence[Mapping[str, Any]]) -> Any:
+def from_records(records: Sequence[Mapping[str, Any]]) -> ActionTable:
     for number, record in enumerate(records):
         if record.keys() != records[0].keys():
             raise ValueError(f"row {number} has other keys than row 0")
     return from_columns({key: [record[key] for record in records] for key in records[0]})
 
 
-def from_columns(columns: Mapping[Any, Any]) -> Any:
-    """Return the column that is named `action`, or else all but the counters, side by side in their order."""
-    for key in ACTION_KEYS:
-        if key in columns:
-            return columns[key]
-    kept = {key: column for key, column in columns.items() if not is_counter(key)}
-    if not all(np.ndim(column) in (1, 2) for column in kept.values()) or len(set(map(len, kept.values()))) != 1:
-        raise ValueError(f"it needs the key 'action', or columns of one length (got the keys {quote(list(columns))})")
-    return np.column_stack([to_array(column) for column in kept.values()])
+def from_columns(columns: Mapping[Any, Any]) -> ActionTable:
+    """Take the column that is named `action`, with any labels beside it, or else all but the counters."""
+    named = [(str(name), column) for name, column in columns.items()]
+    key = next((key for key in ACTION_KEYS if key in columns), None)
+    if key is None:
+        return side_by_side(named)
+    refuse_several_episodes(named)
+    units = columns.get("units")
+    domain = columns.get("domain")
+    # Other programs use these two keys for other things, so only our own values count.
+    return replace(
+        to_table(columns[key]),
+        times=find_times(named),
+        units=units if isinstance(units, str) and units in UNITS else None,
+        domain=domain if isinstance(domain, str) and domain in DOMAINS else None,
+    )
+
+
+def side_by_side(columns: list[tuple[str, Any]]) -> ActionTable:
+    """Join all but the counters, in their order."""
+    refuse_several_episodes(columns)
+    kept = [(name, column) for name, column in columns if not is_counter(name)]
+    if not all(np.ndim(column) in (1, 2) for _, column in kept) or len({len(column) for _, column in kept}) != 1:
+        keys = quote([name for name, _ in columns])
+        raise ValueError(f"it needs the key 'action', or columns of one length (got the keys {keys})")
+    rows = np.column_stack([to_array(column) for _, column in kept])
+    names = tuple(name for name, _ in kept) if len(kept) == rows.shape[1] else ()
+    return ActionTable(rows, names, find_times(columns))
+
+
+def refuse_several_episodes(columns: list[tuple[str, Any]]) -> None:
+    for name, column in columns:
+        if EPISODE.fullmatch(bare(name)) and np.ndim(column) == 1:
+            count = len(set(map(str, column)))
+            if count > 1:
+                raise ValueError(f"it holds {count} episodes, by its column {quote(name)}: give the rows of one")
+
+
+def find_times(columns: list[tuple[str, Any]]) -> dict[str, np.ndarray]:
+    """Return the columns that hold time as plain numbers."""
+    arrays = {name: np.asarray(column) for name, column in columns if TIME.fullmatch(bare(name))}
+    return {
+        name: times.astype(np.float64)
+        for name, times in arrays.items()
+        if times.ndim == 1 and times.dtype.kind in "fiu"
+    }
 
 
 def check_rows(array: np.ndarray) -> np.ndarray:
     """Shape the values as rows, and refuse too many, or any that is no ordinary number."""
     if array.size == 0:
         raise ValueError("it has no values")
-    if array.ndim == 3 and array.shape[1:] == (4, 4):
-        array = array.reshape(-1, 16)
+    if array.ndim == 3 and array.shape[1:] in ((4, 4), (3, 4)):
+        array = array.reshape(len(array), -1)
     elif array.ndim == 3 and len(array) == 1:  # a batch of one
         array = array[0]
     elif array.ndim == 1:
@@ -114,67 +196,3 @@ def check_rows(array: np.ndarray) -> np.ndarray:
         row, channel = np.argwhere(~is_usable)[0]
         raise ValueError(f"row {row} has {array[row, channel]} in channel {channel}")
     return array
-
-
-def parse_table(text: str) -> np.ndarray:
-    """Read rows of numbers, which may stand under a title, comments and a header."""
-    lines = {
-        number: line
-        for number, line in enumerate(text.splitlines(), start=1)
-        if line.strip(' \t,;|"\ufeff') and not COMMENT.match(line)
-    }
-    if len(lines) > MAX_ACTIONS + 100:
-        raise ValueError(f"it has more than the limit of {MAX_ACTIONS:,} rows")
-    delimiter = next((mark for mark in ";\t|," if sum(mark in line for line in lines.values()) > len(lines) / 2), " ")
-    table = {number: split_cells(line, delimiter) for number, line in lines.items()}
-
-    headings: list[list[str]] = []
-    rows: list[list[float]] = []
-    for number, cells in table.items():
-        if cells in headings:  # of a second table that was joined on
-            continue
-        if not rows and is_heading(cells):
-            headings.append(cells)
-            continue
-        wrong = [cell for cell in cells if not NUMBER.fullmatch(cell)]
-        if wrong:
-            raise ValueError(f"line {number}: {quote(wrong[0]) if wrong[0] else 'an empty cell'} is not a number")
-        # Where spaces divide, a title's words are cells too.
-        if headings and len(cells) < len(headings[-1]) and delimiter != " ":
-            raise ValueError(f"line {number} has {len(cells)} values, but the header has {len(headings[-1])}")
-        if rows and len(cells) != len(rows[0]):
-            raise ValueError(f"line {number} has {len(cells)} values, but the first row has {len(rows[0])}")
-        rows.append([float(cell) for cell in cells])
-    if not rows:
-        raise ValueError("it has no row of numbers")
-    for names in headings:  # a title may come before the header, and units after it
-        if len(names) == len(rows[0]):
-            return np.array(rows)[:, [not is_counter(name) for name in names]]
-    return np.array(rows)
-
-
-def is_counter(name: object) -> bool:
-    """Say whether a column's name, such as "Time (s)", is one of COUNTERS."""
-    return re.sub(r"(?<=.)[(\[].*", "", str(name)).strip().lower() in COUNTERS
-
-
-def split_cells(line: str, delimiter: str) -> list[str]:
-    """Split a line. A comma that is left within a cell is a decimal one: no action runs to thousands."""
-    try:
-        cells = (
-            line.split() if delimiter == " " else next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
-        )
-    except csv.Error as error:
-        raise ValueError(f"a line cannot be read: {error}") from None
-    cells = [cell.strip().replace("\N{MINUS SIGN}", "-").replace(",", ".") for cell in cells]
-    while cells and not cells[-1]:
-        cells.pop()
-    return cells
-
-
-def is_heading(cells: list[str]) -> bool:
-    """Say whether a line is a title or a header. For an array, pandas writes the header 0, 1, 2 and so on."""
-    named = [cell for cell in cells if not is_counter(cell)]
-    if len(named) > 1 and named == [str(number) for number in range(len(named))]:
-        return True
-    return not any(NUMBER.fullmatch(cell) for cell in cells)

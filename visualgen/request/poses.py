@@ -13,6 +13,7 @@ from visualgen.request.domains import DOMAINS
 STEP_WIDTH = 9
 ARM_WIDTH = 10
 POSE_WIDTHS = {"matrix": 16, "euler_xyz": 6, "quat_xyzw": 7, "quat_wxyz": 7}  # all but the first start with x, y, z
+SHORT_MATRIX_WIDTH = 12  # without its last row, as KITTI stores it
 ROUNDING = 0.02  # how far from unit length a stored rotation may be
 
 # The channel at which each step starts, for the domains whose layout is published.
@@ -69,7 +70,8 @@ def steps_from_poses(rows: np.ndarray, form: str, domain_name: str | None, width
             f"poses: the actions of {domain_name} are not just poses and grippers, so give them as they are"
         )
     expected = arms * (POSE_WIDTHS[form] + has_gripper)
-    if rows.shape[1] != expected:
+    is_short_matrix = form == "matrix" and rows.shape[1] == arms * (SHORT_MATRIX_WIDTH + has_gripper)
+    if rows.shape[1] != expected and not is_short_matrix:
         parts = f"{POSE_WIDTHS[form]} for the pose" + (", then the gripper" if has_gripper else "")
         raise RequestError(
             f"actions: {form} poses for {domain_name} have {expected} values in a row "
@@ -77,7 +79,10 @@ def steps_from_poses(rows: np.ndarray, form: str, domain_name: str | None, width
         )
     if len(rows) < 2:
         raise RequestError("actions: a step needs two poses, but there is only one")
-    return np.hstack([steps_of_one_arm(arm, form, domain_name) for arm in np.hsplit(rows, arms)])
+    each_arm = np.hsplit(rows, arms)
+    if is_short_matrix:
+        each_arm = [np.insert(arm, [SHORT_MATRIX_WIDTH] * 4, [0, 0, 0, 1], axis=1) for arm in each_arm]
+    return np.hstack([steps_of_one_arm(arm, form, domain_name) for arm in each_arm])
 
 
 def steps_of_one_arm(rows: np.ndarray, form: str, domain_name: str | None) -> np.ndarray:

@@ -9,7 +9,6 @@ from collections.abc import Iterator
 import numpy as np
 
 from visualgen.request.action_stats import Scaling
-from visualgen.request.domains import DOMAINS
 from visualgen.request.poses import rotation_columns, rotation_error, step_starts
 
 UNSCALED = ("av", "camera_pose")  # the model takes their metres as they are
@@ -20,6 +19,7 @@ ROUGH_ROTATION = 0.05  # and a model's own prediction within this
 ARM_METRES = 0.2  # further than an arm moves in a frame
 VEHICLE_METRES_PER_SECOND = 70
 VEHICLE_ACCELERATION = 15  # m/s^2, kept up for a whole clip
+SIDEWAYS_METRES_PER_SECOND = 0.5  # more than a standing car's poses drift
 LARGEST_TURN = np.cos(np.radians(30))  # in a frame
 
 # In the model's units, 98% of the training data lies within -1..1, or 68% if it was scaled by mean and std.
@@ -29,10 +29,10 @@ SPIKE = 25.0
 OTHER_ORDER = 5.0  # a scale that is this many times from 1 tells the two spaces apart
 
 
-def model_warnings(domain_name: str | None, rows: np.ndarray, scaling: Scaling | None) -> Iterator[str]:
+def model_warnings(domain_name: str | None, rows: np.ndarray, scaling: Scaling | None, fps: float) -> Iterator[str]:
     """Warn of rows that are said to be in the model's units. `scaling` sharpens the tests, if it is known."""
     if domain_name in UNSCALED:
-        yield from physical_warnings(domain_name, rows, None)
+        yield from physical_warnings(domain_name, rows, None, fps)
         return
     starts = step_starts(domain_name, rows.shape[1])
     if looks_physical(rows, starts, scaling):
@@ -41,13 +41,15 @@ def model_warnings(domain_name: str | None, rows: np.ndarray, scaling: Scaling |
             "those are scaled to about -1..1, so the model will see far too little motion. "
             'Scale them, or in the client pass units="physical"'
         )
-    elif is_rotation(rows, starts, EXACT_ROTATION) and looks_absolute(domain_name, rows, starts, allow_straight=True):
+    elif is_rotation(rows, starts, EXACT_ROTATION) and looks_absolute(
+        domain_name, rows, starts, fps, allow_straight=True
+    ):
         yield absolute_warning()
     elif far := far_out(rows, starts, FAR_BY_STD):
         yield f"the actions are far outside the model's range of about -1..1 ({far}): are they physical values?"
 
 
-def physical_warnings(domain_name: str | None, rows: np.ndarray, scaling: Scaling | None) -> Iterator[str]:
+def physical_warnings(domain_name: str | None, rows: np.ndarray, scaling: Scaling | None, fps: float) -> Iterator[str]:
     """Warn of rows that are said to be physical."""
     starts = step_starts(domain_name, rows.shape[1])
     if starts and not is_rotation(rows, starts, ROUGH_ROTATION):
@@ -58,7 +60,7 @@ def physical_warnings(domain_name: str | None, rows: np.ndarray, scaling: Scalin
             "the actions do not look physical: after each translation must come two columns of a rotation matrix "
             f"(1 0 0 0 1 0 for no turn). {advice}"
         )
-    elif looks_absolute(domain_name, rows, starts, allow_straight=False):
+    elif looks_absolute(domain_name, rows, starts, fps, allow_straight=False):
         yield absolute_warning()
     elif scaling and (far := far_out(scaling.to_model(rows), starts, far_limit(scaling))):
         yield (
@@ -67,7 +69,38 @@ def physical_warnings(domain_name: str | None, rows: np.ndarray, scaling: Scalin
         )
     elif scaling and looks_scaled(rows, scaling):
         yield 'the actions lie within -1..1, but the statistics span far more. If they are scaled, pass units="model"'
+    else:
+        yield from axis_warnings(domain_name, rows, fps)
+    yield from constant_warnings(rows, scaling)
 
+
+def pose_warnings(domain_name: str | None, rows: np.ndarray, scaling: Scaling | None, fps: float) -> Iterator[str]:
+    """Warn of steps that were computed from poses, and so can be neither absolute nor scaled."""
+    starts = step_starts(domain_name, rows.shape[1])
+    advice = f"Are they in metres and radians, and {fps:g} to a second?"
+    if looks_absolute(domain_name, rows, starts, fps, allow_straight=False):
+        yield f"the poses move or turn further in one frame than anything real does. {advice}"
+    elif scaling and (far := far_out(scaling.to_model(rows), starts, far_limit(scaling))):
+        yield f"once scaled, the poses' steps are far outside the model's range of about -1..1 ({far}). {advice}"
+    else:
+        yield from axis_warnings(domain_name, rows, fps)
+    yield from constant_warnings(rows, scaling)
+
+
+def axis_warnings(domain_name: str | None, rows: np.ndarray, fps: float) -> Iterator[str]:
+    """Warn of a vehicle that does not drive along z, as with the axes of ROS or nuScenes."""
+    if domain_name != "av":
+        return
+    speeds = np.abs(rows[:, :3]).mean(axis=0) * fps
+    axis = speeds.argmax()
+    if speeds[axis] > max(speeds[2], SIDEWAYS_METRES_PER_SECOND):
+        yield (
+            f"the vehicle moves mostly along {'xy'[axis]}, at {speeds[axis]:.3g} m/s, but av has a camera's axes: "
+            "x is right, y is down and z is forward. docs/guides/actions.md shows how to turn them"
+        )
+
+
+def constant_warnings(rows: np.ndarray, scaling: Scaling | None) -> Iterator[str]:
     if scaling:
         departs = scaling.constant & ~np.isclose(rows, scaling.offset, atol=1e-6).all(axis=0)
         if departs.any():
@@ -77,8 +110,8 @@ def physical_warnings(domain_name: str | None, rows: np.ndarray, scaling: Scalin
 
 def absolute_warning() -> str:
     return (
-        "the actions look like absolute poses, but each must be the step from one frame to the next. "
-        "In the client, name their form with poses="
+        "the actions look like absolute poses, or are not in metres and radians: each must be the step from one frame "
+        "to the next. Unless you have done so, name the form of any poses with poses= in the client"
     )
 
 
@@ -104,7 +137,9 @@ def looks_scaled(rows: np.ndarray, scaling: Scaling) -> bool:
     return bool(mostly_wide and 0 < np.abs(rows).max() < FAR_BY_RANGE)
 
 
-def looks_absolute(domain_name: str | None, rows: np.ndarray, starts: tuple[int, ...], *, allow_straight: bool) -> bool:
+def looks_absolute(
+    domain_name: str | None, rows: np.ndarray, starts: tuple[int, ...], fps: float, *, allow_straight: bool
+) -> bool:
     """Say whether the rows, read as steps, would turn, move or speed up as nothing real does.
 
     With `allow_straight`, rows that never turn pass: that is how people write the model's units by hand.
@@ -124,7 +159,6 @@ def looks_absolute(domain_name: str | None, rows: np.ndarray, starts: tuple[int,
             if distance > ARM_METRES:
                 return True
             continue
-        fps = DOMAINS[domain_name].fps
         acceleration = np.linalg.norm(moves[-1] - moves[0]) / len(moves) * fps**2
         if distance * fps > VEHICLE_METRES_PER_SECOND or (len(moves) >= 8 and acceleration > VEHICLE_ACCELERATION):
             return True

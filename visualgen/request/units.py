@@ -4,7 +4,7 @@ Neither the wire nor the model scales anything, and actions in the wrong units m
 name their units, and this module converts, warns, and says for the receipt what it did:
 
     space = action_space("droid_lerobot", units="physical")
-    given = space.to_model(read_actions("steps.csv"))   # send given.rows, and show given.warnings
+    given = space.table_to_model(read_action_table("steps.csv"))   # send given.rows, and show given.warnings
     actions = space.from_model(predicted)
     receipt["units"] = space.record()
 """
@@ -16,12 +16,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from visualgen.errors import RequestError, quote, suggest
+from visualgen.request.action_labels import refuse_other_form, refuse_other_labels, time_warnings
+from visualgen.request.action_rows import UNITS, ActionTable
 from visualgen.request.action_stats import DROID_STATS, Scaling, StatsLike, read_scaling
 from visualgen.request.domains import DOMAINS, POLICY_WIDTH
 from visualgen.request.poses import orthonormalize, step_starts, steps_from_poses
-from visualgen.request.unit_checks import UNSCALED, model_warnings, physical_warnings
-
-UNITS = ("physical", "model")
+from visualgen.request.unit_checks import UNSCALED, model_warnings, physical_warnings, pose_warnings
 
 
 class ModelActions(NamedTuple):
@@ -48,11 +48,23 @@ class ActionSpace:
             raise RequestError(self._describe_wrong_width(rows))
         return rows
 
-    def to_model(self, rows: np.ndarray) -> ModelActions:
-        """Convert the caller's rows, as `read_actions` returns them. Refuses a wrong width."""
+    def table_to_model(self, table: ActionTable, frame_rate: float | None = None) -> ModelActions:
+        """Convert a table's rows as `to_model` does, but refuse them if its labels or names contradict the caller."""
+        has_two_units = not is_unscaled(self.domain_name, self.width)
+        refuse_other_labels(table, self.domain_name, self.units if has_two_units else None)
+        given = self.to_model(table.rows, frame_rate)
+        if self.poses:
+            refuse_other_form(table.names, self.poses, arms=len(step_starts(self.domain_name, self.width)))
+        of_times = time_warnings(table, frame_rate or usual_rate(self.domain_name))
+        return ModelActions(given.rows, [*table.warnings, *of_times, *given.warnings])
+
+    def to_model(self, rows: np.ndarray, frame_rate: float | None = None) -> ModelActions:
+        """Convert the caller's rows, as `read_actions` returns them. The rate is the domain's, unless it is given."""
         rows = self.as_steps(rows)
         check = physical_warnings if self.units == "physical" else model_warnings
-        warnings = list(check(self.domain_name, rows, self.scaling))
+        if self.poses:
+            check = pose_warnings
+        warnings = list(check(self.domain_name, rows, self.scaling, frame_rate or usual_rate(self.domain_name)))
         if self.units == "physical" and self.scaling:
             rows = self.scaling.to_model(rows)
         return ModelActions(rows.astype(np.float32), warnings)
@@ -85,7 +97,7 @@ class ActionSpace:
         problem += f", but these have {rows.shape[1]}"
         if len(rows) == self.width:
             return f"{problem}. Are rows and columns swapped?"
-        if step_starts(self.domain_name, self.width) and rows.shape[1] in (6, 7, 8, 16, 17):
+        if step_starts(self.domain_name, self.width) and rows.shape[1] in (6, 7, 8, 12, 13, 16, 17):
             return f"{problem}. If they are absolute poses, name their form with poses"
         return problem
 
@@ -132,10 +144,15 @@ def action_space(
     return ActionSpace(domain_name, width, "model", None, poses, (warning,))
 
 
-def wire_warnings(domain_name: str | None, rows: np.ndarray) -> Iterator[str]:
+def wire_warnings(domain_name: str | None, rows: np.ndarray, frame_rate: float | None = None) -> Iterator[str]:
     """Warn of finite rows (steps, width), sent in the model's units, that look physical, absolute or out of range."""
     rows = np.asarray(rows, dtype=np.float64)
-    yield from model_warnings(domain_name, rows, built_in_scaling(domain_name, rows.shape[1]))
+    scaling = built_in_scaling(domain_name, rows.shape[1])
+    yield from model_warnings(domain_name, rows, scaling, frame_rate or usual_rate(domain_name))
+
+
+def usual_rate(domain_name: str | None) -> float:
+    return DOMAINS[domain_name or "no_action"].fps
 
 
 def find_domain(name: str) -> str:

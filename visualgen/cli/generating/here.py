@@ -90,14 +90,14 @@ def space_for(request: FileRequest, domain_name: str | None, width: int) -> Acti
 
 def plan_forward_dynamics(request: FileRequest, service: Service) -> tuple[Plan, ActionSpace]:
     """Scale the given actions to the model's units, and plan to play them all."""
-    assert request.rows is not None
+    assert request.rows is not None and request.table
     name = request.extras.get("domain_name")
     if name is None and "domain_id" not in request.extras:
         raise RequestError(f"name the robot or vehicle with --domain: one of {', '.join(DOMAINS)}")
     name = name or name_of(request.extras["domain_id"])
     usual_width = DOMAINS[find_domain(name)].width if name else None
     space = space_for(request, name, request.extras.get("raw_action_dim") or usual_width or request.rows.shape[1])
-    given = space.to_model(request.rows)
+    given = space.table_to_model(request.table, request.fields.get("frame_rate"))
     return admit(request.with_extras(action=given.rows.tolist()), service, tuple(given.warnings)), space
 
 
@@ -157,7 +157,8 @@ def with_users_units(generation: "Generation", request: FileRequest, space: Acti
     assert action is not None
     rows = request.in_users_units(action.numpy(), space)
     generation.receipt.units = space.record()
-    return generation._replace(outputs=generation.outputs._replace(action=torch.tensor(rows)))
+    outputs = generation.outputs._replace(action=torch.tensor(rows), action_labels=space.record())
+    return generation._replace(outputs=outputs)
 
 
 def generate_here(

@@ -43,7 +43,7 @@ def call_with_actions(client: Client, request: FileRequest) -> Clip:
     fields: dict[str, Any] = request.fields | units | {"domain": domain, "seconds": request.seconds}
     with warnings.catch_warnings(action="ignore", category=UserWarning):  # the receipt has them, and they are shown
         if request.action_mode == "forward_dynamics":
-            return client.simulate(first_frame(request), request.rows, prompt=request.prompt, **fields)
+            return client.simulate(first_frame(request), request.table, prompt=request.prompt, **fields)
         if request.action_mode == "inverse_dynamics":
             return client.infer_actions(request.files["video"], prompt=request.prompt, **fields)
         return client.act(first_frame(request), request.prompt, state=request.rows, **fields)
@@ -152,6 +152,8 @@ def generate_on_server(bar: Progress, request: FileRequest, url: str, output: Pa
     if clip.format == request.format == "mp4":  # a rollout too long for tensors, whose frames may not fit in memory
         data = clip.data
     else:
-        data = encode(clip.frames, request.format, clip._frame_rate(), note=embedded_form(receipt), action=actions)
+        note = embedded_form(receipt)
+        labels = receipt.get("units")
+        data = encode(clip.frames, request.format, clip._frame_rate(), note=note, action=actions, action_labels=labels)
     write_atomically(output, data)
     return FinishedFile(receipt, actions)

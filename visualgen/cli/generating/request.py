@@ -12,7 +12,7 @@ from visualgen.cli.common import prompt_from, request_from, warn
 from visualgen.errors import quote, suggest
 from visualgen.media.formats import CLIPS, STILLS
 from visualgen.media.hints import PRESETS
-from visualgen.request.action_rows import read_actions
+from visualgen.request.action_rows import ActionTable, read_action_table, read_actions
 from visualgen.request.modes import COMPUTED_HINTS, HINT_KINDS
 from visualgen.request.prompt_files import PromptFile, unused_warning
 from visualgen.request.receipt import ReceiptJson
@@ -69,6 +69,7 @@ class FileRequest:
     files: dict[str, Path] = field(default_factory=dict)  # the image, the video and the supplied hints, by role
     seconds: float | None = None
     rows: np.ndarray | None = None  # the actions to play, in the user's units, or a policy's state
+    table: ActionTable | None = None  # the actions to play, with what their file says about them
     units: UnitFlags = field(default_factory=UnitFlags)
     # A replay is sent as it stands, with just the clips that its original was given.
     is_replay: bool = False
@@ -247,6 +248,7 @@ def with_rows(request: FileRequest, modes: ModeFlags) -> FileRequest:
     files = dict(request.files)
     extras = dict(request.extras)
     rows = None
+    table = None
     if request.action_mode == "forward_dynamics":
         in_file = extras.pop("action", None)
         source = files.pop("actions", in_file)
@@ -257,7 +259,8 @@ def with_rows(request: FileRequest, modes: ModeFlags) -> FileRequest:
                 "say what the actions are with --units: physical, or model if they are already scaled. "
                 "The wrong units would make a plausible clip, and no error"
             )
-        rows = read_actions(source)
+        table = read_action_table(source)
+        rows = table.rows
     elif modes.state:
         is_numbers = re.fullmatch(r"[-+0-9.e\s]+(,[-+0-9.e\s]+)+", modes.state)
         rows = read_actions(read_numbers(modes.state) if is_numbers else modes.state, "--state")
@@ -265,7 +268,7 @@ def with_rows(request: FileRequest, modes: ModeFlags) -> FileRequest:
     elif request.action_mode == "policy" and extras.get("action") is not None:
         rows = read_actions(extras.pop("action"), "action")
     files.pop("actions", None)  # a request file's, when a flag has chosen another mode
-    return replace(request, fields=request.fields | {"extra_params": extras}, files=files, rows=rows)
+    return replace(request, fields=request.fields | {"extra_params": extras}, files=files, rows=rows, table=table)
 
 
 def read_numbers(text: str) -> list[float]:
