@@ -220,7 +220,7 @@ def set_up_actions(request: StatedRequest) -> Setup:
             f"the frame rate is {frame_rate:.4g}, and that of {actions.domain_name} is usually {domain.fps:.4g}: "
             "each action is one frame's motion, so check that they are for this rate"
         )
-    warnings += unit_warnings(request, actions)
+    warnings += unit_warnings(request, actions, frame_rate)
     if actions.given:
         actions = replace(actions, given=actions.given[: frames - 1])
     return Setup(
@@ -288,10 +288,10 @@ def video_warnings(actions: Actions, video: InputClip | None, frames: int, frame
         )
 
 
-def unit_warnings(request: StatedRequest, actions: Actions) -> Iterator[str]:
+def unit_warnings(request: StatedRequest, actions: Actions, frame_rate: float) -> Iterator[str]:
     if actions.given and not request.is_for_small_model:
         import numpy as np
 
         from visualgen.request.units import wire_warnings
 
-        yield from wire_warnings(actions.domain_name, np.array(actions.given))
+        yield from wire_warnings(actions.domain_name, np.array(actions.given), frame_rate)
