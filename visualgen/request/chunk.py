@@ -139,7 +139,7 @@ def hint_warnings(chunk: Chunk, plan: Plan) -> Iterator[str]:
     """Warn of each supplied hint in which the model will see next to nothing."""
     if plan.transfer:
         for hint, frames in zip(plan.transfer.hints, chunk.hints, strict=True):
-            if hint.clip:
+            if hint.preset is None:  # a chunk's plan has no clips
                 yield from darkness_warnings(hint.kind, frames)
 
 
