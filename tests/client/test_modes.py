@@ -168,7 +168,7 @@ def test_a_vehicles_steps_are_the_same_in_both_units(client):
         client.simulate(FRAMES[0], rows, domain="av", units=units, extra_params=FOURS, **SMALL)
         for units in ("physical", "model")
     ]
-    assert clips[0].data == clips[1].data
+    assert np.array_equal(clips[0].frames, clips[1].frames) and np.array_equal(clips[0].actions, clips[1].actions)
 
 
 def test_infer_actions_and_act(client):

@@ -220,7 +220,7 @@ def test_a_long_transfer_lifts_max_frames_and_a_large_one_goes_in_a_form(server,
 
 @pytest.mark.parametrize("count", [3, 60, 130])
 def test_simulate_plays_every_action_once(server, client, count):
-    actions = np.array([[step % 3, *STILL[1:]] for step in range(count)])
+    actions = np.array([[step % 3, 0, 2, *STILL[3:]] for step in range(count)])
     clip = client.simulate(FIRST, actions, domain="av", units="physical")
     assert positions_of(clip.frames) == ((10 + np.cumsum([0, *actions[:, 0]])) % 96).tolist()
     assert np.array_equal(clip.actions, actions) and (clip.units, clip._frame_rate()) == ("physical", 10)
