@@ -9,7 +9,7 @@ import safetensors.numpy
 
 from visualgen.errors import RequestError, quote
 from visualgen.files import PathLike
-from visualgen.media.frames import Frames, as_array
+from visualgen.media.frames import Frames, Waveform, as_array
 from visualgen.media.images import encode_image, open_image
 
 STILLS = {"png": "image/png", "jpeg": "image/jpeg", "webp": "image/webp"}
@@ -53,7 +53,7 @@ def encode(
     quality: int = 95,
     note: str | None = None,
     *,
-    audio: np.ndarray | None = None,
+    audio: Waveform | None = None,
     sample_rate: int | None = None,
     action: np.ndarray | None = None,
     action_labels: dict[str, Any] | None = None,
@@ -83,7 +83,7 @@ def tensors_of(
     frames: Frames,
     frame_rate: float | None,
     *,
-    audio: np.ndarray | None = None,
+    audio: Waveform | None = None,
     sample_rate: int | None = None,
     action: np.ndarray | None = None,
 ) -> dict[str, Any]:

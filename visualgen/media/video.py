@@ -42,7 +42,7 @@ def encode_mp4(
     frame_rate: float,
     note: str | None = None,
     *,
-    audio: np.ndarray | None = None,
+    audio: Waveform | None = None,
     sample_rate: int | None = None,
 ) -> bytes:
     with tempfile.TemporaryDirectory() as folder:
@@ -103,7 +103,7 @@ def encode_for_upload(
 
 
 def encode_avi(
-    frames: Frames, frame_rate: float, *, audio: np.ndarray | None = None, sample_rate: int | None = None
+    frames: Frames, frame_rate: float, *, audio: Waveform | None = None, sample_rate: int | None = None
 ) -> bytes:
     """Encode as Motion JPEG, with any sound as 16-bit PCM."""
     buffer = io.BytesIO()
