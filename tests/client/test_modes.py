@@ -199,3 +199,28 @@ def test_policy_droid(omni):
         assert client.act(FRAMES[0], "lift", extra_params={"use_state": False}, **SMALL).actions.shape == (8, 8)
     assert physical.actions.shape == (8, 8) and np.array_equal(physical.actions, model.actions)
     assert physical.receipt["request"]["actions"]["state"] == state
+
+
+def test_a_rate_that_is_assumed_or_does_not_divide_is_warned_of(client):
+    assert "no frame rate" in str(client.transfer(FRAMES[:5], "a car", **SMALL).receipt["warnings"])
+    timed = client.transfer(FRAMES[:5], "a car", control={"depth": array_as_clip(FRAMES[:5], 10)}, **SMALL)
+    assert timed.receipt["request"]["frame_rate"] == 10
+    assert "taken to have the domain's 10" in str(client.infer_actions(FRAMES[:5], domain="av", **SMALL).receipt)
+    with pytest.warns(UserWarning, match="spans 0.08 s.*set the frame rate to 12.5"):
+        client.infer_actions(array_as_clip(FRAMES[:9], 25), domain="av", **SMALL)
+
+
+def test_extend_takes_the_older_name_of_the_indexes(client):
+    extras = {"condition_frame_indexes_vision": [0, 1, 2]}
+    clip = client.extend(FRAMES, "a car", num_frames=13, extra_params=extras, **SMALL)
+    assert "repeated" not in str(clip.receipt["warnings"])
+    assert clip.receipt["request"]["continuation"]["latent_indexes"] == [0, 1, 2]
+
+
+def test_arguments_of_the_wrong_kind_are_named(client):
+    with pytest.raises(vg.RequestError, match="takes neither on_progress nor wait"):
+        client.act(FRAMES[0], "go", domain="av", on_progress=print)
+    with pytest.raises(vg.RequestError, match="no array of numbers"):
+        client.transfer(["a.png", "b.png"], "a car")
+    with pytest.raises(vg.RequestError, match="pass one of its frames"):
+        client.act(client.video("a car", num_frames=5, **SMALL), "go", domain="av")

@@ -30,6 +30,8 @@ from visualgen.request.action_stats import StatsLike
 from visualgen.request.domains import DOMAINS, POLICY_WIDTH, UNNAMED_UPSTREAM, Domain, name_of
 from visualgen.request.limits import MAX_JSON_VALUES
 from visualgen.request.modes import FRAMES_PER_LATENT
+from visualgen.request.setups.actions import uneven_rate_warning
+from visualgen.request.setups.common import rates_differ
 from visualgen.request.units import ActionSpace, action_space, find_domain
 
 POLICY_DOMAIN = "droid_lerobot"
@@ -90,6 +92,13 @@ def infer_actions(transport: Transport, body: Body, clip: ClipLike, choice: Unit
     stride = max(round((source.frame_rate or 0) / call.frame_rate), 1)
     steps = (source.num_frames - 1) // stride
     notes = call.notes(source)
+    if source.frame_rate and rates_differ(source.frame_rate / stride, call.frame_rate):
+        warn([uneven_rate_warning(source.frame_rate, stride, call.frame_rate)])
+    elif source.frame_rate is None and not body.keys() & {"fps", "frame_rate"}:
+        notes = notes.warning(
+            f"the clip has no frame rate, so it was taken to have the domain's {call.frame_rate:g}: "
+            "of a faster one, pass only every few frames"
+        )
     if FRAMES_PER_LATENT <= steps < call.chunk_size and "action_chunk_size" not in call.body["extra_params"]:
         shorter = steps - steps % FRAMES_PER_LATENT
         notes = notes.warning(f"the clip is too short for chunks of {call.chunk_size} actions, so they had {shorter}")
@@ -148,6 +157,10 @@ def prepare(
 ) -> ActionCall:
     """Name the mode and the domain as this server takes them. `usual_width` is for a domain that has none."""
     refuse_fields(body, "a call with actions", "sound", "video_reference", "input_reference")
+    if body.keys() & {"on_progress", "wait"}:
+        raise RequestError("a call with actions waits for its result, and takes neither on_progress nor wait")
+    if transport.facts.policy and mode != "policy":
+        raise RequestError("this server's model is a robot policy, and does only policy: call act")
     if body.get("format", "auto") not in ("auto", "safetensors"):
         raise RequestError(
             f"only safetensors holds actions (got the format {quote(body['format'])}): save the result as you like"

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import PIL.Image
 
-from visualgen.client.results import Picture
+from visualgen.client.results import Clip, Picture
 from visualgen.client.transport import Form
 from visualgen.errors import RequestError, quote
 from visualgen.files import PathLike, compact, read_bytes
@@ -27,6 +27,8 @@ ImageLike = Picture | PathLike | bytes | PIL.Image.Image | np.ndarray
 
 def image_bytes(image: ImageLike) -> bytes:
     """Turn any kind of image into a PNG or a JPEG, the only kinds that trtllm-serve reads."""
+    if isinstance(image, Clip):
+        raise RequestError("image: this is a clip: pass one of its frames, such as clip.frames[-1]")
     if isinstance(image, Picture):
         image = image.pixels if image.format == "safetensors" else image.data
     elif isinstance(image, str | os.PathLike):

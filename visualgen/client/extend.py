@@ -22,6 +22,7 @@ from visualgen.client.transport import Transport
 from visualgen.client.uploads import pack
 from visualgen.errors import RequestError, quote
 from visualgen.media.clips import FALLBACK_RATE, MAX_CLIP_FRAMES, InputClip
+from visualgen.request.mode_keys import OLDER_NAMES
 from visualgen.request.modes import FRAMES_PER_LATENT, Chunks
 from visualgen.request.setups.common import clip_warnings, even_chunk_length, round_up_frames
 
@@ -33,6 +34,7 @@ INDEXES = "condition_video_latent_indexes"
 def extend_clip(transport: Transport, clip: ClipLike, body: Body, waiting: Waiting) -> Clip | Job:
     """Upload the clip's last frames, and have the rest made in chunks."""
     refuse_fields(body, "extend", "image", "image_reference", "video_reference", "input_reference")
+    body = body | {"extra_params": {OLDER_NAMES.get(key, key): value for key, value in extras_of(body).items()}}
     body = with_extras(body, condition_video_keep="last")
     opening = count_opening_frames(body)
     source = open_ending(clip, opening)

@@ -43,7 +43,8 @@ def transfer_clip(
     followed = [followed_clip(kind, hint, source) for kind, hint in hints.items()]
     leading = source or followed[0]
 
-    frame_rate = take_frame_rate(body) or own_frame_rate(leading)
+    timed = next((each for each in (leading, *followed) if each.frame_rate), leading)  # an array has no rate
+    frame_rate = take_frame_rate(body) or own_frame_rate(timed)
     longest = max(each.num_frames for each in followed)
     has_seconds = "seconds" in body
     num_frames = take_length(body, frame_rate or FALLBACK_RATE) or longest
@@ -57,6 +58,8 @@ def transfer_clip(
     if not frame_rate and (has_seconds or (is_labelled and transport.facts.is_ours)):  # an MP4 must state a rate
         frame_rate = FALLBACK_RATE
         notes = notes.warning(ASSUMED_RATE)
+    elif not frame_rate:
+        notes = notes.warning("the clip has no frame rate, so the model's was assumed: set fps")
 
     body = with_own_size(transport, body, leading)
     if frame_rate:

@@ -94,6 +94,8 @@ def check_array(array: np.ndarray) -> np.ndarray:
 
 def advise_on(array: np.ndarray) -> str | None:
     """Return None for an array of the right type and layout. For another, return any advice that we have."""
+    if array.dtype.kind in "OSU":
+        return ": this is no array of numbers. Give a path, bytes or the frames themselves"
     if array.dtype.kind == "f":
         return ": scale it to 0..255, round it, and use astype(np.uint8)"
     if array.dtype != np.uint8:

@@ -282,10 +282,14 @@ def video_warnings(actions: Actions, video: InputClip | None, frames: int, frame
     if video.num_frames - read >= actions.stride:
         yield f"only the first {read} of the video's {video.num_frames} frames were read: set chunked to read them all"
     if video.frame_rate and rates_differ(video.frame_rate / actions.stride, frame_rate):
-        yield (
-            f"the video has {video.frame_rate:.4g} frames a second, so each action spans "
-            f"{actions.stride / video.frame_rate:.3g} s, where the model expects {1 / frame_rate:.3g}"
-        )
+        yield uneven_rate_warning(video.frame_rate, actions.stride, frame_rate)
+
+
+def uneven_rate_warning(video_rate: float, stride: int, frame_rate: float) -> str:
+    return (
+        f"the video has {video_rate:.4g} frames a second, so each action spans {stride / video_rate:.3g} s, where the "
+        f"model expects {1 / frame_rate:.3g}: convert the video, or set the frame rate to {video_rate / stride:.4g}"
+    )
 
 
 def unit_warnings(request: StatedRequest, actions: Actions, frame_rate: float) -> Iterator[str]:
