@@ -138,7 +138,7 @@ class LongClip:
     def note_seam(self, receipt: Receipt, frames: np.ndarray) -> None:
         """Measure the seam before these frames, in the result alone if hints stand beside it."""
         earlier = FramesOnDisk(self.path("frames"), self.progress.shapes["frames"])
-        before = np.stack([earlier[index] for index in range(len(earlier))[-NEIGHBOURS:]])
+        before = earlier.last(NEIGHBOURS)
         result = slice(-self.plan.width, None)
         seam = measure_seam(before[:, :, result], frames[:, :, result], frame=len(earlier))
         receipt.seams = [*(receipt.seams or []), seam]
