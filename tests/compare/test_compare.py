@@ -366,3 +366,8 @@ def test_in_a_browser_the_clips_move_together_and_a_phone_needs_no_sideways_scro
         wait_until(lambda: second.evaluate("clip => clip.paused && clip.currentTime == 0.5"))
         second.evaluate("clip => clip.play()")
         wait_until(lambda: not first.evaluate("clip => clip.paused"))
+
+        # A pause that comes just as the other clip starts its loop again, whose event is still on its way.
+        pair = [first.element_handle(), second.element_handle()]
+        page.evaluate("([one, two]) => { two.currentTime = 0; one.pause(); one.currentTime = 0.25 }", pair)
+        wait_until(lambda: second.evaluate("clip => clip.paused && clip.currentTime == 0.25"), seconds=30)

@@ -22,16 +22,20 @@ BRIGHTER = 8  # how much a difference is amplified
 SCRIPT = """
 for (const row of document.querySelectorAll(".pictures")) {
   const clips = [...row.querySelectorAll("video")];
+  let paused = true;
+  const follow = (event) => {
+    // Events come late. That of a clip which only began its loop again must not undo a pause of another.
+    const leader = clips.find((clip) => clip.paused !== paused) ?? event.target;
+    paused = leader.paused;
+    for (const other of clips) {
+      if (paused) other.pause(); // before the seek, or it runs on a little past that time
+      else other.play().catch(() => {});
+      const slack = paused ? 0.001 : 0.1;
+      if (Math.abs(other.currentTime - leader.currentTime) > slack) other.currentTime = leader.currentTime;
+    }
+  };
   for (const clip of clips) {
-    const follow = () => {
-      for (const other of clips) {
-        const slack = clip.paused ? 0.001 : 0.1;
-        if (Math.abs(other.currentTime - clip.currentTime) > slack) other.currentTime = clip.currentTime;
-        if (clip.paused) other.pause();
-        else other.play().catch(() => {});
-      }
-    };
-    for (const event of ["play", "pause", "seeking"]) clip.addEventListener(event, follow);
+    for (const name of ["play", "pause", "seeking"]) clip.addEventListener(name, follow);
   }
 }
 """
