@@ -123,10 +123,10 @@ def test_a_decoder_that_is_short_of_memory_tiles(plain, monkeypatch, record_prop
     whole = plain.generate(PROMPT, CLIP)
     decode_tiles = Autoencoder.decode_tiles
 
-    def only_in_tiles(autoencoder, frames, latents, tiles):
+    def only_in_tiles(autoencoder, frames, latents, tiles, tail):
         if len(tiles) == 1:
             raise torch.OutOfMemoryError("CUDA out of memory")
-        decode_tiles(autoencoder, frames, latents, tiles)
+        decode_tiles(autoencoder, frames, latents, tiles, tail)
 
     monkeypatch.setattr(Autoencoder, "decode_tiles", only_in_tiles)
     tiled = plain.generate(PROMPT, CLIP)
