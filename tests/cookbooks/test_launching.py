@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import socket
 import subprocess
 import sys
 
@@ -16,6 +17,11 @@ from tests.installing import run
 pytestmark = pytest.mark.slow
 
 
+def is_listening(port):
+    with socket.socket() as connection:
+        return connection.connect_ex(("127.0.0.1", port)) == 0
+
+
 def test_make_lab_serves_the_notebooks_even_as_root(tmp_path):
     if not (ROOT / ".venv/bin/jupyter-lab").exists():
         pytest.skip("make lab would have to install JupyterLab")
@@ -26,6 +32,7 @@ def test_make_lab_serves_the_notebooks_even_as_root(tmp_path):
             wait_until(lambda: lab.poll() is not None or list(tmp_path.glob("jpserver-*-open.html")))
             assert lab.poll() is None
             (about,) = (json.loads(path.read_text()) for path in tmp_path.glob("jpserver-*.json"))
+            wait_until(lambda: is_listening(about["port"]))  # Jupyter writes those files before it opens the port
             listing = requests.get(f"{about['url']}api/contents/cookbooks", {"token": about["token"]}, timeout=60)
             assert NOTEBOOKS["01"].name in listing.text
         finally:
