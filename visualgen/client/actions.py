@@ -28,6 +28,7 @@ from visualgen.media.formats import encode
 from visualgen.request.action_rows import read_action_table, read_actions
 from visualgen.request.action_stats import StatsLike
 from visualgen.request.domains import DOMAINS, POLICY_WIDTH, UNNAMED_UPSTREAM, Domain, name_of
+from visualgen.request.like_clip import shorten_chunks
 from visualgen.request.limits import MAX_JSON_VALUES
 from visualgen.request.modes import FRAMES_PER_LATENT
 from visualgen.request.setups.actions import uneven_rate_warning
@@ -100,8 +101,8 @@ def infer_actions(transport: Transport, body: Body, clip: ClipLike, choice: Unit
             "of a faster one, pass only every few frames"
         )
     if FRAMES_PER_LATENT <= steps < call.chunk_size and "action_chunk_size" not in call.body["extra_params"]:
-        shorter = steps - steps % FRAMES_PER_LATENT
-        notes = notes.warning(f"the clip is too short for chunks of {call.chunk_size} actions, so they had {shorter}")
+        shorter, warning = shorten_chunks(steps, call.chunk_size, FRAMES_PER_LATENT)
+        notes = notes.warning(warning)
         call = replace(call.adding(action_chunk_size=shorter), chunk_size=shorter)
     if steps < call.chunk_size:
         needed = extras_of(call.body).get("action_chunk_size", FRAMES_PER_LATENT) * stride + 1

@@ -40,9 +40,14 @@ def whole_inverse_dynamics(
     usual = DOMAINS[name].chunk_size
     if steps >= usual:
         return extras, ()
-    shorter = steps - steps % step
-    warning = f"the clip is too short for chunks of {usual} actions, so they had {shorter}"
+    shorter, warning = shorten_chunks(steps, usual, step)
     return extras | {"action_chunk_size": shorter}, (warning,)
+
+
+def shorten_chunks(steps: int, usual: int, frames_per_latent: int) -> tuple[int, str]:
+    """Return the longest chunk that a clip of fewer than the `usual` steps fills, and a warning that says so."""
+    shorter = steps - steps % frames_per_latent
+    return shorter, f"the clip is too short for chunks of {usual} actions, so they had {shorter}"
 
 
 def whole_transfer(fields: dict[str, Any]) -> dict[str, Any]:
