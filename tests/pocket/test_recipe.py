@@ -33,7 +33,8 @@ def work(tmp_path_factory):
     folder = tmp_path_factory.mktemp("pocket")
     # The VAE's first step has only stills, and the student's third is its first on clips.
     steps = {"vae": 4, "teacher": 2, "student": 3, "judge": 2, "fog": 2}
-    commands = [[stage, "--steps", str(steps[stage])] for stage in STAGES]
+    assert STAGES.keys() - steps.keys() == {"omni", "sound"}  # which test_omni_recipe.py runs
+    commands = [[stage, "--steps", str(steps[stage])] for stage in steps]
     for command in [*commands, ["export", "--out", str(folder)]]:
         result = CliRunner().invoke(app, [*command, "--work", str(folder)], catch_exceptions=False)
         assert result.exit_code == 0

@@ -6,7 +6,7 @@ new one needs a default.
 
 from typing import Literal
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, PositiveFloat
 
 
 class Frozen(BaseModel):
@@ -43,6 +43,9 @@ class Profile(Frozen):
     largest: Shape = Shape(width=4096, height=4096, num_frames=7200)
     # A small model says what it knows, so that receipts can warn beyond it. Empty means anything.
     trained_shapes: tuple[Shape, ...] = ()
+    trained_frame_rate: PositiveFloat | None = None
+    trained_hints: tuple[str, ...] = ()  # the kinds that it follows in a transfer, one at a time
+    largest_action: PositiveFloat | None = None  # in either direction, and in the model's units
     vocabulary: dict[str, tuple[str, ...]] = {}
     least_round_trip_psnr: float | None = None  # a first frame that the VAE keeps less well gets a warning
     revision: str | None = None

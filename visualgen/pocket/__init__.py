@@ -7,4 +7,6 @@ After a VAE, four things are trained on it:
 - the *student* (`pocket-4step`), distilled from the teacher to take 4 steps without guidance;
 - the *judge*, a small detector that says what a picture shows, so that tests can score results;
 - *fog*, an example LoRA adapter that makes the pictures foggy.
+
+The teacher is then trained on into `pocket-omni`, which has the other modes too: see the package `omni`.
 """

@@ -18,6 +18,11 @@ from visualgen.pocket.fog import train_fog
 from visualgen.pocket.judge import WEIGHTS
 from visualgen.pocket.judge_training import train_judge
 from visualgen.pocket.loop import Stage
+from visualgen.pocket.omni import evaluate as omni_measures
+from visualgen.pocket.omni.export import export_omni
+from visualgen.pocket.omni.pictures import save_pictures
+from visualgen.pocket.omni.sound import train_sound
+from visualgen.pocket.omni.training import train_omni
 from visualgen.pocket.student import train_student
 from visualgen.pocket.teacher import train_teacher
 from visualgen.pocket.vae import train_vae
@@ -35,6 +40,8 @@ STAGES = {
     "student": Trainer(train_student, 1000, "Distil the teacher into the 4-step model, pocket-4step."),
     "judge": Trainer(train_judge, 1800, "Train the detector that says what a picture shows."),
     "fog": Trainer(train_fog, 300, "Train the example LoRA adapter, which adds fog."),
+    "omni": Trainer(train_omni, 6500, "Train pocket-omni in every mode, starting from the bundled teacher."),
+    "sound": Trainer(train_sound, 1000, "Train pocket-omni's sound decoder."),
 }
 WORK = Path("outputs/pocket")
 Work = Annotated[Path, typer.Option(help="Where the stages keep their state.")]
@@ -51,10 +58,13 @@ def add_stage(name: str) -> None:
         steps: Annotated[int, typer.Option(min=1)] = trainer.steps,
         seed: Annotated[int, typer.Option(min=0)] = 0,
         compile: Annotated[bool, typer.Option(help="Compile the transformer's blocks: faster in a long run.")] = False,
+        bfloat16: Annotated[bool, typer.Option(help="For omni: faster on a CPU that has bfloat16.")] = False,
     ) -> None:
+        if bfloat16 and name != "omni":
+            raise typer.BadParameter("only the stage omni can train in it", param_hint="--bfloat16")
         if dist.is_torchelastic_launched():
             dist.init_process_group("gloo")
-        trainer.train(Stage(name, work, steps, seed, compile))
+        trainer.train(Stage(name, work, steps, seed, compile, bfloat16))
 
 
 for stage in STAGES:
@@ -65,9 +75,9 @@ for stage in STAGES:
 def export(
     work: Work = WORK, out: Annotated[Path | None, typer.Option(help="Default: replace the bundled weights.")] = None
 ) -> None:
-    """Write both checkpoints and the judge."""
-    for name, folder in BUNDLED.items():
-        export_model(work, out / name if out else folder, distilled=name == "pocket-4step")
+    """Write the teacher, the student and the judge."""
+    for name in ("pocket", "pocket-4step"):
+        export_model(work, out / name if out else BUNDLED[name], distilled=name == "pocket-4step")
     export_judge(work, out / WEIGHTS.name if out else WEIGHTS)
 
 
@@ -83,6 +93,37 @@ def evaluate(count: Annotated[int, typer.Option(min=2, help="Scenes per measure.
             report[f"{name}: image-to-video"] = measures.score_clips(engine.generate, scenes, **sampling)
         report["student: text-to-video"] = measures.score_clips(student.generate, scenes, from_image=False)
     typer.echo(json.dumps(report, indent=2))
+
+
+@app.command("export-omni")
+def export_omni_command(
+    work: Work = WORK, out: Annotated[Path | None, typer.Option(help="Default: replace the bundled weights.")] = None
+) -> None:
+    """Write pocket-omni."""
+    export_omni(work, out / "pocket-omni" if out else BUNDLED["pocket-omni"])
+
+
+@app.command("evaluate-omni")
+def evaluate_omni(
+    measures: Annotated[list[str] | None, typer.Argument(help=f"Default: {' '.join(omni_measures.MEASURES)}")] = None,
+    count: Annotated[int, typer.Option(min=2, help="Scenes per measure.")] = 100,
+    model: Annotated[str, typer.Option(help="pocket-omni, or a folder that export-omni wrote.")] = "pocket-omni",
+) -> None:
+    """Score pocket-omni's modes against the truth, and print a line of JSON for each."""
+    for measure in measures or ():
+        if measure not in omni_measures.MEASURES:
+            raise typer.BadParameter(f"{measure} is no measure: choose from {', '.join(omni_measures.MEASURES)}")
+    with VisualGen(model) as engine:
+        for measure in measures or omni_measures.MEASURES:
+            figures = omni_measures.score(engine.generate, measure, count)
+            typer.echo(json.dumps({measure: {name: round(value, 3) for name, value in figures.items()}}))
+
+
+@app.command()
+def pictures(out: Annotated[Path, typer.Option(help="The cookbook's assets.")] = Path("assets")) -> None:
+    """Write pocket-omni's contact sheets, and the notebooks' sample clips."""
+    with VisualGen("pocket-omni") as engine:
+        save_pictures(engine.generate, out)
 
 
 if __name__ == "__main__":

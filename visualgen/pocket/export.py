@@ -54,12 +54,19 @@ def save_checkpoint(folder: Path, transformer: Any, vae: Any, *, distilled: bool
     transformer.save_pretrained(folder / "transformer", max_shard_size=max_shard_size)
     vae.save_pretrained(folder / "vae")
     build_tokenizer().save_pretrained(folder / "text_tokenizer")
+    save_index(folder, distilled=distilled)
+
+
+def save_index(folder: Path, *, distilled: bool, has_sound: bool = False) -> None:
+    """Write the scheduler's config, and the index that lists the checkpoint's parts."""
     parts = {
         "transformer": ["diffusers", "Cosmos3OmniTransformer"],
         "vae": ["diffusers", "AutoencoderKLWan"],
         "scheduler": ["diffusers", save_scheduler(folder, distilled=distilled)],
         "text_tokenizer": ["transformers", "PreTrainedTokenizerFast"],
     }
+    if has_sound:
+        parts["sound_tokenizer"] = ["diffusers", "Cosmos3AVAEAudioTokenizer"]
     options = {"_diffusers_version": "0.43.0", "default_use_system_prompt": distilled, "enable_safety_checker": False}
     write_json(folder / "model_index.json", {"_class_name": "Cosmos3OmniPipeline", **options, **parts})
     if distilled:
@@ -74,6 +81,13 @@ def save_checkpoint(folder: Path, transformer: Any, vae: Any, *, distilled: bool
         )
 
 
+def save_profile(folder: Path, profile: Profile) -> None:
+    """Write the defaults that visualgen reads, with a revision that names the folder's weights."""
+    digest = hashlib.sha256(b"".join(path.read_bytes() for path in sorted(folder.glob("*/*.safetensors"))))
+    profile = profile.model_copy(update={"revision": digest.hexdigest()[:16]})
+    write_json(folder / "visualgen.json", profile.model_dump())
+
+
 def export_model(work: Path, folder: Path, *, distilled: bool) -> None:
     """Write the student if `distilled`, or else the teacher, with the VAE and the defaults that visualgen reads."""
     vae = build_vae()
@@ -86,9 +100,7 @@ def export_model(work: Path, folder: Path, *, distilled: bool) -> None:
         vae.quant_conv.weight[CHANNELS:] = 0
         vae.quant_conv.bias[CHANNELS:] = -20
     save_checkpoint(folder, transformer.half(), vae.half(), distilled=distilled)
-    digest = hashlib.sha256(b"".join(path.read_bytes() for path in sorted(folder.glob("*/*.safetensors"))))
-    profile = PROFILE.model_copy(update={"revision": digest.hexdigest()[:16]})
-    write_json(folder / "visualgen.json", profile.model_dump())
+    save_profile(folder, PROFILE)
 
 
 def export_judge(work: Path, path: Path) -> None:

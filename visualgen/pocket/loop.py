@@ -29,7 +29,8 @@ class Stage:
     steps: int
     seed: int = 0
     compile: bool = False
-    losses: list[float] = field(default_factory=list)  # since the last save
+    bfloat16: bool = False  # for the matrix products
+    losses: dict[str, list[float]] = field(default_factory=dict)  # by name, since the last save
     rank: int = field(default_factory=lambda: dist.get_rank() if dist.is_initialized() else 0)
 
     def stream(self, step: int) -> np.random.Generator:
@@ -58,8 +59,13 @@ class Stage:
                 torch.save({"step": step, "states": [part.state_dict() for part in parts]}, partial)
                 partial.replace(path)
                 elapsed = time.monotonic() - started
-                print(f"{self.name} {step}/{self.steps}  loss {np.mean(self.losses):.5f}  {elapsed:.0f} s", flush=True)
+                losses = "  ".join(f"{name} {np.mean(values):.5f}" for name, values in sorted(self.losses.items()))
+                print(f"{self.name} {step}/{self.steps}  {losses}  {elapsed:.0f} s", flush=True)
                 self.losses.clear()
+
+    def note(self, name: str, loss: Tensor) -> None:
+        """Keep a loss, whose mean is printed with the next save."""
+        self.losses.setdefault(name, []).append(loss.item())
 
     def rate(self, step: int, *, cooldown: float, floor: float = 0.0) -> float:
         """Return the share of the full learning rate: warm up, hold, then fall over the last `cooldown` of the run."""
@@ -68,7 +74,7 @@ class Stage:
 
     def descend(self, loss: Tensor, optimizers: Sequence[torch.optim.Optimizer], rate: float) -> None:
         """Take one step down the gradient, averaged over the ranks and clipped, at this share of the learning rate."""
-        self.losses.append(loss.item())
+        self.note("loss", loss)
         if dist.is_initialized():
             loss = loss / dist.get_world_size()
         loss.backward()
@@ -77,7 +83,8 @@ class Stage:
         nn.utils.clip_grad_norm_(weights, 1.0, error_if_nonfinite=True)
         for optimizer in optimizers:
             optimizer.param_groups[0]["lr"] = optimizer.defaults["lr"] * rate
-            optimizer.step()
+            with torch.autocast("cpu", torch.bfloat16, enabled=self.bfloat16):  # for Muon's products
+                optimizer.step()
             optimizer.zero_grad()
 
 

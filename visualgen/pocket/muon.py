@@ -38,7 +38,7 @@ class Muon(torch.optim.Optimizer):
             momentum.lerp_(weight.grad, 0.05)
             update = weight.grad.lerp(momentum, 0.95).flatten(1)
             # The ranks share the cost: each works out some of the updates, and adds zeros to the others.
-            updates.append(orthogonalize(update) if index % ranks == rank else update.zero_())
+            updates.append(orthogonalize(update).float() if index % ranks == rank else update.zero_())
         sum_over_ranks(updates)
         for weight, update in zip(weights, updates, strict=True):
             weight.mul_(1 - group["lr"] * group["weight_decay"])
@@ -54,7 +54,7 @@ def make_optimizers(model: nn.Module, lr: float, weight_decay: float) -> list[to
     others: list[Tensor] = []
     for name, weight in model.named_parameters():
         is_matrix = weight.squeeze().ndim > 1
-        left_to_adamw = any(part in name for part in ("embed_tokens", "proj_out", "reasoner"))
+        left_to_adamw = any(part in name for part in ("embed_tokens", "proj_out", "reasoner", "action_", "audio_"))
         if is_matrix and not left_to_adamw:
             matrices.append(weight)
         else:

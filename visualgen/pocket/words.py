@@ -1,5 +1,6 @@
 """The pocket model's language: 18 words, and a tokenizer that finds them in any text."""
 
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -45,14 +46,16 @@ ASIDES = (
 )
 
 
-def build_tokenizer() -> Any:
+def build_tokenizer(
+    ids: Mapping[str, int] = IDS, synonyms: Mapping[str, str] = SYNONYMS, asides: Sequence[str] = ASIDES
+) -> Any:
     """Build a tokenizer that keeps only the known words of a text, each of them once."""
-    known = rf"\b(?:{'|'.join(WORDS)})\b"
+    known = rf"\b(?:{'|'.join(word for word in ids if word not in SPECIAL)})\b"
     rewrites = [(r"\\[nrt]|\s+", " ")]  # JSON prompts arrive with their line breaks escaped
-    rewrites += [(rf"\b{aside}\b", " ") for aside in ASIDES]
-    rewrites += [(rf"\b(?:{others})\b", word) for word, others in SYNONYMS.items()]
+    rewrites += [(rf"\b{aside}\b", " ") for aside in asides]
+    rewrites += [(rf"\b(?:{others})\b", word) for word, others in synonyms.items()]
     rewrites += [(rf"({known})(?=.*?\b\1\b)", " ")]  # a word counts once, however long the prompt
-    tokenizer = Tokenizer(models.WordLevel(IDS, unk_token=SPECIAL[0]))
+    tokenizer = Tokenizer(models.WordLevel(dict(ids), unk_token=SPECIAL[0]))
     replacements = [normalizers.Replace(Regex(pattern), text) for pattern, text in rewrites]
     tokenizer.normalizer = normalizers.Sequence([normalizers.NFKC(), normalizers.Lowercase(), *replacements])
     tokenizer.pre_tokenizer = pre_tokenizers.Split(Regex(known), behavior="removed", invert=True)
@@ -62,12 +65,12 @@ def build_tokenizer() -> Any:
     )
 
 
-def token_ids(words: list[str], *, system: bool) -> list[int]:
+def token_ids(words: list[str], *, system: bool, ids: Mapping[str, int] = IDS) -> list[int]:
     """Return the ids that the tokenizer and the engine make of a prompt that holds these words."""
     tokens = ["<|user|>", *words, "<|im_end|>", "<|vision_start|>"]
     if system:
         tokens.insert(0, "<|system|>")
-    return [IDS[token] for token in tokens]
+    return [ids[token] for token in tokens]
 
 
 def draw_prompt(scene: Scene, rng: np.random.Generator, *, clip: bool, from_image: bool, terse: float) -> list[int]:

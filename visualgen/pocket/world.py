@@ -89,6 +89,7 @@ Colour = Sequence[float] | np.ndarray
 Layers = Iterator[tuple[np.ndarray, Colour]]  # a subject's shapes and their colours, from back to front
 
 EDGE = 1.4  # pixels over which an edge fades
+ROAD_BEHIND = 10  # rows from the subject's feet up to the road's far side
 # The centre of each pixel, shaped to broadcast over (T, H, W).
 X = np.arange(WIDTH, dtype=np.float32)[None, None, :] + 0.5
 Y = np.arange(HEIGHT, dtype=np.float32)[None, :, None] + 0.5
@@ -193,6 +194,11 @@ def blend(canvas: np.ndarray, alpha: np.ndarray, colour: Colour) -> None:
     canvas += alpha * (np.asarray(colour, np.float32).reshape(3, 1, 1, 1) - canvas)
 
 
+def skyline(scene: Scene) -> np.ndarray:
+    """Return the row of the hills' top in each column."""
+    return scene.horizon - 6 - 3 * np.sin(X / 11 + scene.hills) - 1.5 * np.sin(X / 6.5 + 2 * scene.hills)
+
+
 def draw_landscape(scene: Scene) -> np.ndarray:
     """Return a canvas (3, 1, H, W) with the scene's background."""
     colours = {part: by_time[TIMES.index(scene.time)] for part, by_time in SCENERY.items()}
@@ -202,12 +208,29 @@ def draw_landscape(scene: Scene) -> np.ndarray:
     to_sun = disc(X, Y, scene.sun, scene.horizon - 13 if scene.time == "sunset" else 10, 5)
     blend(canvas, 0.3 * coverage(to_sun - 2, 14), colours["sun"])
     blend(canvas, coverage(to_sun, 2), colours["sun"])
-    skyline = scene.horizon - 6 - 3 * np.sin(X / 11 + scene.hills) - 1.5 * np.sin(X / 6.5 + 2 * scene.hills)
-    blend(canvas, coverage(skyline - Y, 2), colours["hills"])
+    blend(canvas, coverage(skyline(scene) - Y, 2), colours["hills"])
     blend(canvas, coverage(scene.horizon - Y, 2), colours["field"])
-    blend(canvas, coverage(scene.ground - 10 - Y, 2), colours["road"])
+    blend(canvas, coverage(scene.ground - ROAD_BEHIND - Y, 2), colours["road"])
     blend(canvas, coverage(box(X % 24, Y, 6, 18, scene.ground - 4.2, scene.ground - 2.6), 2), colours["marks"])
     return canvas
+
+
+def paint_subject(canvas: np.ndarray, scene: Scene, across: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """Paint the subject and its shadow, and return how much of each pixel it covers.
+
+    `across` (T, 1, W) is how far each column lies right of its centre, and `rows` (T,) is where its feet are.
+    """
+    x = across / scene.size
+    y = (rows[:, None, None] - Y) / scene.size
+    reach = 0.35 if scene.subject in TALL_SUBJECTS else 0.95
+    shadow = np.sqrt((x / reach) ** 2 + ((Y - scene.ground) / 2.5) ** 2) - 1
+    blend(canvas, 0.35 * coverage(shadow, 0.8), (10, 10, 20))
+    covered = np.zeros(canvas.shape[1:], np.float32)
+    for distance, colour in SHAPES[scene.subject](x, y, np.array(PAINT[scene.colour])):
+        alpha = coverage(distance * scene.size)
+        blend(canvas, alpha, np.multiply(colour, LIGHT[scene.time]))
+        covered = np.maximum(covered, alpha)
+    return covered
 
 
 def draw_subject(canvas: np.ndarray, scene: Scene) -> np.ndarray:
@@ -215,16 +238,8 @@ def draw_subject(canvas: np.ndarray, scene: Scene) -> np.ndarray:
     columns, rows = subject_path(scene, canvas.shape[1])
     # Only the columns that the subject can reach are worth computing.
     span = slice(max(int(columns.min()) - 28, 0), int(columns.max()) + 28)
-    x = (X[..., span] - columns[:, None, None]) / scene.size
-    y = (rows[:, None, None] - Y) / scene.size
-    reach = 0.35 if scene.subject in TALL_SUBJECTS else 0.95
-    shadow = np.sqrt((x / reach) ** 2 + ((Y - scene.ground) / 2.5) ** 2) - 1
-    blend(canvas[..., span], 0.35 * coverage(shadow, 0.8), (10, 10, 20))
     covered = np.zeros(canvas.shape[1:], np.float32)
-    for distance, colour in SHAPES[scene.subject](x, y, np.array(PAINT[scene.colour])):
-        alpha = coverage(distance * scene.size)
-        blend(canvas[..., span], alpha, np.multiply(colour, LIGHT[scene.time]))
-        covered[..., span] = np.maximum(covered[..., span], alpha)
+    covered[..., span] = paint_subject(canvas[..., span], scene, X[..., span] - columns[:, None, None], rows)
     return covered
 
 

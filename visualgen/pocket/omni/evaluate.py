@@ -1,0 +1,159 @@
+"""Scores each mode of pocket-omni against what really happens. docs/internals/pocket-omni.md explains the measures."""
+
+from collections.abc import Callable
+from functools import partial
+from itertools import pairwise
+
+import numpy as np
+
+from visualgen.pocket.evaluate import Generate
+from visualgen.pocket.omni.drivers import drive_freely, stops_at_flag
+from visualgen.pocket.omni.sound import SAMPLE_RATE
+from visualgen.pocket.omni.tracking import SubjectTrack, find_landings, find_thuds, track
+from visualgen.pocket.omni.trials import OPENING, POLICY_CHUNKS, STEPS, Trial
+from visualgen.pocket.omni.world import Episode, around_ring
+from visualgen.pocket.world import FRAMES
+from visualgen.request.seams import frame_change
+
+Figures = dict[str, float]
+SPEED_TOLERANCE = 0.2  # as a share of the true speed
+TRACK_TOLERANCE = 2.0  # pixels
+
+
+def means(rows: list[Figures]) -> Figures:
+    return {name: float(np.mean([row[name] for row in rows])) for name in rows[0]}
+
+
+def heights_in(seen: SubjectTrack, truth: Episode) -> np.ndarray:
+    """Turn a track's rows into heights above the true scene's road."""
+    scene = truth.start.scene
+    return scene.ground - scene.size / 2 - seen.rows
+
+
+def distances(seen: SubjectTrack, truth: Episode) -> np.ndarray:
+    """Return how far the subject is from where it should be in each frame, in pixels."""
+    return np.hypot(around_ring(seen.columns - truth.columns), heights_in(seen, truth) - truth.heights)
+
+
+def keeps_speed(frames: np.ndarray, true_speed: float) -> bool:
+    return abs(track(frames).speed / true_speed - 1) <= SPEED_TOLERANCE
+
+
+def score_continuation(trials: list[Trial]) -> Figures:
+    """Measure the speed in the first chunk and in the whole clip, the looks in every frame, and the seams."""
+    rows = []
+    for trial in trials:
+        truth, frames, *_ = trial.continuation()
+        scene = truth.start.scene
+        seen = track(frames)
+        speed = float(truth.columns[1] - truth.columns[0])
+        changes = np.array([frame_change(before, after) for before, after in pairwise(frames)])
+        is_seam = np.zeros(len(changes), bool)
+        is_seam[FRAMES - 1 :: FRAMES - OPENING] = True
+        rows.append(
+            {
+                "keeps_speed": keeps_speed(frames[OPENING - 1 : FRAMES], speed),
+                "keeps_speed_for_10_seconds": keeps_speed(frames, speed),
+                "subject_and_colour_hold": (seen.subject, seen.colour) == (scene.subject, scene.colour),
+                "seam_ratio": changes[is_seam].mean() / changes[~is_seam].mean(),
+            }
+        )
+    return means(rows) | {"worst_seam_ratio": max(float(row["seam_ratio"]) for row in rows)}
+
+
+def score_transfer(trials: list[Trial], kind: str) -> Figures:
+    rows = []
+    for trial in trials:
+        truth, frames, *_ = trial.transfer(kind)
+        seen = track(frames)
+        takes_look = (seen.colour, seen.time) == (truth.start.scene.colour, truth.start.scene.time)
+        distance = distances(seen, truth).mean()
+        rows.append({"takes_look": takes_look, "pixels": distance, "both": takes_look and distance <= TRACK_TOLERANCE})
+    return means(rows)
+
+
+def score_forward(trials: list[Trial]) -> Figures:
+    """Measure the last frame. Of two ways to ignore the actions, the better is the one to beat."""
+    rows = []
+    for trial in trials:
+        truth, frames, *_ = trial.forward()
+        distance = distances(track(frames), truth)[-1]
+        rows.append(
+            {
+                "pixels": distance,
+                "within_2_pixels": distance <= TRACK_TOLERANCE,
+                "pixels_without_actions": distances(track(trial.without_actions().frames), truth)[-1],
+                "pixels_standing_still": np.hypot(truth.columns[-1] - truth.columns[0], truth.heights[-1]),
+            }
+        )
+    figures = means(rows)
+    ignoring = min(figures["pixels_without_actions"], figures["pixels_standing_still"])
+    return figures | {"times_closer": ignoring / figures["pixels"]}
+
+
+def score_inverse(trials: list[Trial]) -> Figures:
+    """Measure R² for each channel, against the actions as they were played."""
+    played = np.concatenate([trial.free_episode()[1] for trial in trials])
+    found = np.concatenate([np.asarray(trial.inverse().actions) for trial in trials])
+    throttle, jump = 1 - np.square(found - played).mean(axis=0) / played.var(axis=0)
+    return {"throttle_r2": float(throttle), "jump_r2": float(jump)}
+
+
+def score_policy(trials: list[Trial]) -> Figures:
+    rows = []
+    for trial in trials:
+        truth, _, actions, *_ = trial.policy()
+        assert actions is not None and truth.start.flag is not None
+        _, rng = trial.begin()
+        random = drive_freely(rng, POLICY_CHUNKS * STEPS).actions
+        rows.append(
+            {
+                "reaches_goal": stops_at_flag(truth.start, actions),
+                "pixels": abs(truth.end.scene.x - truth.start.flag),
+                "random_actions_reach_it": stops_at_flag(truth.start, random),
+            }
+        )
+    return means(rows)
+
+
+def are_in_step(landings: list[int], thuds: list[int]) -> bool:
+    """Say whether there is a landing, and each landing and each thud has one of the other within a frame.
+
+    One in a clip's first or last two frames needs no partner, as that may lie outside the clip.
+    """
+    inner = range(2, FRAMES - 2)
+    is_heard = all(any(abs(thud - frame) <= 1 for thud in thuds) for frame in landings if frame in inner)
+    is_seen = all(any(abs(thud - frame) <= 1 for frame in landings) for thud in thuds if thud in inner)
+    has_pair = any(abs(thud - frame) <= 1 for thud in thuds for frame in landings)
+    return is_heard and is_seen and has_pair
+
+
+def score_sound(trials: list[Trial]) -> Figures:
+    """Compare the thuds with the landings in the same clip and, to show what chance scores, in the next one."""
+    landings = []
+    thuds = []
+    for trial in trials:
+        outcome = trial.sound()
+        landings.append(find_landings(heights_in(track(outcome.frames), outcome.truth)))
+        thuds.append(find_thuds(np.asarray(outcome.audio), SAMPLE_RATE))
+    return {
+        "in_step": float(np.mean(list(map(are_in_step, landings, thuds)))),
+        "in_step_by_chance": float(np.mean(list(map(are_in_step, landings, [*thuds[1:], thuds[0]])))),
+    }
+
+
+MEASURES: dict[str, Callable[[list[Trial]], Figures]] = {
+    "continuation": score_continuation,
+    "edge": partial(score_transfer, kind="edge"),
+    "depth": partial(score_transfer, kind="depth"),
+    "seg": partial(score_transfer, kind="seg"),
+    "forward": score_forward,
+    "inverse": score_inverse,
+    "policy": score_policy,
+    "sound": score_sound,
+}
+
+
+def score(generate: Generate, measure: str, count: int, first: int = 0) -> Figures:
+    """Score one of `MEASURES` on `count` trials."""
+    return MEASURES[measure]([Trial(generate, number) for number in range(first, first + count)])
