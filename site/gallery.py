@@ -1,6 +1,6 @@
 """Copies each notebook's result from its executed copy into assets/gallery, for pages that cannot run it.
 
-The cell tagged `gallery` gives the picture that opens its notebook, and the one tagged `animation` gives the README's.
+The cell tagged `gallery` gives the picture that opens its notebook, and those tagged `animation` give the README's.
 """
 
 import base64
@@ -12,6 +12,7 @@ from PIL import Image
 
 ROOT = Path(__file__).parents[1]
 GALLERY = ROOT / "assets/gallery"
+ANIMATIONS = {"03": "clips.gif", "14": "drive.gif"}
 LEAST_WIDTH = 480  # as a notebook shows the pocket model's pictures
 
 
@@ -35,7 +36,7 @@ def main() -> None:
             if "gallery" in tags:
                 save_picture(picture_in(cell, "image/png"), GALLERY / f"{source.name[:2]}.png")
             if "animation" in tags:
-                (GALLERY / "clips.gif").write_bytes(picture_in(cell, "image/gif"))
+                (GALLERY / ANIMATIONS[source.name[:2]]).write_bytes(picture_in(cell, "image/gif"))
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 import visualgen as vg
-from tests.helpers import INT8, edit_json
+from tests.helpers import INT8, QUICK, edit_json
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -73,6 +73,12 @@ def student_server():
 def teacher_server():
     with vg.serve("pocket") as server:
         yield server
+
+
+@pytest.fixture(scope="session")
+def pocket_omni():
+    with vg.VisualGen("pocket-omni", QUICK) as engine:
+        yield engine
 
 
 @pytest.fixture(scope="session")

@@ -43,6 +43,8 @@ def check_it_generates(programs, folder, kernel, files):
 
 
 def test_a_wheel_from_the_sdist_generates(installed_wheel, tmp_path):
+    (wheel,) = installed_wheel.parents[1].glob("*.whl")
+    assert wheel.stat().st_size < 40e6
     check_it_is_whole(installed_wheel, tmp_path)
     check_it_generates(installed_wheel, tmp_path, "int8-cpu", ["car.png", "car.mp4"])
 

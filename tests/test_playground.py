@@ -15,7 +15,8 @@ from PIL import Image
 import visualgen as vg
 from tests.helpers import FIRST_FRAME, file_bytes, wait_until
 from visualgen.notebook import Playground
-from visualgen.notebook.playground import FormRequest, as_curl
+from visualgen.notebook.form_code import as_curl
+from visualgen.notebook.form_requests import FormRequest
 
 needs_curl = pytest.mark.skipif(not shutil.which("curl"), reason="needs curl")
 
@@ -56,7 +57,7 @@ def test_both_copied_forms_give_the_playgrounds_clip_whatever_the_text(playgroun
 
 @needs_curl
 def test_a_failed_curl_leaves_the_shell_open(student_server, tmp_path):
-    script = as_curl(student_server.url, FormRequest("a decapitated man", 0, False, None), keyed=False)
+    script = as_curl(student_server.url, FormRequest("a decapitated man", 0, "video"), keyed=False)
     assert run_shell(f"{script}echo status $?", tmp_path).stdout == "status 1\n"
 
 

@@ -94,7 +94,7 @@ class Form:
         return self.clipboard()
 
     def code_box(self, language):
-        return self.box.locator("textarea").nth({"Python": 1, "curl": 2}[language])
+        return self.box.locator("textarea").nth({"Python": 2, "curl": 3}[language])
 
     def clipboard(self):
         return self.page.evaluate("navigator.clipboard.readText()")

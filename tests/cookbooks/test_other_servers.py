@@ -37,3 +37,12 @@ def test_with_a_stand_in_for_trtllm_serve(number, student, tmp_path):
             notebook.run_all()
             assert not notebook.servers()
         assert {key for key, _ in other.seen} == {"Bearer a-key"}
+
+
+def test_a_long_clip_on_a_stand_in_for_trtllm_serve(pocket_omni, tmp_path):
+    with (
+        StandIn(pocket_omni) as other,
+        open_notebook(read("12", URL=other.url, SECONDS=1, PIECES=1), tmp_path) as notebook,
+    ):
+        notebook.run_all()
+        assert notebook.value("len(extended), hops.audio is not None") == (29, True)

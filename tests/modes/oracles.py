@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 import numpy as np
+import pytest
 import torch
 from diffusers import (
     Cosmos3AVAEAudioTokenizer,
@@ -16,7 +17,8 @@ from diffusers import (
 )
 from PIL import Image
 
-from tests.helpers import edit_json
+from tests.helpers import edit_json, levels_apart
+from visualgen.models.cosmos3 import pipeline, sampling
 from visualgen.pocket.export import save_checkpoint
 from visualgen.pocket.random_model import narrow_vae, random_transformer
 from visualgen.pocket.words import IDS, build_tokenizer
@@ -118,6 +120,30 @@ def as_levels(video):
     return np.rint(np.asarray(video) * 255).astype(np.uint8)
 
 
+def assert_agree(got, wanted):
+    assert got.video.shape == wanted.video.shape and levels_apart(got.video, wanted.video) <= 1
+    for name in ("latents", "action", "audio", "sound_latents"):
+        if getattr(wanted, name) is not None:
+            torch.testing.assert_close(getattr(got, name), getattr(wanted, name), atol=1e-4, rtol=0)
+
+
+def run_ours(engine, prompt, params):
+    """Generate, and keep the latents that the sampler ended with."""
+    ended = {}
+
+    def watched(*arguments):
+        for result in sampling.denoise(*arguments):
+            ended.update({segment.kind: segment.latents for segment in result.segments})
+            yield result
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(pipeline, "denoise", watched)
+        out = engine.generate(prompt, params)
+    if out.audio is None:
+        return Result(out.video[0].numpy(), ended["video"], None if out.action is None else out.action[0])
+    return Result(out.video[0].numpy(), ended["video"], None, out.audio[0], ended["sound"][0, :, :, 0, 0])
+
+
 def run_classic(stock, seed, **call):
     steps = []
     with recording(stock, "decode_sound") as sounds:
@@ -134,13 +160,13 @@ def run_classic(stock, seed, **call):
 
 
 def run_modular(stock, seed, distilled_sigmas=None, **call):
-    pipeline = Cosmos3DistilledModularPipeline() if distilled_sigmas else Cosmos3OmniModularPipeline()
+    modular = Cosmos3DistilledModularPipeline() if distilled_sigmas else Cosmos3OmniModularPipeline()
     parts = ("transformer", "text_tokenizer", "vae", "scheduler")
-    pipeline.update_components(**{name: getattr(stock, name) for name in parts})
+    modular.update_components(**{name: getattr(stock, name) for name in parts})
     if distilled_sigmas:
-        pipeline.register_to_config(distilled_sigmas=distilled_sigmas)
-    pipeline.disable_safety_checker()
-    pipeline.set_progress_bar_config(disable=True)
+        modular.register_to_config(distilled_sigmas=distilled_sigmas)
+    modular.disable_safety_checker()
+    modular.set_progress_bar_config(disable=True)
     generator = torch.Generator().manual_seed(seed)
-    made = pipeline(generator=generator, output_type="np", output=["videos", "latents"], **call)
+    made = modular(generator=generator, output_type="np", output=["videos", "latents"], **call)
     return Result(as_levels(made["videos"]), made["latents"])

@@ -8,10 +8,9 @@ import torch
 from diffusers import CosmosActionCondition
 
 import visualgen as vg
-from tests.helpers import file_bytes, levels_apart
-from tests.modes.oracles import Result, clip, load_stock, pictures, recording, run_classic, run_modular
+from tests.helpers import file_bytes
+from tests.modes.oracles import assert_agree, clip, load_stock, pictures, recording, run_classic, run_modular, run_ours
 from tests.modes.requests import DROID, IMAGE, MOVES, OTHER, PROMPT, STATE, USUAL, VIDEO, request
-from visualgen.models.cosmos3 import pipeline, sampling
 from visualgen.pocket.export import SIGMAS
 
 SEED = USUAL["seed"]
@@ -22,23 +21,8 @@ HINTED = {"guidance_scale": 3.0, "control_guidance": 1.5}
 
 
 @pytest.fixture
-def ours(engines, monkeypatch):
-    """Generate, and keep the latents that the sampler ended with."""
-    ended = {}
-
-    def watched(*arguments):
-        for result in sampling.denoise(*arguments):
-            ended.update({segment.kind: segment.latents for segment in result.segments})
-            yield result
-
-    def generate(model="base", **keys):
-        out = engines[model].generate(PROMPT, request(**keys))
-        if out.audio is None:
-            return Result(out.video[0].numpy(), ended["video"], None if out.action is None else out.action[0])
-        return Result(out.video[0].numpy(), ended["video"], None, out.audio[0], ended["sound"][0, :, :, 0, 0])
-
-    monkeypatch.setattr(pipeline, "denoise", watched)
-    return generate
+def ours(engines):
+    return lambda model="base", **keys: run_ours(engines[model], PROMPT, request(**keys))
 
 
 @pytest.fixture(scope="module")
@@ -49,13 +33,6 @@ def stock(omni):
 @pytest.fixture(scope="module")
 def shifted(omni):
     return load_stock(omni["base"], flow_shift=10.0)
-
-
-def assert_agree(got, wanted):
-    assert got.video.shape == wanted.video.shape and levels_apart(got.video, wanted.video) <= 1
-    for name in ("latents", "action", "audio", "sound_latents"):
-        if getattr(wanted, name) is not None:
-            torch.testing.assert_close(getattr(got, name), getattr(wanted, name), atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize(

@@ -58,7 +58,8 @@ def test_training_saw_the_ids_that_serving_makes(tokenizer):
 
 
 def test_both_models_fit_in_25_mb():
-    assert sum(path.stat().st_size for path in vg.checkpoint_path("pocket").parent.rglob("*.*")) < 25e6
+    files = [path for name in ("pocket", "pocket-4step") for path in vg.checkpoint_path(name).rglob("*.*")]
+    assert sum(path.stat().st_size for path in files) < 25e6
 
 
 def test_the_judge_counts_subjects_and_rejects_noise():

@@ -301,7 +301,10 @@ def test_a_missing_head_is_a_400(server, extras, words):
 
 def test_a_policy_checkpoint_says_so_and_refuses_mp4(tmp_path, omni, server):
     plain = {"version": vg.__version__, "server": "visualgen", "features": ["chunked"], "policy": None}
-    assert server.get("/version").json() == plain
+    every_mode = ["continuation", "transfer", "forward-dynamics", "inverse-dynamics", "policy", "sound"]
+    facts = server.get("/version").json()
+    assert {"av", "pusht"} <= set(facts.pop("domains"))
+    assert facts == plain | {"modes": every_mode, "frame_rate": None}
     with Process(tmp_path, model=omni["policy"]) as robot:
         block = json.loads((omni["policy"] / "checkpoint.json").read_text())["policy"]
         assert robot.get("/version").json()["policy"] == {

@@ -38,7 +38,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-BUNDLED = {name: Path(__file__).parent / "bundled" / name for name in ("pocket", "pocket-4step")}
+BUNDLED = {name: Path(__file__).parent / "bundled" / name for name in ("pocket", "pocket-4step", "pocket-omni")}
 # What the first step downloads.
 SMALL_FILES = [
     "*model_index.json",
@@ -90,7 +90,7 @@ def locate(model: PathLike, revision: str | None = None) -> Location:
         return Location(name, snapshot, commit=snapshot.name)
     raise CheckpointError(
         f"{quote(name)} is not a model: there is no folder {folder}, and it is neither a Hub id (owner/name) "
-        f"nor {' or '.join(BUNDLED)}{suggest(name, BUNDLED)}"
+        f"nor one of {', '.join(BUNDLED)}{suggest(name, BUNDLED)}"
     )
 
 

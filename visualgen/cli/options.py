@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 import typer
 
-MODEL_HELP = "pocket, pocket-4step, a folder or a Hub id."
+MODEL_HELP = "pocket, pocket-4step, pocket-omni, a folder or a Hub id."
 
 Config = Annotated[
     Path | None,

@@ -95,7 +95,7 @@ def infer_actions(transport: Transport, body: Body, clip: ClipLike, choice: Unit
     notes = call.notes(source)
     if source.frame_rate and rates_differ(source.frame_rate / stride, call.frame_rate):
         warn([uneven_rate_warning(source.frame_rate, stride, call.frame_rate)])
-    elif source.frame_rate is None and not body.keys() & {"fps", "frame_rate"}:
+    elif not (source.frame_rate or transport.facts.frame_rate or body.keys() & {"fps", "frame_rate"}):
         notes = notes.warning(
             f"the clip has no frame rate, so it was taken to have the domain's {call.frame_rate:g}: "
             "of a faster one, pass only every few frames"
@@ -190,7 +190,7 @@ def prepare(
         body = with_extras(body, domain_id=domain.id, raw_action_dim=space.width)
     else:
         body = with_extras(body, domain_name=name, raw_action_dim=None if domain.width else space.width)
-    frame_rate = take_frame_rate(dict(body)) or domain.fps
+    frame_rate = take_frame_rate(dict(body)) or transport.facts.frame_rate or domain.fps
     body = with_extras(body, action_mode=mode) | {"format": "safetensors"}
     return ActionCall(transport, body, space, chunk_size, frame_rate)
 

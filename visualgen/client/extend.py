@@ -38,7 +38,7 @@ def extend_clip(transport: Transport, clip: ClipLike, body: Body, waiting: Waiti
     body = with_extras(body, condition_video_keep="last")
     opening = count_opening_frames(body)
     source = open_ending(clip, opening)
-    known_rate = take_frame_rate(body) or own_frame_rate(source)
+    known_rate = take_frame_rate(body) or own_frame_rate(source) or transport.facts.frame_rate
     frame_rate = known_rate or FALLBACK_RATE
     num_frames = take_length(body, frame_rate, opening)
     if num_frames is None:

@@ -153,12 +153,14 @@ class Clip(MediaResult):
             return None
         return self._player() + self._action_table() + self._shown_warnings()
 
-    def _player(self) -> str:
+    def _player(self, *, loop: bool = True) -> str:
         """Show the clip as an MP4, which browsers play. They start one unasked only if it is muted."""
         data = self.data if self.format == "mp4" else self._convert("mp4")
         if len(data) > MOST_SHOWN_BYTES:
             return f"<p>This clip of {len(data) >> 20:,} MiB is too large to show here: save it, and open the file.</p>"
-        playing = "autoplay loop muted " if self.audio is None else ""
+        playing = ""
+        if self.audio is None:
+            playing = "autoplay loop muted " if loop else "autoplay muted "
         template = '<video src="{source}" width="{width}" title="{label}" controls ' + playing + "playsinline></video>"
         return self._tag(template, data, "mp4")
 

@@ -64,13 +64,19 @@ def own_frame_rate(clip: InputClip) -> float | None:
     return clip.frame_rate
 
 
+def fits_any_model(size: tuple[int, int]) -> bool:
+    """Say whether every published model can make a clip of this width and height."""
+    width, height = size
+    return width % SIZE_STEP == 0 and height % SIZE_STEP == 0 and width * height <= MOST_PIXELS
+
+
 def with_own_size(transport: Transport, body: Body, clip: InputClip) -> Body:
     """Ask for the clip's own size, if the caller named none and the model can make it. Else the server chooses."""
     if body.keys() & {"size", "width", "height"} or "resolution" in extras_of(body):
         return body
-    width, height = clip.size
-    if width % SIZE_STEP or height % SIZE_STEP or width * height > MOST_PIXELS:
+    if not fits_any_model(clip.size):
         return body
+    width, height = clip.size
     size = f"{width}x{height}"
     if transport.facts.is_ours and objections(transport, size) != objections(transport, "auto"):
         return body  # a small model knows only its own sizes

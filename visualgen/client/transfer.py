@@ -44,7 +44,7 @@ def transfer_clip(
     leading = source or followed[0]
 
     timed = next((each for each in (leading, *followed) if each.frame_rate), leading)  # an array has no rate
-    frame_rate = take_frame_rate(body) or own_frame_rate(timed)
+    frame_rate = take_frame_rate(body) or own_frame_rate(timed) or transport.facts.frame_rate
     longest = max(each.num_frames for each in followed)
     has_seconds = "seconds" in body
     num_frames = take_length(body, frame_rate or FALLBACK_RATE) or longest

@@ -31,6 +31,9 @@ class ServerFacts(NamedTuple):
 
     is_ours: bool = False  # it reads any kind of clip, checks requests, and takes `chunked`
     policy: dict[str, Any] | None = None  # the domain_name, chunk_size and fps of a Policy-DROID checkpoint
+    modes: list[str] | None = None  # what its model can do beyond plain stills and clips
+    domains: list[str] | None = None  # whose actions fit its model
+    frame_rate: float | None = None  # of a model that was trained at only one
 
 
 def check_key(key: str) -> None:
@@ -103,7 +106,7 @@ class Transport:
         raise_for_error(reply)
         version = self.document(reply, "version")
         is_ours = version.get("server") == "visualgen" and "chunked" in version.get("features", ())
-        return ServerFacts(is_ours, version.get("policy"))
+        return ServerFacts(is_ours, *(version.get(key) for key in ("policy", "modes", "domains", "frame_rate")))
 
     def _authorize(self, request: requests.PreparedRequest) -> requests.PreparedRequest:
         request.headers["Authorization"] = f"Bearer {self.key}"

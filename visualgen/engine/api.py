@@ -29,7 +29,7 @@ log = logging.getLogger(__name__)
 
 
 class VisualGen:
-    """Loads `model` (pocket, pocket-4step, a folder or a Hub id) and warms it up.
+    """Loads `model` (pocket, pocket-4step, pocket-omni, a folder or a Hub id) and warms it up.
 
     `args` is a VisualGenArgs, a dict or a YAML file. `device` is cpu or cuda. `guardrails` is on,
     required or off; `blocklist` replaces the default word lists; `guardrail_networks` adds NVIDIA's.

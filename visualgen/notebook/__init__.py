@@ -13,6 +13,7 @@ from visualgen.cookbook import NOTEBOOK_MODULES, missing_extra
 if TYPE_CHECKING:
     from visualgen.media.compare import psnr as psnr
     from visualgen.media.compare import sheet as sheet
+    from visualgen.notebook.action_pad import ActionPad as ActionPad
     from visualgen.notebook.attention import dim_skipped as dim_skipped
     from visualgen.notebook.attention import record_attention as record_attention
     from visualgen.notebook.attention import record_kept as record_kept
@@ -32,8 +33,15 @@ if TYPE_CHECKING:
     from visualgen.notebook.charts import work_in_steps as work_in_steps
     from visualgen.notebook.commands import run_command as run_command
     from visualgen.notebook.highlight import prompt_checker as prompt_checker
+    from visualgen.notebook.motion import draw_actions as draw_actions
+    from visualgen.notebook.motion import draw_seams as draw_seams
+    from visualgen.notebook.motion import draw_sound as draw_sound
+    from visualgen.notebook.motion import draw_streaks as draw_streaks
+    from visualgen.notebook.motion import draw_tracks as draw_tracks
     from visualgen.notebook.notices import warn_once_per_cell as warn_once_per_cell
     from visualgen.notebook.pictures import filmstrip as filmstrip
+    from visualgen.notebook.pictures import outline as outline
+    from visualgen.notebook.pictures import read_frames as read_frames
     from visualgen.notebook.pictures import save_gif as save_gif
     from visualgen.notebook.pictures import show_differences as show_differences
     from visualgen.notebook.planning import estimate as estimate

@@ -10,18 +10,45 @@ import numpy as np
 from PIL import Image
 
 from visualgen.files import PathLike, write_atomically
+from visualgen.media.clips import iter_frames, open_clip, read_clip_file
 from visualgen.media.compare import psnr, sheet
+from visualgen.media.images import cover
 
 DIFFERENCE_COLUMNS = 3  # more would be too small on a phone
 DIFFERENCE_GAIN = 8
+OUTLINE_WIDTH = 288  # pixels. A smaller picture is enlarged, so that the lines stay thin
+OUTLINE_COLOUR = (255, 255, 255)
+CLASS_GAP = 48  # levels between two classes' colours. Compression moves a colour by less
+
+
+def read_frames(path: PathLike) -> np.ndarray:
+    """Read a clip's file or folder as the client does, into uint8 (T, H, W, 3)."""
+    return np.stack(list(iter_frames(open_clip(read_clip_file(path), str(path)))))
+
+
+def outline(frames: Any, segmentation: Any) -> np.ndarray:
+    """Draw the borders between a segmentation's classes over a clip, for as many frames as both have."""
+    _, height, width, _ = np.shape(frames)
+    scale = math.ceil(OUTLINE_WIDTH / width)
+    size = (scale * width, scale * height)
+    outlined = []
+    for frame, classes in zip(frames, segmentation, strict=False):
+        picture = np.array(Image.fromarray(np.asarray(frame)).resize(size, Image.Resampling.BICUBIC))
+        fitted = Image.fromarray(cover(np.asarray(classes), width, height))  # cropped as a hint is
+        colours = np.asarray(fitted.resize(size, Image.Resampling.NEAREST), np.int16)
+        for axis in (0, 1):
+            steps = np.diff(colours, axis=axis, prepend=colours.take([0], axis))
+            picture[np.abs(steps).max(axis=2) > CLASS_GAP] = OUTLINE_COLOUR
+        outlined.append(picture)
+    return np.stack(outlined)
 
 
 def filmstrip(clips: Mapping[str, Any], count: int = 5) -> Image.Image:
-    """Lay out evenly spaced frames of uint8 (T, H, W, 3) clips of one length, a row for each clip."""
+    """Lay out evenly spaced frames of uint8 (T, H, W, 3) clips, a row for each, as far as the shortest goes."""
     if not clips:
         raise ValueError("there are no clips to show: is one of your lists empty?")
-    first_clip = next(iter(clips.values()))
-    chosen = np.linspace(0, len(first_clip) - 1, count).round().astype(int)
+    shortest = min(len(clip) for clip in clips.values())
+    chosen = np.linspace(0, shortest - 1, count).round().astype(int)
     rows = {label: [clip[frame] for frame in chosen] for label, clip in clips.items()}
     return sheet(rows, [f"frame {frame}" for frame in chosen])
 

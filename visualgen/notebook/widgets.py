@@ -1,4 +1,4 @@
-"""The playground's widgets that ipywidgets lacks: buttons to upload and to copy, and the field for a first frame.
+"""The playground's widgets that ipywidgets lacks: buttons to upload and to copy, and the fields for input files.
 
 The buttons need JavaScript, which anywidget ships to the page with no CDN.
 """
@@ -8,6 +8,7 @@ import hashlib
 import html
 import mimetypes
 import re
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from datetime import UTC, datetime
 from pathlib import Path
@@ -17,16 +18,18 @@ import anywidget
 import ipywidgets as widgets
 import numpy as np
 import traitlets
+from PIL import Image
 from traitlets.utils.bunch import Bunch
 
 from visualgen.errors import RequestError
 from visualgen.files import write_atomically
+from visualgen.media.clips import InputClip, iter_frames, open_clip
 from visualgen.media.images import MAX_IMAGE_BYTES, encode_image, open_image, portable_image, to_rgb
 
 PIECE_BYTES = 1 << 20
 UPLOADS = Path("outputs/uploads")
 PREVIEW_SIZE = (160, 120)
-NO_FRAME = f"Without one, the model draws the scene. A picture may have up to {MAX_IMAGE_BYTES >> 20} MiB."
+MAX_CLIP_UPLOAD = 200 << 20  # the browser and the kernel each hold all of it
 
 Files = tuple[Mapping[str, Any], ...]
 
@@ -41,6 +44,7 @@ class UploadButton(anywidget.AnyWidget):
     value = traitlets.Tuple()  # not synced: it would travel as one message
     description = traitlets.Unicode().tag(sync=True)
     disabled = traitlets.Bool(False).tag(sync=True)
+    accept = traitlets.Unicode("image/*").tag(sync=True)
     limit_bytes = traitlets.Int().tag(sync=True)
     piece_bytes = traitlets.Int(PIECE_BYTES).tag(sync=True)
 
@@ -62,7 +66,8 @@ class UploadButton(anywidget.AnyWidget):
     }
 
     function render({ model, el }) {
-      const input = Object.assign(document.createElement("input"), { type: "file", accept: "image/*", hidden: true });
+      const accept = model.get("accept");
+      const input = Object.assign(document.createElement("input"), { type: "file", accept, hidden: true });
       const button = document.createElement("button");
       button.className = "jupyter-widgets jupyter-button widget-button";
       button.textContent = model.get("description");
@@ -199,55 +204,52 @@ def as_text(text: str) -> str:
     return f'<div style="white-space: pre-wrap; overflow-wrap: anywhere; line-height: 1.4">{html.escape(text)}</div>'
 
 
-def draw_preview(name: str, data: bytes) -> str:
-    """Write HTML with a small copy of the picture, read as the server reads it. Raise if the server would refuse it."""
-    image, _ = to_rgb(open_image(data))
-    caption = as_text(f"{name}, {image.width}x{image.height}")
+def draw_preview(image: Image.Image, caption: str) -> str:
+    """Write HTML with a small copy of a picture, above a caption."""
     image.thumbnail(PREVIEW_SIZE)
     encoded = base64.b64encode(encode_image(np.asarray(image), "png")).decode()
-    return f'<img src="data:image/png;base64,{encoded}" alt="The first frame" style="display: block">{caption}'
+    return f'<img src="data:image/png;base64,{encoded}" alt="The first frame" style="display: block">{as_text(caption)}'
 
 
-def keep_upload(name: str, data: bytes) -> Path:
-    """Write a PNG or JPEG where a copied request can find it. The digest keeps two files of one name apart."""
+def keep_upload(name: str, data: bytes, suffix: str) -> Path:
+    """Write a file where a copied request can find it. The digest keeps two files of one name apart."""
     stem = re.sub(r"[^\w-]+", "_", Path(name).stem)[:40]
     digest = hashlib.sha256(data).hexdigest()[:8]
-    suffix = "png" if data.startswith(b"\x89PNG") else "jpg"
-    return write_atomically(UPLOADS.absolute() / f"{stem}-{digest}.{suffix}", data)
+    return write_atomically(UPLOADS.absolute() / f"{stem}-{digest}{suffix}", data)
 
 
-class FirstFrame:
-    """The field in which a reader uploads a first frame, sees it and removes it.
+class FileField(ABC):
+    """A field in which a reader uploads a file, sees it and removes it.
 
-    `path` is the chosen picture's file on the kernel's machine, or None. `on_change` is called when it changes.
+    `path` is the chosen file on the kernel's machine, or None. `on_change` is called when it changes.
     """
 
-    def __init__(self, on_change: Callable[[], None]) -> None:
+    def __init__(self, on_change: Callable[[], None], when_empty: str, **button: Any) -> None:
         self.path: Path | None = None
         self._on_change = on_change
-        self.upload = UploadButton(
-            self._use_files, self._show_status, description="Upload first frame", limit_bytes=MAX_IMAGE_BYTES
-        )
+        self._when_empty = as_text(when_empty)
+        self.upload = UploadButton(self._use_files, self._show_status, **button)
         self.remove = widgets.Button(description="Remove it", disabled=True)
-        self.preview = widgets.HTML(as_text(NO_FRAME))
+        self.preview = widgets.HTML(self._when_empty)
         self.message = widgets.HTML()
         buttons = widgets.HBox([self.upload, self.remove], layout={"flex_flow": "row wrap"})
         self.box = widgets.VBox([buttons, self.message, self.preview])
         self.remove.on_click(self._remove_upload)
 
+    @abstractmethod
+    def _keep(self, name: str, data: bytes) -> tuple[Path, str]:
+        """Save the file, and return its path and a preview's HTML. Raise if the server would refuse it."""
+
     def _remove_upload(self, button: object) -> None:
         self.upload.value = ()
 
     def _use_files(self, files: Files) -> None:
-        """Follow the button's new value. Raises, with nothing changed, if the picture cannot be used."""
+        """Follow the button's new value. Raises, with nothing changed, if the file cannot be used."""
         if not files:
             self._clear()
             return
         file = files[0]
-        name = file["name"]
-        data = portable_image(bytes(file["content"]))
-        preview = draw_preview(name, data)
-        self.path = keep_upload(name, data)
+        self.path, preview = self._keep(file["name"], bytes(file["content"]))
         self._on_change()
         self.remove.disabled = False
         self.message.value = ""
@@ -263,4 +265,35 @@ class FirstFrame:
         self._on_change()
         self.remove.disabled = True
         self.message.value = ""
-        self.preview.value = as_text(NO_FRAME)
+        self.preview.value = self._when_empty
+
+
+class FirstFrame(FileField):
+    def __init__(self, on_change: Callable[[], None]) -> None:
+        when_empty = f"No first frame. A picture may have up to {MAX_IMAGE_BYTES >> 20} MiB."
+        super().__init__(on_change, when_empty, description="Upload first frame", limit_bytes=MAX_IMAGE_BYTES)
+
+    def _keep(self, name: str, data: bytes) -> tuple[Path, str]:
+        data = portable_image(data)
+        image, _ = to_rgb(open_image(data))
+        preview = draw_preview(image, f"{name}, {image.width}x{image.height}")
+        return keep_upload(name, data, ".png" if data.startswith(b"\x89PNG") else ".jpg"), preview
+
+
+class SourceClip(FileField):
+    """`facts` holds the chosen clip's size, length and rate."""
+
+    def __init__(self, on_change: Callable[[], None]) -> None:
+        self.facts: InputClip | None = None
+        when_empty = f"No clip. One may have up to {MAX_CLIP_UPLOAD >> 20} MiB."
+        button = {"description": "Upload a clip", "accept": "video/*,image/gif,.mkv", "limit_bytes": MAX_CLIP_UPLOAD}
+        super().__init__(on_change, when_empty, **button)
+
+    def _keep(self, name: str, data: bytes) -> tuple[Path, str]:
+        clip = open_clip(data, "the clip")
+        width, height = clip.size
+        (first,) = iter_frames(clip, stop=1)
+        preview = draw_preview(Image.fromarray(first), f"{name}, {width}x{height} with {clip.num_frames} frames")
+        path = keep_upload(name, data, re.sub(r"[^\w.]", "", Path(name).suffix)[:12])
+        self.facts = clip
+        return path, preview

@@ -40,7 +40,7 @@ STAGES = {
     "student": Trainer(train_student, 1000, "Distil the teacher into the 4-step model, pocket-4step."),
     "judge": Trainer(train_judge, 1800, "Train the detector that says what a picture shows."),
     "fog": Trainer(train_fog, 300, "Train the example LoRA adapter, which adds fog."),
-    "omni": Trainer(train_omni, 6500, "Train pocket-omni in every mode, starting from the bundled teacher."),
+    "omni": Trainer(train_omni, 6000, "Train pocket-omni in every mode, starting from the bundled teacher."),
     "sound": Trainer(train_sound, 1000, "Train pocket-omni's sound decoder."),
 }
 WORK = Path("outputs/pocket")
@@ -107,6 +107,7 @@ def export_omni_command(
 def evaluate_omni(
     measures: Annotated[list[str] | None, typer.Argument(help=f"Default: {' '.join(omni_measures.MEASURES)}")] = None,
     count: Annotated[int, typer.Option(min=2, help="Scenes per measure.")] = 100,
+    first: Annotated[int, typer.Option(min=0, help="The number of the first scene.")] = 0,
     model: Annotated[str, typer.Option(help="pocket-omni, or a folder that export-omni wrote.")] = "pocket-omni",
 ) -> None:
     """Score pocket-omni's modes against the truth, and print a line of JSON for each."""
@@ -115,7 +116,7 @@ def evaluate_omni(
             raise typer.BadParameter(f"{measure} is no measure: choose from {', '.join(omni_measures.MEASURES)}")
     with VisualGen(model) as engine:
         for measure in measures or omni_measures.MEASURES:
-            figures = omni_measures.score(engine.generate, measure, count)
+            figures = omni_measures.score(engine.generate, measure, count, first)
             typer.echo(json.dumps({measure: {name: round(value, 3) for name, value in figures.items()}}))
 
 

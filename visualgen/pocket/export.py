@@ -35,7 +35,7 @@ def write_json(path: Path, document: dict[str, Any]) -> None:
     path.write_text(json.dumps(document, indent=2) + "\n")
 
 
-def save_scheduler(folder: Path, *, distilled: bool) -> str:
+def save_scheduler(folder: Path, flow_shift: float, *, distilled: bool) -> str:
     """Write the scheduler's config, and return the name of its class."""
     if distilled:
         scheduler = FlowMatchEulerDiscreteScheduler(shift=1.0, stochastic_sampling=True)
@@ -44,7 +44,9 @@ def save_scheduler(folder: Path, *, distilled: bool) -> str:
             fixed_step_sampler_config={"sample_type": "sde", "t_list": list(SIGMAS)},
         )
     else:
-        scheduler = UniPCMultistepScheduler(prediction_type="flow_prediction", use_flow_sigmas=True, flow_shift=5.0)
+        scheduler = UniPCMultistepScheduler(
+            prediction_type="flow_prediction", use_flow_sigmas=True, flow_shift=flow_shift
+        )
     scheduler.save_pretrained(folder / "scheduler")
     return type(scheduler).__name__
 
@@ -57,12 +59,12 @@ def save_checkpoint(folder: Path, transformer: Any, vae: Any, *, distilled: bool
     save_index(folder, distilled=distilled)
 
 
-def save_index(folder: Path, *, distilled: bool, has_sound: bool = False) -> None:
+def save_index(folder: Path, *, distilled: bool, has_sound: bool = False, flow_shift: float = 5.0) -> None:
     """Write the scheduler's config, and the index that lists the checkpoint's parts."""
     parts = {
         "transformer": ["diffusers", "Cosmos3OmniTransformer"],
         "vae": ["diffusers", "AutoencoderKLWan"],
-        "scheduler": ["diffusers", save_scheduler(folder, distilled=distilled)],
+        "scheduler": ["diffusers", save_scheduler(folder, flow_shift, distilled=distilled)],
         "text_tokenizer": ["transformers", "PreTrainedTokenizerFast"],
     }
     if has_sound:

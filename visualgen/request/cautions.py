@@ -9,7 +9,9 @@ from visualgen.request.extras import Extras
 from visualgen.request.params import VisualGenParams
 from visualgen.request.plan import Plan
 from visualgen.request.prompts import Templates
-from visualgen.request.setups.common import crop_warnings
+from visualgen.request.setups.common import crop_warnings, rates_differ
+
+ACTION_LEEWAY = 1.2  # a model's own predictions overshoot its range a little
 
 
 def find_warnings(
@@ -22,6 +24,7 @@ def find_warnings(
     warnings += length_warnings(plan, params, extras, checkpoint)
     warnings += sampling_warnings(plan, params, extras, checkpoint)
     warnings += size_warnings(plan, checkpoint)
+    warnings += training_warnings(plan, checkpoint)
     warnings += task_warnings(plan, params, checkpoint)
     return tuple(warnings)
 
@@ -89,6 +92,34 @@ def size_warnings(plan: Plan, checkpoint: Checkpoint) -> Iterator[str]:
         yield f"{checkpoint.name} was trained on {trained}, so {plan.chunk_shape} may look wrong"
     if plan.image:
         yield from crop_warnings("image", plan.image.size, plan.image.crop, plan.shape)
+
+
+def training_warnings(plan: Plan, checkpoint: Checkpoint) -> Iterator[str]:
+    """Warn of a frame rate, hints or actions that a small model says it was not trained on."""
+    profile = checkpoint.profile
+    rate = profile.trained_frame_rate
+    if rate and plan.num_frames > 1:
+        used = {plan.frame_rate, plan.actions.fps} if plan.actions else {plan.frame_rate}
+        for other in sorted(each for each in used if rates_differ(each, rate)):
+            yield (
+                f"{checkpoint.name} was trained at {rate:g} frames a second, so at {other:.4g} its motion may be "
+                f"wrong: ask for {rate:g}, and convert any clip that you give it to that rate"
+            )
+    if profile.trained_hints and plan.transfer:
+        kinds = [hint.kind for hint in plan.transfer.hints]
+        if len(kinds) > 1 or kinds[0] not in profile.trained_hints:
+            yield (
+                f"{checkpoint.name} was trained on one hint at a time, of {', '.join(profile.trained_hints)}, "
+                f"so it may not follow {' with '.join(kinds)}"
+            )
+    limit = profile.largest_action
+    if limit and plan.actions and plan.actions.given:
+        largest = max(abs(value) for row in plan.actions.given for value in row)
+        if largest > ACTION_LEEWAY * limit:
+            yield (
+                f"{checkpoint.name} was trained on actions within -{limit:g}..{limit:g}, and these reach "
+                f"{largest:.3g}: are they in other units?"
+            )
 
 
 def task_warnings(plan: Plan, params: VisualGenParams, checkpoint: Checkpoint) -> Iterator[str]:

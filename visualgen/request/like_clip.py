@@ -14,8 +14,9 @@ MOST_PIXELS = 1280 * 720  # in the largest frames that Cosmos3 was trained on
 
 def like_clip(fields: dict[str, Any], clip: InputClip, checkpoint: Checkpoint) -> dict[str, Any]:
     """Add to a request's fields the clip's frame rate, and its size if the model can make that. Given fields win."""
-    if clip.frame_rate:
-        fields = {"frame_rate": clip.frame_rate} | fields
+    frame_rate = clip.frame_rate or checkpoint.profile.trained_frame_rate
+    if frame_rate:
+        fields = {"frame_rate": frame_rate} | fields
     width, height = clip.size
     is_named = fields.keys() & {"width", "height"} or "resolution" in fields.get("extra_params", {})
     is_possible = width % checkpoint.size_step == 0 and height % checkpoint.size_step == 0

@@ -24,7 +24,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from visualgen import __version__
 from visualgen.errors import RequestError, VisualGenError, quote
-from visualgen.server.replies import ErrorResponse, PolicyDefaults, VersionResponse, error_reply, json_reply
+from visualgen.server.replies import ErrorResponse, VersionResponse, describe_server, error_reply, json_reply
 from visualgen.server.routes import REF_TEMPLATE, check_and_receipt_routes, image_routes, job_routes, video_routes
 from visualgen.server.serving import Serving
 from visualgen.server.wire import JSON, ImageBody, VideoBody
@@ -243,11 +243,7 @@ def status_routes(serving: Serving, server_metrics: ServerMetrics) -> APIRouter:
     @router.get("/version", response_model=VersionResponse)
     async def version() -> Response:
         """Tells a client that this is not trtllm-serve, and what more it may ask for."""
-        policy = serving.service.checkpoint.policy
-        defaults = None
-        if policy:
-            defaults = PolicyDefaults(domain_name=policy.domain_name, chunk_size=policy.chunk_size, fps=policy.fps)
-        return json_reply(VersionResponse(version=__version__, policy=defaults))
+        return json_reply(describe_server(serving.service.checkpoint))
 
     @router.get("/v1/models")
     async def models() -> Response:

@@ -12,9 +12,12 @@ from fastapi.responses import StreamingResponse
 from pydantic import BaseModel, Field
 from starlette.exceptions import HTTPException
 
+from visualgen import __version__
+from visualgen.checkpoint.reader import Checkpoint
 from visualgen.errors import DiskError, GuardrailError, OutOfMemoryError, RequestError, ServerError, printable
 from visualgen.media.formats import MEDIA_TYPES, format_of
 from visualgen.request.receipt import RECEIPT_HEADER, ReceiptJson
+from visualgen.request.setups.actions import fitting_domains
 from visualgen.server.storage import StoredResult
 from visualgen.server.wire import JSON
 
@@ -121,7 +124,26 @@ class VersionResponse(BaseModel):
     version: str
     server: Literal["visualgen"] = "visualgen"
     features: list[str] = Field(default=["chunked"], description="The keys of extra_params that trtllm-serve lacks")
+    modes: list[str] = Field(description="What the model can do beyond stills and clips from text or an image")
+    domains: list[str] = Field(description="The named robots and vehicles whose actions fit the model")
+    frame_rate: float | None = Field(description="For a model that was trained at only one")
     policy: PolicyDefaults | None = Field(description="For a checkpoint that was published as one robot's policy")
+
+
+def describe_server(checkpoint: Checkpoint) -> VersionResponse:
+    """Say what this server and its model offer. A mode that the model runs but was not trained for is left out."""
+    policy = checkpoint.policy
+    defaults = None
+    if policy:
+        defaults = PolicyDefaults(domain_name=policy.domain_name, chunk_size=policy.chunk_size, fps=policy.fps)
+    modes = [] if checkpoint.trained_for and not policy else list(checkpoint.modes)
+    return VersionResponse(
+        version=__version__,
+        modes=modes,
+        domains=fitting_domains(checkpoint) if "policy" in modes else [],
+        frame_rate=checkpoint.profile.trained_frame_rate,
+        policy=defaults,
+    )
 
 
 class CheckResponse(BaseModel):

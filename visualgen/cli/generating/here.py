@@ -97,7 +97,8 @@ def plan_forward_dynamics(request: FileRequest, service: Service) -> tuple[Plan,
     name = name or name_of(request.extras["domain_id"])
     usual_width = DOMAINS[find_domain(name)].width if name else None
     space = space_for(request, name, request.extras.get("raw_action_dim") or usual_width or request.rows.shape[1])
-    given = space.table_to_model(request.table, request.fields.get("frame_rate"))
+    frame_rate = request.fields.get("frame_rate") or service.checkpoint.profile.trained_frame_rate
+    given = space.table_to_model(request.table, frame_rate)
     return admit(request.with_extras(action=given.rows.tolist()), service, tuple(given.warnings)), space
 
 

@@ -72,7 +72,8 @@ def send_as_stated(client: Client, request: FileRequest, on_progress: OnProgress
     if request.keeps_ending:  # as `Client.extend` sends it, but for the server's default length
         opening = count_opening_frames(request.fields)
         source = open_ending(request.files["video"], opening)
-        rate = request.fields.get("frame_rate") or source.frame_rate or FALLBACK_RATE
+        usual_rate = client._transport.facts.frame_rate or FALLBACK_RATE
+        rate = request.fields.get("frame_rate") or source.frame_rate or usual_rate
         uploads = pack(client._transport, {"video": source}, rate, start=-opening)
         clips |= uploads.files
         notes = Notes(source).sending(uploads)

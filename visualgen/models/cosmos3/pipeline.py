@@ -135,7 +135,10 @@ class Cosmos3Pipeline(Pipeline):
         understood = None
         if vocabulary:
             understood = understood_words(self.tokenizer, ids, vocabulary)
-            request.warnings += vocabulary_warnings(understood, vocabulary)
+            actions = request.plan.actions
+            needs_words = actions is None or actions.mode == "policy"  # else the actions or the clip say what happens
+            if needs_words:
+                request.warnings += vocabulary_warnings(understood, vocabulary)
         request.prompt = PromptRecord(tokens=len(ids), understood=understood)
 
     def read_prompt(self, ids: list[int], request: RequestState) -> list[KeyValue]:

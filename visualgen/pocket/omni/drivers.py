@@ -9,6 +9,8 @@ from visualgen.pocket.omni.world import TOP_HEIGHT, TOP_SPEED, Episode, World
 from visualgen.pocket.world import draw_scene
 
 FLAG_COLUMNS = (12, 80)
+JUMP_STEPS = 14
+REST_STEPS = 6  # between two jumps. The VAE blurs a quicker bounce so much that it never touches the road
 BRAKING_DISTANCE = 5  # pixels before the flag
 GOAL_DISTANCE = 3  # an episode succeeds if it stays within this many pixels of the flag
 GOAL_FRAMES = 8  # for this many of its last frames
@@ -32,14 +34,14 @@ def leap(steps: int, peak: float = 1.0) -> np.ndarray:
 
 
 def drive_steadily(rng: np.random.Generator, steps: int) -> Drive:
-    """Keep one speed, and perhaps jump again and again. Any five frames show which, so a clip can be continued."""
+    """Keep one speed, and perhaps jump again and again."""
     direction = rng.choice(["right", "left", "still"], p=(0.41, 0.41, 0.18))
     speed = rng.uniform(0.5, 1)
     actions = np.zeros((steps, 2))
     actions[:, 0] = {"right": speed, "left": -speed, "still": 0}[direction]
     if rng.uniform() > (0.55 if direction == "still" else 0.4):
         return Drive(actions, (str(direction),))
-    cycle = np.concatenate([leap(int(rng.integers(12, 15))), np.zeros(rng.integers(1, 3))])
+    cycle = np.concatenate([leap(JUMP_STEPS), np.zeros(REST_STEPS)])
     actions[:, 1] = np.resize(np.roll(cycle, rng.integers(len(cycle))), steps)
     return Drive(actions, ("jump",) if direction == "still" else (str(direction), "jump"))
 

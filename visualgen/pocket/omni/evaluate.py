@@ -10,14 +10,15 @@ from visualgen.pocket.evaluate import Generate
 from visualgen.pocket.omni.drivers import drive_freely, stops_at_flag
 from visualgen.pocket.omni.sound import SAMPLE_RATE
 from visualgen.pocket.omni.tracking import SubjectTrack, find_landings, find_thuds, track
-from visualgen.pocket.omni.trials import OPENING, POLICY_CHUNKS, STEPS, Trial
-from visualgen.pocket.omni.world import Episode, around_ring
+from visualgen.pocket.omni.trials import POLICY_CHUNKS, Trial
+from visualgen.pocket.omni.world import OPENING, STEPS, Episode, around_ring
 from visualgen.pocket.world import FRAMES
 from visualgen.request.seams import frame_change
 
 Figures = dict[str, float]
 SPEED_TOLERANCE = 0.2  # as a share of the true speed
 TRACK_TOLERANCE = 2.0  # pixels
+SEAM_LIMIT = 1.5  # times the change elsewhere
 
 
 def means(rows: list[Figures]) -> Figures:
@@ -50,25 +51,35 @@ def score_continuation(trials: list[Trial]) -> Figures:
         changes = np.array([frame_change(before, after) for before, after in pairwise(frames)])
         is_seam = np.zeros(len(changes), bool)
         is_seam[FRAMES - 1 :: FRAMES - OPENING] = True
+        seam_ratios = changes[is_seam] / changes[OPENING:][~is_seam[OPENING:]].mean()
         rows.append(
             {
                 "keeps_speed": keeps_speed(frames[OPENING - 1 : FRAMES], speed),
                 "keeps_speed_for_10_seconds": keeps_speed(frames, speed),
                 "subject_and_colour_hold": (seen.subject, seen.colour) == (scene.subject, scene.colour),
-                "seam_ratio": changes[is_seam].mean() / changes[~is_seam].mean(),
+                "seam_ratio": seam_ratios.mean(),
+                "seams_within_limit": (seam_ratios <= SEAM_LIMIT).mean(),
             }
         )
-    return means(rows) | {"worst_seam_ratio": max(float(row["seam_ratio"]) for row in rows)}
+    return means(rows)
 
 
 def score_transfer(trials: list[Trial], kind: str) -> Figures:
+    """Measure the look in every frame, and the mean distance from the source's track."""
     rows = []
     for trial in trials:
         truth, frames, *_ = trial.transfer(kind)
         seen = track(frames)
         takes_look = (seen.colour, seen.time) == (truth.start.scene.colour, truth.start.scene.time)
-        distance = distances(seen, truth).mean()
-        rows.append({"takes_look": takes_look, "pixels": distance, "both": takes_look and distance <= TRACK_TOLERANCE})
+        misses = distances(seen, truth)
+        rows.append(
+            {
+                "takes_look": takes_look,
+                "pixels": misses.mean(),
+                "pixels_in_worst_frame": misses.max(),
+                "both": takes_look and misses.mean() <= TRACK_TOLERANCE,
+            }
+        )
     return means(rows)
 
 
@@ -82,6 +93,7 @@ def score_forward(trials: list[Trial]) -> Figures:
             {
                 "pixels": distance,
                 "within_2_pixels": distance <= TRACK_TOLERANCE,
+                "pixels_on_the_truth": distances(track(truth.frames), truth)[-1],  # the tracker's own error
                 "pixels_without_actions": distances(track(trial.without_actions().frames), truth)[-1],
                 "pixels_standing_still": np.hypot(truth.columns[-1] - truth.columns[0], truth.heights[-1]),
             }

@@ -1,4 +1,8 @@
-"""pocket-omni's training set: episodes and their hints, encoded once by the bundled VAE."""
+"""pocket-omni's training set: episodes and their hints, encoded once by the bundled VAE.
+
+In a long clip, each chunk opens with frames that the model made itself, which are a little blurred. Some examples have
+such a *worn* opening before a sharp clip, so that the model learns to mend its errors and not to add to them.
+"""
 
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -23,12 +27,11 @@ from visualgen.pocket.omni.drivers import (
     join_midway,
 )
 from visualgen.pocket.omni.sound import sound_latents
-from visualgen.pocket.omni.world import Episode, World
-from visualgen.pocket.world import COLOURS, FRAMES, TIMES, WIDTH, pick
+from visualgen.pocket.omni.world import OPENING, STEPS, Episode, World
+from visualgen.pocket.world import COLOURS, TIMES, WIDTH, pick
 
-STEPS = FRAMES - 1  # actions in a clip
 LEAD_IN = 4  # steps before the clip starts, from which a worn opening is made
-OPENING = 5  # frames that a continuation is given
+CLEARANCE = 26  # pixels from an edge, within which a subject's centre may leave part of it across the ring
 MOST_EXAMPLES = 10_000
 SHARD = 250  # examples in a file
 DRIVES = {"steady": 0.36, "turning": 0.06, "free": 0.43, "flag": 0.15}  # and the share of each
@@ -119,7 +122,7 @@ def draw_example(vae: Autoencoder, rng: np.random.Generator) -> Example:
         drive=kind,
         looks=(scene.subject, scene.colour, scene.time),
         motion=drive.words,
-        is_whole=26 < scene.x < WIDTH - 26,
+        is_whole=CLEARANCE < scene.x < WIDTH - CLEARANCE,
         has_flag=world.flag is not None,
         latents=vae.encode(torch.from_numpy(episode.frames))[0].half(),
         worn=worn,
@@ -143,13 +146,14 @@ def load_examples(stage: Stage) -> list[Example]:
     count = min(2 * stage.steps + 40, MOST_EXAMPLES)
     folder = stage.work / "omni-examples"
     folder.mkdir(parents=True, exist_ok=True)
-    paths = {start: folder / f"{start}.pt" for start in range(0, count, SHARD)}
+    sizes = {start: min(SHARD, count - start) for start in range(0, count, SHARD)}
+    paths = {start: folder / f"seed{stage.seed}-{start}-{size}.pt" for start, size in sizes.items()}
     ranks = dist.get_world_size() if dist.is_initialized() else 1
     vae = Autoencoder(checkpoint_path("pocket") / "vae", "cpu", torch.float32)
     for start, path in list(paths.items())[stage.rank :: ranks]:
         if not path.exists():
             rng = Stage(f"{stage.name} examples from {start}", stage.work, 1, stage.seed).stream(0)
-            save_shard(path, vae, rng, min(SHARD, count - start))
+            save_shard(path, vae, rng, sizes[start])
     if dist.is_initialized():
         dist.barrier()
     return [Example(**fields) for path in paths.values() for fields in torch.load(path)]

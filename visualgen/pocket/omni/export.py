@@ -17,6 +17,7 @@ from visualgen.pocket.omni.training import build_omni_transformer
 from visualgen.pocket.omni.words import VOCABULARY, build_tokenizer
 from visualgen.pocket.omni.world import FRAME_RATE
 
+FLOW_SHIFT = 10.0  # motion and timing are settled while there is much noise, so most steps are spent there
 SAMPLING = {"num_inference_steps": 10}
 PROFILE = teacher.PROFILE.model_copy(
     update={
@@ -51,5 +52,5 @@ def export_omni(work: Path, folder: Path) -> None:
     sound_tokenizer.half().save_pretrained(folder / "sound_tokenizer")
     build_tokenizer().save_pretrained(folder / "text_tokenizer")
     shutil.copytree(checkpoint_path("pocket") / "vae", folder / "vae", dirs_exist_ok=True)
-    teacher.save_index(folder, distilled=False, has_sound=True)
+    teacher.save_index(folder, distilled=False, has_sound=True, flow_shift=FLOW_SHIFT)
     teacher.save_profile(folder, PROFILE)

@@ -11,7 +11,7 @@ from visualgen.models.cosmos3.segments import Segment, action_segment, sound_seg
 from visualgen.pocket.omni.examples import Example
 from visualgen.pocket.omni.words import DIRECTIONS, token_ids
 from visualgen.pocket.omni.world import FRAME_RATE
-from visualgen.pocket.world import pick
+from visualgen.pocket.world import SUBJECTS, pick
 from visualgen.request.domains import DOMAINS
 
 DOMAIN = DOMAINS["pusht"]  # the one domain of stock diffusers whose actions are two numbers
@@ -91,6 +91,7 @@ class Syllabus:
         self.everything = examples
         self.hinted = [each for each in examples if each.hint is not None]
         self.steady = [each for each in examples if each.drive == "steady"]
+        self.jumping = [each for each in self.steady if "jump" in each.motion]
         self.turning = [each for each in examples if each.drive == "turning"]
         self.to_flag = [each for each in examples if each.drive == "flag"]
         self.whole = [each for each in examples if each.is_whole]
@@ -119,7 +120,7 @@ class Syllabus:
         examples = []
         prompts = []
         for _ in range(count):
-            example = self.draw_clip(rng, clean_frames)
+            example = self.draw_clip(rng, clean_frames, sound=sound)
             words = draw_looks(example, rng, 0.4 if clean_frames else 0.06)
             must_name_motion = example.drive != "steady"
             if must_name_motion or rng.uniform() > (0.6 if clean_frames == 2 else 0.12):
@@ -133,7 +134,8 @@ class Syllabus:
         name = ("text", "image", "continuation")[clean_frames]
         return Lesson(name, segments, prompts, stack([example.swept for example in examples]), shift=6)
 
-    def draw_clip(self, rng: np.random.Generator, clean_frames: int) -> Example:
+    def draw_clip(self, rng: np.random.Generator, clean_frames: int, *, sound: bool) -> Example:
+        """Draw an example that can open with this many given frames."""
         chance = rng.uniform()
         if clean_frames == 0:
             pool = self.to_flag_from_text if chance < 0.1 else self.steady_from_text
@@ -141,6 +143,8 @@ class Syllabus:
             pool = self.to_flag
         elif clean_frames == 2 and chance < 0.23:
             pool = self.turning
+        elif sound and chance > 0.7:  # landings are rare
+            pool = self.jumping
         else:
             pool = self.steady
         return self.draw(pool, rng, 1)[0]
@@ -155,8 +159,8 @@ class Syllabus:
         prompts = []
         for example in examples:
             words = draw_looks(example, rng, 0.06)
-            if example.looks[0] in words and rng.uniform() < 0.25:  # the hint shows the subject
-                words.remove(example.looks[0])
+            if rng.uniform() < 0.25:  # the hint shows the subject
+                words = [word for word in words if word not in SUBJECTS]
             if rng.uniform() < 0.4:
                 words += example.motion
             prompts.append(as_prompt([] if rng.uniform() < EMPTY_PROMPTS else words, rng))

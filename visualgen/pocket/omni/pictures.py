@@ -17,8 +17,8 @@ from visualgen.media.video import encode_for_upload
 from visualgen.pocket.evaluate import Generate
 from visualgen.pocket.omni.scenes import make_world
 from visualgen.pocket.omni.sound import SAMPLES_PER_FRAME
-from visualgen.pocket.omni.trials import STEPS, Trial, describe
-from visualgen.pocket.omni.world import FRAME_RATE
+from visualgen.pocket.omni.trials import Trial, describe
+from visualgen.pocket.omni.world import FRAME_RATE, STEPS
 from visualgen.pocket.world import HEIGHT, WIDTH
 
 ZOOM = 4  # a chart is drawn this much larger than a frame, and the sheet shrinks it

@@ -18,7 +18,7 @@ from visualgen.pocket.world import COLOURS, HEIGHT, TIMES, WIDTH
 MARGIN = 4  # cells that are copied round the ring to each side, so that a subject on the edge is seen whole
 THUD_LEVEL = 0.3  # a true hum stays under 0.17, and a true thud passes 0.45
 IN_AIR = 3.0  # pixels
-ON_ROAD = 1.1  # half the height of a true jump's last frame in the air
+ON_ROAD = 1.7  # a jump's last frame in the air is 2.1 high, and the VAE blurs the landing itself up to 1.3
 
 
 @dataclass(frozen=True)

@@ -11,12 +11,11 @@ from visualgen.media.images import encode_image
 from visualgen.pocket.evaluate import SEED, WHEN, Generate
 from visualgen.pocket.omni.drivers import draw_world, drive_freely, drive_steadily, join_midway
 from visualgen.pocket.omni.scenes import place_flag
-from visualgen.pocket.omni.world import FRAME_RATE, Episode, World
-from visualgen.pocket.world import COLOURS, FRAMES, TIMES, pick
+from visualgen.pocket.omni.tracking import IN_AIR
+from visualgen.pocket.omni.world import FRAME_RATE, OPENING, STEPS, Episode, World
+from visualgen.pocket.world import COLOURS, TIMES, pick
 from visualgen.request.params import MediaRef, VisualGenParams
 
-STEPS = FRAMES - 1
-OPENING = 5  # frames that a continuation is given
 LONG_SECONDS = 10
 POLICY_CHUNKS = 4  # of 16 actions. The furthest flag is 45 steps away
 
@@ -57,13 +56,16 @@ class Trial:
         seed = SEED + 100 * self.number + turn
         return self.generate(prompt, VisualGenParams(seed=seed, extra_params=extras, **fields))
 
-    def steady_episode(self, steps: int, is_wanted: Callable[[tuple[str, ...]], bool]) -> tuple[Episode, str]:
-        """Play a steady drive whose words are as wanted, and return it with those."""
+    def steady_episode(
+        self, steps: int, is_wanted: Callable[[tuple[str, ...]], bool], least_height: float = 0
+    ) -> tuple[Episode, str]:
+        """Play a steady drive whose words are as wanted and which starts high enough, and return it with those."""
         world, rng = self.begin()
         while True:
             drive = drive_steadily(rng, steps + 1)
-            if is_wanted(drive.words):
-                return join_midway(world, drive.actions), " ".join(drive.words)
+            episode = join_midway(world, drive.actions)
+            if is_wanted(drive.words) and episode.start.height >= least_height:
+                return episode, " ".join(drive.words)
 
     def free_episode(self) -> tuple[Episode, np.ndarray]:
         """Play a chunk of random actions, and return it with those."""
@@ -127,8 +129,8 @@ class Trial:
         return Outcome(truth, truth.frames, actions)
 
     def sound(self) -> Outcome:
-        """Make a clip with sound from a picture of any moment of a jump. When the subject lands is up to the model."""
-        truth, words = self.steady_episode(STEPS, lambda words: "jump" in words)
+        """Make a clip with sound from a picture of a subject in the air. When it lands is up to the model."""
+        truth, words = self.steady_episode(STEPS, lambda words: "jump" in words, least_height=IN_AIR)
         prompt = f"{describe(truth.start)}: {words}"
         made = self.ask(prompt, {"enable_audio": True}, image_reference=as_image(truth.start.picture))
         return Outcome(truth, made.video[0].numpy(), audio=made.audio.numpy().reshape(2, -1))

@@ -16,6 +16,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from visualgen.pocket.world import (
+    FRAMES,
     HEIGHT,
     LIGHT,
     ROAD_BEHIND,
@@ -33,6 +34,8 @@ from visualgen.pocket.world import (
 )
 
 FRAME_RATE = 12
+STEPS = FRAMES - 1  # actions in a chunk
+OPENING = 5  # frames that a continuation is given
 # The VAE, which pocket-omni shares, blurs whatever moves faster than this.
 TOP_SPEED = 1.25  # pixels a frame
 TOP_HEIGHT = 8.0  # pixels

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from visualgen.checkpoint.profile import Defaults, Shape
+from visualgen.checkpoint.reader import Checkpoint
 from visualgen.errors import quote, suggest
 from visualgen.media.clips import InputClip
 from visualgen.media.images import InputImage, load_whole_image
@@ -49,6 +50,24 @@ def find_domain(request: StatedRequest) -> Domain:
     return domain
 
 
+def count_domains(checkpoint: Checkpoint) -> int:
+    return checkpoint.files.transformer.get("num_embodiment_domains") or USUAL_DOMAIN_COUNT
+
+
+def fitting_domains(checkpoint: Checkpoint) -> list[str]:
+    """List the domains of a fixed width that a checkpoint with an action head can take."""
+    if checkpoint.policy:
+        return [name for name, domain in DOMAINS.items() if domain.width and name == checkpoint.policy.domain_name]
+    most = checkpoint.files.transformer["action_dim"]
+    count = count_domains(checkpoint)
+    return [name for name, domain in DOMAINS.items() if domain.width and domain.width <= most and domain.id < count]
+
+
+def advise_domains(checkpoint: Checkpoint) -> str:
+    fitting = fitting_domains(checkpoint)
+    return f": it can take {', '.join(fitting)}" if fitting else ""
+
+
 def domain_problems(request: StatedRequest) -> Iterator[str]:
     """Say why the request names no domain that the model has, or has actions of another width."""
     keys = request.keys
@@ -61,10 +80,12 @@ def domain_problems(request: StatedRequest) -> Iterator[str]:
         yield f"extra_params.domain_name: {quote(name)} is unknown: choose from {known}{suggest(name, DOMAINS)}"
         return
     domain = find_domain(request)
-    count = request.checkpoint.files.transformer.get("num_embodiment_domains") or USUAL_DOMAIN_COUNT
+    count = count_domains(request.checkpoint)
     policy = request.checkpoint.policy
     if keys.domain_id not in (None, domain.id):
         yield f"domain_name and domain_id disagree: {name} is {domain.id} (got {keys.domain_id})"
+    elif domain.id >= count and keys.domain_id is None:
+        yield f"{request.checkpoint.name} has no weights for {name}{advise_domains(request.checkpoint)}"
     elif domain.id >= count:
         yield f"extra_params.domain_id must be under {count}, the domains that the model has (got {domain.id})"
     elif policy and policy.domain_name in DOMAINS and DOMAINS[policy.domain_name].id != domain.id:
@@ -89,7 +110,8 @@ def width_problems(request: StatedRequest, domain: Domain, name: str) -> Iterato
     elif keys.raw_action_dim not in (None, width):
         yield f"extra_params.raw_action_dim: the action width of {name} is {width} (got {keys.raw_action_dim})"
     elif width > most:
-        yield f"the action width of {name} is {width}, and {request.checkpoint.name} takes {most} at most"
+        advice = advise_domains(request.checkpoint)
+        yield f"the action width of {name} is {width}, and {request.checkpoint.name} takes {most} at most{advice}"
     for number, row in enumerate(keys.action or ()):
         if len(row) != width:
             yield f"extra_params.action: the action width of {name} is {width}, but row {number} has {len(row)} values"
@@ -215,7 +237,8 @@ def set_up_actions(request: StatedRequest) -> Setup:
     shape = Shape(width=output_width, height=output_height, num_frames=frames)
     warnings = [*count_warnings(request, actions, frames), *picture_warnings(request, actions, shape)]
     warnings += video_warnings(actions, video, frames, frame_rate)
-    if actions.domain_name and rates_differ(frame_rate, domain.fps):
+    has_rate_warning = request.checkpoint.profile.trained_frame_rate is not None  # in cautions.py
+    if actions.domain_name and rates_differ(frame_rate, domain.fps) and not has_rate_warning:
         warnings.append(
             f"the frame rate is {frame_rate:.4g}, and that of {actions.domain_name} is usually {domain.fps:.4g}: "
             "each action is one frame's motion, so check that they are for this rate"
