@@ -26,7 +26,7 @@ def test_claims(notebook):
     assert Image.open(notebook.folder / "outputs/drive.gif").n_frames == 49
     played, found = notebook.value("actions, found.actions")
     assert (np.square(found - played).mean(axis=0) < 0.15 * played.var(axis=0)).all()
-    assert "It stopped at the flag: True" in notebook.text("client.act(")
+    assert "It stopped at the flag: True" in notebook.text("It stopped")
     assert not notebook.value("predicted.receipt['warnings'] + found.receipt['warnings']")
 
     warning = notebook.value("wrong.receipt['warnings'][0]")

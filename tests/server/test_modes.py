@@ -301,13 +301,12 @@ def test_a_missing_head_is_a_400(server, extras, words):
 
 def test_a_policy_checkpoint_says_so_and_refuses_mp4(tmp_path, omni, server):
     plain = {"version": vg.__version__, "server": "visualgen", "features": ["chunked"], "policy": None}
-    every_mode = ["continuation", "transfer", "forward-dynamics", "inverse-dynamics", "policy", "sound"]
-    facts = server.get("/version").json()
-    assert {"av", "pusht"} <= set(facts.pop("domains"))
-    assert facts == plain | {"modes": every_mode, "frame_rate": None}
+    assert server.get("/version").json() == plain | {"modes": [], "domains": [], "frame_rate": None}
     with Process(tmp_path, model=omni["policy"]) as robot:
         block = json.loads((omni["policy"] / "checkpoint.json").read_text())["policy"]
-        assert robot.get("/version").json()["policy"] == {
+        facts = robot.get("/version").json()
+        assert (facts["modes"], facts["domains"]) == (["policy"], [block["domain_name"]])
+        assert facts["policy"] == {
             "domain_name": block["domain_name"],
             "chunk_size": block["action_chunk_size"],
             "fps": block["conditioning_fps"],

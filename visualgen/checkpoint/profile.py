@@ -4,9 +4,11 @@
 new one needs a default.
 """
 
-from typing import Literal
+from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, PositiveFloat
+from pydantic import BaseModel, ConfigDict, PositiveFloat, SerializerFunctionWrapHandler, model_serializer
+
+NEWER_KEYS = ("trained_frame_rate", "trained_hints", "largest_action")  # than the first release
 
 
 class Frozen(BaseModel):
@@ -49,3 +51,8 @@ class Profile(Frozen):
     vocabulary: dict[str, tuple[str, ...]] = {}
     least_round_trip_psnr: float | None = None  # a first frame that the VAE keeps less well gets a warning
     revision: str | None = None
+
+    @model_serializer(mode="wrap")
+    def leave_out_unused_newer_keys(self, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        """Keep a file that needs none of them readable by the first release, which refuses unknown keys."""
+        return {key: value for key, value in serialize(self).items() if value or key not in NEWER_KEYS}

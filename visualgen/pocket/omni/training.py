@@ -67,7 +67,8 @@ def start_from_teacher(stock: Any) -> None:
             corner = tuple(slice(size) for size in teacher[source].shape)
             weight[corner] = teacher[source]
     # A sound token ends with its frame's action. Read as an action is, it shares what the model learns of those.
-    stock.audio_proj_in.weight[:, -DOMAIN.width :] = stock.action_proj_in.fc.weight[DOMAIN.id].view(DOMAIN.width, -1).T
+    width = stock.config.action_dim
+    stock.audio_proj_in.weight[:, -width:] = stock.action_proj_in.fc.weight[DOMAIN.id].view(width, -1).T
     stock.audio_modality_embed.mul_(0.3).add_(stock.action_modality_embed)
 
 
