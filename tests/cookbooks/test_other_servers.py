@@ -45,4 +45,4 @@ def test_a_long_clip_on_a_stand_in_for_trtllm_serve(pocket_omni, tmp_path):
         open_notebook(read("12", URL=other.url, SECONDS=1, PIECES=1), tmp_path) as notebook,
     ):
         notebook.run_all()
-        assert notebook.value("len(extended), hops.audio is not None") == (29, True)
+        assert notebook.value("len(extended), hops.audio is not None") == (17 + 24, True)  # its rate is 24
