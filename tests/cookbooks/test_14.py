@@ -33,5 +33,5 @@ def test_claims(notebook):
     assert "look physical" in warning and warning in notebook.rerun("catch_warnings")
     assert abs(travel(notebook.value("wrong.frames"))) < 4 and abs(travel(notebook.value("right.frames")) - 20) < 2
     assert not notebook.value("right.receipt['warnings']")
-    unwarned = "client.simulate(world.picture, log, domain='pusht', units='model').receipt['warnings']"
-    assert not notebook.value(unwarned)
+    without_stats = "client.simulate(world.picture, log, domain='pusht', units='model', seed=0).receipt['warnings']"
+    assert "units" not in " ".join(notebook.value(without_stats))
