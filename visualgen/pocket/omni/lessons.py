@@ -13,9 +13,9 @@ from visualgen.pocket.omni.words import DIRECTIONS, token_ids
 from visualgen.pocket.omni.world import FRAME_RATE
 from visualgen.pocket.world import SUBJECTS, pick
 from visualgen.request.domains import DOMAINS
+from visualgen.request.modes import FRAMES_PER_LATENT
 
 DOMAIN = DOMAINS["pusht"]  # the one domain of stock diffusers whose actions are two numbers
-FRAMES_PER_LATENT = 4
 # Positions count latent frames, so at this rate an action or a sound token lies on its own frame.
 TOKEN_RATE = FRAMES_PER_LATENT * FRAME_RATE
 EMPTY_PROMPTS = 0.1  # the share, in modes that are guided
@@ -26,8 +26,13 @@ class Lesson:
     name: str
     segments: list[Segment]  # whose noisy parts still hold the right answer
     prompts: list[list[int]]
-    swept: Tensor  # boolean (batch, H, W): where errors in the video count more
+    examples: list[Example]
     shift: float  # of the noise levels. It is high where the layout must be worked out from little
+
+    @property
+    def swept(self) -> Tensor:
+        """1 where a subject passes and 0 elsewhere, as (batch, H, W). Errors in the video count more there."""
+        return stack([example.swept for example in self.examples])
 
 
 def stack(tensors: list[Tensor | None]) -> Tensor:
@@ -106,13 +111,15 @@ class Syllabus:
         examples = self.draw(self.whole, rng, count)
         prompts = []
         for example in examples:
-            words = draw_looks(example, rng, 0.08) + ["flag"] * example.has_flag
+            words = draw_looks(example, rng, 0.08)
+            if example.has_flag:
+                words.append("flag")
             if rng.uniform() < 0.3:
                 words += [word for word in example.motion if word != "flag"]
             is_empty = rng.uniform() < EMPTY_PROMPTS
             prompts.append(as_prompt([] if is_empty else words, rng))
         video = video_segment(stack([example.latents[:, :1] for example in examples]), FRAME_RATE)
-        return Lesson("still", [video], prompts, stack([example.swept for example in examples]), shift=3)
+        return Lesson("still", [video], prompts, examples, shift=3)
 
     def clip(self, rng: np.random.Generator, count: int, *, sound: bool) -> Lesson:
         """Teach a clip from text (no latent frame is given), from an image (one), or as a continuation (two)."""
@@ -132,7 +139,7 @@ class Syllabus:
         if sound:
             segments.append(sound_of(examples))
         name = ("text", "image", "continuation")[clean_frames]
-        return Lesson(name, segments, prompts, stack([example.swept for example in examples]), shift=6)
+        return Lesson(name, segments, prompts, examples, shift=6)
 
     def draw_clip(self, rng: np.random.Generator, clean_frames: int, *, sound: bool) -> Example:
         """Draw an example that can open with this many given frames."""
@@ -165,7 +172,7 @@ class Syllabus:
                 words += example.motion
             prompts.append(as_prompt([] if rng.uniform() < EMPTY_PROMPTS else words, rng))
         segments = [video_segment(hints, FRAME_RATE, latent_frames), video_segment(latents, FRAME_RATE, clean_frames)]
-        return Lesson("transfer", segments, prompts, stack([example.swept for example in examples]), shift=5)
+        return Lesson("transfer", segments, prompts, examples, shift=5)
 
     def dynamics(self, rng: np.random.Generator, count: int, *, forward: bool) -> Lesson:
         """Teach forward or inverse dynamics. A direction in the prompt is drawn at random, so that it is ignored."""
@@ -179,10 +186,9 @@ class Syllabus:
         rows = stack([draw_played(example, rng) if forward else example.effective for example in examples])
         clean_frames = 1 if forward else examples[0].latents.shape[1]
         segments = [video_of(examples, rng, clean_frames), actions_of(rows, given=forward)]
-        swept = stack([example.swept for example in examples])
         if forward:
-            return Lesson("forward", segments, prompts, swept, shift=8)
-        return Lesson("inverse", segments, prompts, swept, shift=14)  # or it would read the actions, and not the clip
+            return Lesson("forward", segments, prompts, examples, shift=8)
+        return Lesson("inverse", segments, prompts, examples, shift=14)  # or it would read the actions, not the clip
 
     def policy(self, rng: np.random.Generator, count: int) -> Lesson:
         """Teach the policy to reach the flag, or to move as the prompt says."""
@@ -195,7 +201,7 @@ class Syllabus:
             prompts.append(as_prompt(words, rng))
         rows = stack([example.effective for example in examples])
         segments = [video_of(examples, rng, clean_frames=1), actions_of(rows, given=False)]
-        return Lesson("policy", segments, prompts, stack([example.swept for example in examples]), shift=8)
+        return Lesson("policy", segments, prompts, examples, shift=8)
 
     def lessons(self, step: int, rng: np.random.Generator) -> list[Lesson]:
         """Draw one step's lessons. Every rank has the same kinds, so all use the same weights and take as long."""

@@ -19,6 +19,7 @@ from visualgen.pocket.world import (
     FRAMES,
     HEIGHT,
     LIGHT,
+    PAINT,
     ROAD_BEHIND,
     WIDTH,
     Scene,
@@ -41,7 +42,7 @@ TOP_SPEED = 1.25  # pixels a frame
 TOP_HEIGHT = 8.0  # pixels
 TOP_CLIMB = 2.7  # pixels a frame, up or down
 FLAG_TOP = 3  # the row
-CLOTH = (222, 48, 44)
+CLOTH = PAINT["red"]
 POLE = (190, 140, 70)
 CLASSES = {  # each one's colour in a segmentation
     "sky": (70, 130, 180),
