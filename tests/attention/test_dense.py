@@ -28,8 +28,8 @@ def halves(queries=200, keys=300):
     ("queries", "keys", "options", "kernels"),
     [
         (50, 50, {"is_causal": True}, ["flash", "math"]),
-        (4096, 20, {}, ["flash", "math"]),
-        (4097, 20, {}, ["cudnn", "flash", "math"]),
+        (1536, 20, {}, ["flash", "math"]),
+        (1537, 20, {}, ["cudnn", "flash", "math"]),
         # Flash takes neither of these, and without cuDNN their scores would be stored.
         (50, 60, {"is_causal": True}, ["cudnn", "flash", "math"]),
         (50, 60, {"attn_mask": torch.arange(60) > 5}, ["cudnn", "flash", "math"]),

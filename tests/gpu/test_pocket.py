@@ -135,6 +135,14 @@ def test_a_decoder_that_is_short_of_memory_tiles(plain, monkeypatch, record_prop
     assert psnr(tiled.video, whole.video) > 40
 
 
+@pytest.mark.gpu
+def test_fast_chooses_and_keeps_the_clip(score, record_property):
+    with vg.VisualGen("pocket-4step", EAGER, device="cuda", fast=True) as engine:
+        got = engine.generate(PROMPT, CLIP)
+    record_property("fast", got.receipt["runtime"]["fast"])
+    assert score(got.video, CLIP) > CLOSE
+
+
 def test_a_server_makes_a_job_and_a_still(device, score):
     with vg.serve("pocket-4step", config={"torch_compile_config": {"enable": False}}, device=device) as server:
         client = vg.Client(server.url)

@@ -14,9 +14,9 @@ from visualgen.kernels.inputs import Blocks, as_bias, check_inputs
 from visualgen.kernels.reference import online_softmax
 
 # On sm_90 and sm_100 SDPA prefers cuDNN, which builds a plan for each new shape, and so for each new prompt length.
-# A plan is reported to take 0.4 s. At this many queries, cuDNN would win back about 0.25 s of that in a 4-step
-# request to Cosmos3-Super (600 against 350 TFLOPS). Every still is below it, and a 480p clip is far above.
-FEW_QUERIES = 4096
+# On an H100, a 4-step request to Cosmos3-Super wins the plan's time back from about this many queries
+# (docs/internals/kernels.md). A 720p still is below it, and a 480p clip is far above.
+FEW_QUERIES = 1536
 # SDPA tries these in this order. `set_priority` is no way to say so: the process's first choice of a kernel
 # overwrites the order, and leaving the context would then put cuDNN last for the long calls too.
 WITHOUT_PLANS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]

@@ -184,8 +184,14 @@ def quantize_key_values(
 
 
 @triton.jit
-def load_rows(source: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tensor:
-    return tl.load(source + tl.arange(0, ROWS)[:, None] * COLUMNS + tl.arange(0, COLUMNS)[None, :])
+def load_codes(source: tl.tensor, place: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tensor:
+    """Load the tile of this number. `source` is a pointer, or a descriptor for the GPU's copy engine."""
+    if isinstance(source, tl.tensor_descriptor):
+        tile = source.load([(place * ROWS).to(tl.int32), 0])
+    else:
+        corner = source + place * (ROWS * COLUMNS)
+        tile = tl.load(corner + tl.arange(0, ROWS)[:, None] * COLUMNS + tl.arange(0, COLUMNS)[None, :])
+    return tile
 
 
 @triton.jit
@@ -199,11 +205,11 @@ def find_scores(
     q_codes, q_block_scales, q_scales = query
     k_codes, k_block_scales, k_scales = key
     WIDTH: tl.constexpr = q_codes.shape[1]
-    codes = tl.trans(load_rows(k_codes + place * (TILE * WIDTH), TILE, WIDTH))
+    codes = tl.trans(load_codes(k_codes, place, TILE, WIDTH))
     if FORMAT == "mxfp8" or FORMAT == "nvfp4":
         BLOCKS: tl.constexpr = q_block_scales.shape[1]
         ELEMENT: tl.constexpr = tl.constexpr("e4m3" if FORMAT == "mxfp8" else "e2m1")
-        block_scales = load_rows(k_block_scales + place * (TILE * BLOCKS), TILE, BLOCKS)
+        block_scales = load_codes(k_block_scales, place, TILE, BLOCKS)
         # Triton 3.7 fails on sm_100 if it can see that this product starts from zero.
         zeros = tl.broadcast_to(0 * q_scales[:, None], q_codes.shape[0], TILE)
         products = tl.dot_scaled(q_codes, q_block_scales, ELEMENT, codes, block_scales, ELEMENT, zeros)
@@ -268,14 +274,16 @@ def weigh_groups(
 
 
 @triton.jit
-def add_values(state: tl.tuple, weighed: tl.tuple, v_codes: tl.tensor, REORDER: tl.constexpr) -> tl.tuple:
+def add_values(
+    state: tl.tuple, weighed: tl.tuple, v_codes: tl.tensor, place: tl.tensor, REORDER: tl.constexpr
+) -> tl.tuple:
     """Take one step of the online softmax, and return the new `state`.
 
     `out` and `total` both carry the weights' lift, so it cancels in the end.
     """
     out, _, total = state
     weights, peak, fade = weighed
-    values = tl.trans(load_rows(v_codes, out.shape[1], weights.shape[1]))
+    values = tl.trans(load_codes(v_codes, place, out.shape[1], weights.shape[1]))
     # On sm_90, a narrow head's product would still be running as the next tile begins, which ptxas serializes.
     if values.dtype == tl.float16 and out.shape[1] > 64:
         out = tl.dot(weights.to(tl.float16), values, out * fade[:, None])
@@ -389,22 +397,20 @@ def attend_tile(
             tiles = tl.minimum(tiles, tl.cdiv(first + QUERY_TILE, TILE))
             plain = tl.minimum(plain, first // TILE)
         # On sm_90, ptxas serializes 16-bit products in a loop that may not run. Other formats spill if they test that.
-        WIDE: tl.constexpr = FORMAT == "bf16" and v_codes.dtype.element_ty == tl.float16
+        WIDE: tl.constexpr = FORMAT == "bf16" and not REORDER and v_codes.dtype.element_ty == tl.float16
         if not WIDE or plain > 0:
             for tile in range(plain):
                 place = start + tile
                 scores = find_scores(query, key, place, FORMAT, TILE, RAW=THREAD_GROUPS is not None)
-                values = v_codes + place * (DIM * TILE)
                 if THREAD_GROUPS is None:
                     weighed = weigh(scores, unit, state[1], LIFT, LAG)
                 else:
                     weighed = weigh_groups(scores, unit, k_scales + place * TILE, state[1], LIFT, LAG, THREAD_GROUPS)
-                state = add_values(state, weighed, values, REORDER)
+                state = add_values(state, weighed, v_codes, place, REORDER)
         for tile in tl.range(plain, tiles, num_stages=1, disable_licm=True):  # hoisting from here only costs registers
             scores = find_scores(query, key, start + tile, FORMAT, TILE, RAW=False) * unit[:, None]
             scores = hide_scores(scores, tile * TILE, keys, masks, CAUSAL)
-            values = v_codes + (start + tile) * (DIM * TILE)
-            state = add_values(state, weigh(scores, None, state[1], LIFT, LAG), values, REORDER)
+            state = add_values(state, weigh(scores, None, state[1], LIFT, LAG), v_codes, start + tile, REORDER)
     else:
         row = head * tl.num_programs(0) + tl.program_id(0)
         chosen += row * (1 + tiles)
@@ -437,12 +443,11 @@ def attend_tile(
             if faint:
                 tl.store(computed + row * tiles + tile, False)
             else:
-                values = v_codes + place * (DIM * TILE)
                 if RAW:
                     weighed = weigh_groups(scores, unit, k_scales + place * TILE, state[1], LIFT, LAG, THREAD_GROUPS)
                 else:
                     weighed = weigh(scores, None if MASKED else unit, state[1], LIFT, LAG)
-                state = add_values(state, weighed, values, REORDER)
+                state = add_values(state, weighed, v_codes, place, REORDER)
 
     out, peak, total = state
     out = out / tl.where(total == 0, 1.0, total)[:, None] * tl.load(v_scales + h // group * DIM + channels)[None, :]

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 import triton
 from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from visualgen.kernels.arithmetic import (
     KEY_TILE,
@@ -152,6 +153,11 @@ def empty_key_values(k: Tensor, how: Arithmetic, padded_keys: int, width: int) -
     }
 
 
+def describe_tiles(codes: Tensor, rows: int, columns: int) -> TensorDescriptor:
+    """Describe codes to sm_90's copy engine (TMA), which then fetches whole tiles with no work for the threads."""
+    return TensorDescriptor.from_tensor(codes.view(-1, columns), [rows, columns])
+
+
 def launch_kernels(
     q: Tensor,
     k: Tensor,
@@ -192,6 +198,9 @@ def launch_kernels(
     quantize_key_values[key_tiles, kv_heads, batch](
         k, k.stride(), v, v.stride(), GROUPS=tuple(k_groups) if k_groups else None, num_warps=8, **shared
     )
+    if how.hopper_layout:
+        shared["k_codes"] = describe_tiles(shared["k_codes"], tiling.keys, width)
+        shared["v_codes"] = describe_tiles(shared["v_codes"], width, tiling.keys)
     attend_tile[query_tiles, heads, batch](
         q,
         q.stride(),
