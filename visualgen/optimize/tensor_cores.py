@@ -34,11 +34,6 @@ def block_scaled_product(a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor,
     return F.scaled_mm(a, b.T, swizzle(a_scale), kind, swizzle(b_scale), kind, layout, layout, output_dtype=dtype)
 
 
-@block_scaled_product.register_fake
-def _(a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor, dtype: torch.dtype) -> Tensor:
-    return a.new_empty(a.shape[0], b.shape[0], dtype=dtype)
-
-
 def int8_product(x: Packed, w: Packed, dtype: torch.dtype) -> Tensor:
     rows = len(x.weight)
     padded = F.pad(x.weight, (0, 0, 0, max(LEAST_INT8_ROWS - rows, 0)))
@@ -46,16 +41,26 @@ def int8_product(x: Packed, w: Packed, dtype: torch.dtype) -> Tensor:
     return (sums * x.weight_scale * w.weight_scale.T).to(dtype)
 
 
-def square_scaled_product(x: Packed, w: Packed, dtype: torch.dtype) -> Tensor:
-    """Multiply in FP8_BLOCK_SCALES. cuBLAS takes x's rows in fours, and also the scales along each row of w."""
-    rows = len(x.weight)
+@torch.library.custom_op("visualgen::square_scaled_product", mutates_args=(), tags=[torch.Tag.needs_exact_strides])
+def square_scaled_product(a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor, dtype: torch.dtype) -> Tensor:
+    """Multiply a by b transposed, in FP8_BLOCK_SCALES. cuBLAS takes a's rows in fours, and also each row of b's scales.
+
+    It too is an operator of ours: where Inductor compiled it, an H100 gave NaN.
+    """
+    rows = len(a)
     spare_rows = (0, 0, 0, -rows % 4)
-    x_codes = F.pad(x.weight.view(torch.uint8), spare_rows).view(x.weight.dtype)
-    x_scale = F.pad(x.weight_scale, spare_rows, value=1).T.contiguous().T  # column-major
-    w_scale = F.pad(w.weight_scale, (0, -w.weight_scale.shape[1] % 4)).T
-    x_kind = ScalingType.BlockWise1x128
-    w_kind = ScalingType.BlockWise128x128
-    return F.scaled_mm(x_codes, w.weight.T, x_scale, x_kind, w_scale, w_kind, output_dtype=dtype)[:rows]
+    a = F.pad(a.view(torch.uint8), spare_rows).view(a.dtype)
+    a_scale = F.pad(a_scale, spare_rows, value=1).T.contiguous().T  # column-major
+    b_scale = F.pad(b_scale, (0, -b_scale.shape[1] % 4)).T
+    a_kind = ScalingType.BlockWise1x128
+    b_kind = ScalingType.BlockWise128x128
+    return F.scaled_mm(a, b.T, a_scale, a_kind, b_scale, b_kind, output_dtype=dtype)[:rows]
+
+
+@block_scaled_product.register_fake
+@square_scaled_product.register_fake
+def _(a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor, dtype: torch.dtype) -> Tensor:
+    return a.new_empty(a.shape[0], b.shape[0], dtype=dtype)
 
 
 def multiply(algo: str, x: Packed, w: Packed, dtype: torch.dtype) -> Tensor:
@@ -65,7 +70,7 @@ def multiply(algo: str, x: Packed, w: Packed, dtype: torch.dtype) -> Tensor:
     if algo in ("FP8", "FP8_PER_CHANNEL_PER_TOKEN"):
         return torch._scaled_mm(x.weight, w.weight.T, x.weight_scale, w.weight_scale.t(), out_dtype=dtype)
     if algo == "FP8_BLOCK_SCALES":
-        return square_scaled_product(x, w, dtype)
+        return square_scaled_product(x.weight, w.weight, x.weight_scale, w.weight_scale, dtype)
     out = block_scaled_product(x.weight, w.weight, x.weight_scale, w.weight_scale, dtype)
     if x.weight_scale_2 is None or w.weight_scale_2 is None:
         return out
