@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -14,13 +15,14 @@ from visualgen.models.cosmos3.text import load_tokenizer
 from visualgen.models.cosmos3.transformer import Cosmos3Transformer
 from visualgen.models.vae import Autoencoder
 from visualgen.pocket.__main__ import app
+from visualgen.pocket.loop import Stage
 from visualgen.pocket.omni import words
-from visualgen.pocket.omni.examples import draw_drive, draw_example
+from visualgen.pocket.omni.examples import Encoder, draw_shard, load_examples
+from visualgen.pocket.omni.gradients import attend_by_products
 from visualgen.pocket.omni.lessons import Syllabus
-from visualgen.pocket.omni.training import attend_by_products, build_omni_transformer, start_from_teacher
+from visualgen.pocket.omni.training import build_omni_transformer, start_from_teacher, train_omni
 from visualgen.pocket.omni.trials import Trial
 from visualgen.pocket.teacher import PROMPT_TOKENS
-from visualgen.pocket.world import HELD_OUT
 from visualgen.request.prompts import default_negative_prompt, system_prompt
 
 BUNDLED = vg.checkpoint_path("pocket-omni")
@@ -28,7 +30,11 @@ BUNDLED = vg.checkpoint_path("pocket-omni")
 
 @pytest.mark.slow
 def test_both_stages_run_and_export_what_is_bundled_but_for_the_values(tmp_path):
-    for command in (["omni", "--steps", "2"], ["sound", "--steps", "2"], ["export-omni", "--out", str(tmp_path)]):
+    for command in (
+        ["omni", "--steps", "2", "--clips", "40"],
+        ["sound", "--steps", "2"],
+        ["export-omni", "--out", str(tmp_path)],
+    ):
         assert CliRunner().invoke(app, [*command, "--work", str(tmp_path)], catch_exceptions=False).exit_code == 0
     made = tmp_path / "pocket-omni"
     for path in BUNDLED.rglob("*.*"):
@@ -46,9 +52,43 @@ def test_both_stages_run_and_export_what_is_bundled_but_for_the_values(tmp_path)
         assert engine.generate("a red car", params).audio.shape == (1, 2, 17_000)
 
 
-def test_a_stage_that_cannot_use_bfloat16_refuses_it(tmp_path):
-    result = CliRunner().invoke(app, ["judge", "--bfloat16", "--work", str(tmp_path)])
-    assert result.exit_code == 2 and "only the stage omni" in result.output
+@pytest.mark.slow
+def test_training_again_starts_from_the_bundled_weights_and_resumes_as_the_same_run(tmp_path, monkeypatch):
+    def train(work):
+        train_omni(Stage("omni", tmp_path / work, 2), batch=2, clips=6, again=True)
+        return torch.load(tmp_path / work / "omni.pt")["states"][0]
+
+    whole = train("whole")
+    bundled = load_file(BUNDLED / "transformer/diffusion_pytorch_model.safetensors")
+    assert 0 < max((whole[name] - weight).abs().max() for name, weight in bundled.items()) < 0.01
+    with monkeypatch.context() as patch:
+        patch.setattr("visualgen.pocket.loop.SAVE_EVERY", 1)
+        patch.setattr(Stage, "steps_left", lambda stage: range(1, 2))
+        train("cut")
+    torch.testing.assert_close(train("cut"), whole, rtol=0, atol=0)
+
+
+def test_stored_examples_have_the_latents_that_a_request_would(tmp_path):
+    stored = load_examples(Stage("omni", tmp_path, 1), count=8)
+    drawn = draw_shard(Stage("omni examples from 0", tmp_path, 1).stream(0), 8).examples()
+    vae = Autoencoder(BUNDLED / "vae", "cpu", torch.float32)
+    assert {example.hint is None for example in stored} == {True, False}
+    for example, pixels in zip(stored, drawn, strict=True):
+        for latents, frames in ((example.latents, pixels.latents), (example.hint, pixels.hint)):
+            if frames is not None:
+                torch.testing.assert_close(latents.float(), vae.encode(frames)[0], atol=0.01, rtol=0)
+
+
+def test_no_lesson_has_a_subject_start_jumping_unasked():
+    rng = np.random.default_rng(0)
+    latents = torch.zeros(16, 5, 1, 1)
+    (example,) = draw_shard(rng, 1).examples()
+    late_jump = torch.tensor([[1.0, 0.0]] * 4 + [[1.0, 1.0]] * 12)
+    grounded = replace(
+        example, drive="steady", motion=("right", "jump"), effective=late_jump, latents=latents, worn=None
+    )
+    prompts = [prompt for _ in range(30) for prompt in Syllabus([grounded]).clip(rng, 4, sound=False).prompts]
+    assert all(words.IDS["jump"] in prompt for prompt in prompts)
 
 
 @torch.no_grad()
@@ -78,9 +118,8 @@ def layout(segments):
 
 def test_each_lesson_is_packed_as_its_request_is_served(pocket_omni):
     rng = np.random.default_rng(0)
-    vae = Autoencoder(BUNDLED / "vae", "cpu", torch.float32)
-    syllabus = Syllabus([draw_example(vae, rng) for _ in range(8)])
-    lessons = [lesson for step in range(1, 40) for lesson in syllabus.lessons(step, rng)]
+    syllabus = Syllabus(Encoder("cpu").encode_shard(draw_shard(rng, 8)).examples())
+    lessons = [lesson for step in range(1, 40) for lesson in syllabus.lessons(step, rng, batch=2)]
     assert max(len(prompt) for lesson in lessons for prompt in lesson.prompts) <= PROMPT_TOKENS
 
     served = []
@@ -100,12 +139,6 @@ def test_each_lesson_is_packed_as_its_request_is_served(pocket_omni):
     for name, run in runs.items():
         run()
         assert served[-1] in [layout(lesson.segments) for lesson in lessons if lesson.name == name], name
-
-
-def test_training_never_draws_a_held_out_pair():
-    rng = np.random.default_rng(0)
-    scenes = [draw_drive("free", rng)[0].scene for _ in range(500)]
-    assert not {(scene.subject, scene.colour) for scene in scenes} & set(HELD_OUT)
 
 
 @pytest.mark.parametrize(

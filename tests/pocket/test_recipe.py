@@ -33,7 +33,7 @@ def work(tmp_path_factory):
     folder = tmp_path_factory.mktemp("pocket")
     # The VAE's first step has only stills, and the student's third is its first on clips.
     steps = {"vae": 4, "teacher": 2, "student": 3, "judge": 2, "fog": 2}
-    assert STAGES.keys() - steps.keys() == {"omni", "sound"}  # which test_omni_recipe.py runs
+    assert STAGES.keys() - steps.keys() == {"sound"}  # which test_omni_recipe.py runs, with omni
     commands = [[stage, "--steps", str(steps[stage])] for stage in steps]
     for command in [*commands, ["export", "--out", str(folder)]]:
         result = CliRunner().invoke(app, [*command, "--work", str(folder)], catch_exceptions=False)
@@ -156,3 +156,11 @@ def test_training_never_draws_a_held_out_pair_or_too_long_a_prompt():
     pairs = {(scene.subject, scene.colour) for scene in scenes}
     assert len(pairs) == 22 and not pairs & set(HELD_OUT)
     assert max(len(draw_prompt(scene, rng, clip=True, from_image=False, terse=0)) for scene in scenes) < PROMPT_TOKENS
+
+
+def test_a_run_that_diverges_stops_before_it_saves(tmp_path):
+    model = torch.nn.Linear(1, 1)
+    with pytest.raises(vg.VisualGenError, match="diverged"):
+        for _ in loop.Stage("toy", tmp_path, 1).run(model):
+            model.weight.data.fill_(torch.nan)
+    assert not (tmp_path / "toy.pt").exists()

@@ -26,6 +26,8 @@ def tensors_in(tree: Any) -> list[Tensor]:
 class CudaGraphs:
     """The graphs that a pipeline has captured. They last from one request to the next, and share one memory pool."""
 
+    tolerance: float | None = None  # of a replay against the eager call. None is torch's own for the dtype
+
     def __init__(self) -> None:
         self.captured: dict[Hashable, CapturedGraph] = {}
         self.failure = ""  # once a capture has gone wrong, every call runs eagerly
@@ -47,7 +49,9 @@ class CudaGraphs:
         try:
             replay, outputs = self.record(function, inputs)
             replay()
-            torch.testing.assert_close(tensors_in(outputs), tensors_in(wanted), equal_nan=True)
+            torch.testing.assert_close(
+                tensors_in(outputs), tensors_in(wanted), rtol=self.tolerance, atol=self.tolerance, equal_nan=True
+            )
         except (RuntimeError, AssertionError) as error:
             self.failure = "CUDA graphs are off, as a capture failed: " + str(error).partition("\n")[0]
             log.warning("%s", self.failure)

@@ -3,13 +3,14 @@
 import json
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
 import torch
 import torch.distributed as dist
 import typer
 
 from visualgen.checkpoint.locate import BUNDLED
+from visualgen.device import choose_device
 from visualgen.engine import VisualGen
 from visualgen.errors import VisualGenError
 from visualgen.pocket import evaluate as measures
@@ -20,7 +21,6 @@ from visualgen.pocket.judge_training import train_judge
 from visualgen.pocket.loop import Stage
 from visualgen.pocket.omni import evaluate as omni_measures
 from visualgen.pocket.omni.export import export_omni
-from visualgen.pocket.omni.pictures import save_pictures
 from visualgen.pocket.omni.sound import train_sound
 from visualgen.pocket.omni.training import train_omni
 from visualgen.pocket.student import train_student
@@ -40,35 +40,51 @@ STAGES = {
     "student": Trainer(train_student, 1000, "Distil the teacher into the 4-step model, pocket-4step."),
     "judge": Trainer(train_judge, 1800, "Train the detector that says what a picture shows."),
     "fog": Trainer(train_fog, 300, "Train the example LoRA adapter, which adds fog."),
-    "omni": Trainer(train_omni, 6000, "Train pocket-omni in every mode, starting from the bundled teacher."),
     "sound": Trainer(train_sound, 1000, "Train pocket-omni's sound decoder."),
 }
 WORK = Path("outputs/pocket")
 Work = Annotated[Path, typer.Option(help="Where the stages keep their state.")]
+Steps = Annotated[int, typer.Option(min=1)]
+Seed = Annotated[int, typer.Option(min=0)]
+Compile = Annotated[bool, typer.Option(help="Compile the transformer's blocks: faster in a long run.")]
 
 app = typer.Typer(help=__doc__, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+
+
+def join_ranks() -> None:
+    if dist.is_torchelastic_launched():
+        dist.init_process_group("gloo")
 
 
 def add_stage(name: str) -> None:
     trainer = STAGES[name]
 
     @app.command(name, help=trainer.help)
-    def command(
-        work: Work = WORK,
-        steps: Annotated[int, typer.Option(min=1)] = trainer.steps,
-        seed: Annotated[int, typer.Option(min=0)] = 0,
-        compile: Annotated[bool, typer.Option(help="Compile the transformer's blocks: faster in a long run.")] = False,
-        bfloat16: Annotated[bool, typer.Option(help="For omni: faster on a CPU that has bfloat16.")] = False,
-    ) -> None:
-        if bfloat16 and name != "omni":
-            raise typer.BadParameter("only the stage omni can train in it", param_hint="--bfloat16")
-        if dist.is_torchelastic_launched():
-            dist.init_process_group("gloo")
-        trainer.train(Stage(name, work, steps, seed, compile, bfloat16))
+    def command(work: Work = WORK, steps: Steps = trainer.steps, seed: Seed = 0, compile: Compile = False) -> None:
+        join_ranks()
+        trainer.train(Stage(name, work, steps, seed, compile))
 
 
 for stage in STAGES:
     add_stage(stage)
+
+
+@app.command()
+def omni(
+    work: Work = WORK,
+    steps: Steps = 6000,
+    seed: Seed = 0,
+    compile: Compile = False,
+    bfloat16: Annotated[bool, typer.Option(help="Faster on a GPU, and on a CPU that has bfloat16.")] = False,
+    device: Literal["cpu", "cuda"] = "cpu",
+    batch: Annotated[int, typer.Option(min=2, help="Examples in a lesson. A step has about four times as many.")] = 2,
+    clips: Annotated[int, typer.Option(min=40, help="How many to render and learn from.")] = 10_000,
+    again: Annotated[bool, typer.Option(help="Start from the bundled pocket-omni, and not the teacher.")] = False,
+) -> None:
+    """Train pocket-omni in every mode."""
+    join_ranks()
+    stage = Stage("omni", work, steps, seed, compile, bfloat16, choose_device(device))
+    train_omni(stage, batch=batch, clips=clips, again=again)
 
 
 @app.command()
@@ -123,6 +139,8 @@ def evaluate_omni(
 @app.command()
 def pictures(out: Annotated[Path, typer.Option(help="The cookbook's assets.")] = Path("assets")) -> None:
     """Write pocket-omni's contact sheets, and the notebooks' sample clips."""
+    from visualgen.pocket.omni.pictures import save_pictures  # it needs PyAV, which a machine for training may lack
+
     with VisualGen("pocket-omni") as engine:
         save_pictures(engine.generate, out)
 

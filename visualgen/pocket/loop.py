@@ -3,9 +3,10 @@
 Under torchrun, each process draws a batch of its own and their gradients are averaged.
 """
 
+import os
 import time
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.utils.data import DataLoader
 
 from visualgen.errors import VisualGenError
 
@@ -30,8 +32,26 @@ class Stage:
     seed: int = 0
     compile: bool = False
     bfloat16: bool = False  # for the matrix products
-    losses: dict[str, list[float]] = field(default_factory=dict)  # by name, since the last save
+    device: str = "cpu"
+    losses: dict[str, list[Tensor]] = field(default_factory=dict)  # by name, since the last save
     rank: int = field(default_factory=lambda: dist.get_rank() if dist.is_initialized() else 0)
+
+    @property
+    def path(self) -> Path:
+        return self.work / f"{self.name}.pt"
+
+    def steps_left(self) -> range:
+        done = torch.load(self.path, "cpu", mmap=True)["step"] if self.path.exists() else 0
+        return range(done + 1, self.steps + 1)
+
+    def ahead(self, draw: Callable[[Any], Any], numbers: Sequence[int]) -> Iterator[Any]:
+        """Map `draw` over `numbers`, in order. Beside a GPU, the idle cores draw ahead."""
+        workers = 0 if self.device == "cpu" else max(len(os.sched_getaffinity(0)) - 2, 1)
+        if workers:
+            torch.multiprocessing.set_sharing_strategy("file_system")  # the default opens a connection for each tensor
+        dataset: Any = numbers
+        method = "fork" if workers else None  # the workers share what `draw` reads, and need no copy
+        return iter(DataLoader(dataset, None, collate_fn=draw, num_workers=workers, multiprocessing_context=method))
 
     def stream(self, step: int) -> np.random.Generator:
         """Seed torch for this step, and return the step's own numpy generator. All ranks share step 0."""
@@ -42,30 +62,30 @@ class Stage:
 
     def run(self, model: nn.Module, *extras: Any) -> Iterator[tuple[int, np.random.Generator]]:
         """Yield the steps that are left. `model` and `extras` (optimizers, say) are saved and restored."""
-        path = self.work / f"{self.name}.pt"
         parts = (model, *extras)
-        done = 0
         self.work.mkdir(parents=True, exist_ok=True)
-        if path.exists():
-            saved = torch.load(path)
-            done = saved["step"]
-            for part, state in zip(parts, saved["states"], strict=True):
+        if self.path.exists():
+            for part, state in zip(parts, torch.load(self.path, "cpu")["states"], strict=True):
                 part.load_state_dict(state)
         started = time.monotonic()
-        for step in range(done + 1, self.steps + 1):
+        for step in self.steps_left():
             yield step, self.stream(step)
             if self.rank == 0 and (step % SAVE_EVERY == 0 or step == self.steps):
-                partial = path.with_suffix(".partial")
+                if not all(weight.isfinite().all() for weight in model.parameters()):  # only here, as it stalls a GPU
+                    raise VisualGenError(f"{self.name} diverged before step {step}: the last save is left as it was")
+                partial = self.path.with_suffix(".partial")
                 torch.save({"step": step, "states": [part.state_dict() for part in parts]}, partial)
-                partial.replace(path)
+                partial.replace(self.path)
                 elapsed = time.monotonic() - started
-                losses = "  ".join(f"{name} {np.mean(values):.5f}" for name, values in sorted(self.losses.items()))
+                losses = "  ".join(
+                    f"{name} {torch.stack(self.losses[name]).mean():.5f}" for name in sorted(self.losses)
+                )
                 print(f"{self.name} {step}/{self.steps}  {losses}  {elapsed:.0f} s", flush=True)
                 self.losses.clear()
 
     def note(self, name: str, loss: Tensor) -> None:
         """Keep a loss, whose mean is printed with the next save."""
-        self.losses.setdefault(name, []).append(loss.item())
+        self.losses.setdefault(name, []).append(loss.detach())
 
     def rate(self, step: int, *, cooldown: float, floor: float = 0.0) -> float:
         """Return the share of the full learning rate: warm up, hold, then fall over the last `cooldown` of the run."""
@@ -73,17 +93,20 @@ class Stage:
         return min(step / 50, 1.0, floor + (1 - floor) * left)
 
     def descend(self, loss: Tensor, optimizers: Sequence[torch.optim.Optimizer], rate: float) -> None:
-        """Take one step down the gradient, averaged over the ranks and clipped, at this share of the learning rate."""
+        """Take one step down the gradient of `loss`."""
         self.note("loss", loss)
-        if dist.is_initialized():
-            loss = loss / dist.get_world_size()
         loss.backward()
+        self.update(optimizers, rate)
+
+    def update(self, optimizers: Sequence[torch.optim.Optimizer], rate: float) -> None:
+        """Follow the weights' gradients, averaged over the ranks and clipped, at this share of the learning rate."""
         weights = [weight for optimizer in optimizers for weight in optimizer.param_groups[0]["params"]]
-        sum_over_ranks([weight.grad for weight in weights if weight.grad is not None])
-        nn.utils.clip_grad_norm_(weights, 1.0, error_if_nonfinite=True)
+        if dist.is_initialized():
+            sum_over_ranks([weight.grad.div_(dist.get_world_size()) for weight in weights if weight.grad is not None])
+        nn.utils.clip_grad_norm_(weights, 1.0)
         for optimizer in optimizers:
             optimizer.param_groups[0]["lr"] = optimizer.defaults["lr"] * rate
-            with torch.autocast("cpu", torch.bfloat16, enabled=self.bfloat16):  # for Muon's products
+            with torch.autocast(self.device, torch.bfloat16, enabled=self.bfloat16):  # for Muon's products
                 optimizer.step()
             optimizer.zero_grad()
 
@@ -103,4 +126,4 @@ def load_stage(model: nn.Module, work: Path, name: str) -> None:
     path = work / f"{name}.pt"
     if not path.exists():
         raise VisualGenError(f"{path} is missing: run `python -m visualgen.pocket {name} --work {work}` first")
-    model.load_state_dict(torch.load(path)["states"][0])
+    model.load_state_dict(torch.load(path, "cpu")["states"][0])

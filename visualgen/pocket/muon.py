@@ -9,13 +9,13 @@ from torch import Tensor, nn
 from visualgen.pocket.loop import sum_over_ranks
 
 
-def orthogonalize(matrix: Tensor) -> Tensor:
-    """Push every singular value towards 1 with five Newton-Schulz steps."""
-    if matrix.shape[0] > matrix.shape[1]:
-        return orthogonalize(matrix.T).T
-    x = matrix / (matrix.norm() + 1e-12)
+def orthogonalize(matrices: Tensor) -> Tensor:
+    """Push every singular value of each matrix towards 1 with five Newton-Schulz steps."""
+    if matrices.shape[-2] > matrices.shape[-1]:
+        return orthogonalize(matrices.mT).mT
+    x = matrices / (torch.linalg.matrix_norm(matrices, keepdim=True) + 1e-12)
     for _ in range(5):
-        gram = x @ x.T
+        gram = x @ x.mT
         x = 3.4445 * x + (2.0315 * gram @ gram - 4.775 * gram) @ x
     return x
 
@@ -33,12 +33,20 @@ class Muon(torch.optim.Optimizer):
         ranks = dist.get_world_size() if dist.is_initialized() else 1
         weights = [weight for weight in group["params"] if weight.grad is not None]
         updates = []
+        own_by_shape: dict[torch.Size, list[Tensor]] = {}
         for index, weight in enumerate(weights):
             momentum = self.state[weight].setdefault("momentum", torch.zeros_like(weight))
             momentum.lerp_(weight.grad, 0.05)
             update = weight.grad.lerp(momentum, 0.95).flatten(1)
             # The ranks share the cost: each works out some of the updates, and adds zeros to the others.
-            updates.append(orthogonalize(update).float() if index % ranks == rank else update.zero_())
+            if index % ranks == rank:
+                own_by_shape.setdefault(update.shape, []).append(update)
+            else:
+                update.zero_()
+            updates.append(update)
+        for alike in own_by_shape.values():  # together, as a GPU spends longer on a launch than on one matrix
+            for update, orthogonal in zip(alike, orthogonalize(torch.stack(alike)), strict=True):
+                update.copy_(orthogonal)
         sum_over_ranks(updates)
         for weight, update in zip(weights, updates, strict=True):
             weight.mul_(1 - group["lr"] * group["weight_decay"])

@@ -54,7 +54,7 @@ def for_training(stock: Any, stage: Stage) -> Cosmos3Transformer:
 def read_prompts(model: Cosmos3Transformer, prompts: list[list[int]], latents: Tensor) -> Conditioning:
     """Read a batch of prompts, for latents of this shape."""
     ids = torch.tensor([prompt + [0] * (PROMPT_TOKENS - len(prompt)) for prompt in prompts])
-    lengths = [len(prompt) for prompt in prompts]
+    lengths = torch.tensor([len(prompt) for prompt in prompts])
     return model.condition(model.read_prompt(ids), [video_segment(latents, model.config.base_fps)], lengths)
 
 

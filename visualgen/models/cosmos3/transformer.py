@@ -243,16 +243,15 @@ class Cosmos3Transformer(nn.Module):
         return text
 
     def condition(
-        self, text: list[KeyValue], segments: Sequence[Segment], lengths: list[int] | None = None
+        self, text: list[KeyValue], segments: Sequence[Segment], lengths: Tensor | None = None
     ) -> Conditioning:
         """Place the segments behind the prompts. If those are padded, `lengths` has their true lengths."""
         keys = text[0].k
         batch, _, padded_length, _ = keys.shape
-        lengths = lengths or [padded_length] * batch
-        ends = torch.tensor(lengths, device=keys.device)
+        ends = torch.full((batch,), padded_length, device=keys.device) if lengths is None else lengths
         positions = token_positions(segments, ends, self.config)
         mask = None
-        if min(lengths) < padded_length:
+        if lengths is not None:
             is_word = torch.arange(padded_length, device=keys.device) < ends[:, None]
             mask = rearrange(F.pad(is_word, (0, positions.shape[2]), value=True), "batch keys -> batch 1 1 keys")
         return Conditioning(text, self.rope(positions), mask)

@@ -21,9 +21,9 @@ class Drive(NamedTuple):
     words: tuple[str, ...]  # that ask for it in a prompt
 
 
-def draw_world(rng: np.random.Generator, *, flag: bool = False, allow_held_out: bool = False) -> World:
+def draw_world(rng: np.random.Generator, *, flag: bool = False) -> World:
     """Draw a scene at random, with its subject on the road and wholly in the picture."""
-    scene = draw_scene(rng, allow_held_out=allow_held_out)
+    scene = draw_scene(rng, allow_held_out=True)
     return World(scene, flag=rng.uniform(*FLAG_COLUMNS) if flag else None)
 
 

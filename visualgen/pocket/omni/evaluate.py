@@ -5,7 +5,10 @@ from functools import partial
 from itertools import pairwise
 
 import numpy as np
+import torch
 
+from visualgen.checkpoint.locate import checkpoint_path
+from visualgen.models.vae import Autoencoder
 from visualgen.pocket.evaluate import Generate
 from visualgen.pocket.omni.drivers import drive_freely, stops_at_flag
 from visualgen.pocket.omni.sound import SAMPLE_RATE
@@ -40,13 +43,23 @@ def keeps_speed(frames: np.ndarray, true_speed: float) -> bool:
     return abs(track(frames).speed / true_speed - 1) <= SPEED_TOLERANCE
 
 
+@torch.no_grad()
+def through_vae(vae: Autoencoder, frames: np.ndarray) -> np.ndarray:
+    """Encode and decode a long clip in the chunks that it is made in, as a faultless transformer would make it."""
+    starts = range(0, len(frames) - OPENING, FRAMES - OPENING)
+    chunks = [vae.decode(vae.encode(torch.from_numpy(frames[start : start + FRAMES]))) for start in starts]
+    return np.concatenate([frames[:OPENING], *(chunk[OPENING:].numpy() for chunk in chunks)])
+
+
 def score_continuation(trials: list[Trial]) -> Figures:
     """Measure the speed in the first chunk and in the whole clip, the looks in every frame, and the seams."""
+    vae = Autoencoder(checkpoint_path("pocket") / "vae", "cpu", torch.float32)
     rows = []
     for trial in trials:
         truth, frames, *_ = trial.continuation()
         scene = truth.start.scene
         seen = track(frames)
+        at_best = track(through_vae(vae, truth.frames))
         speed = float(truth.columns[1] - truth.columns[0])
         changes = np.array([frame_change(before, after) for before, after in pairwise(frames)])
         is_seam = np.zeros(len(changes), bool)
@@ -57,6 +70,7 @@ def score_continuation(trials: list[Trial]) -> Figures:
                 "keeps_speed": keeps_speed(frames[OPENING - 1 : FRAMES], speed),
                 "keeps_speed_for_10_seconds": keeps_speed(frames, speed),
                 "subject_and_colour_hold": (seen.subject, seen.colour) == (scene.subject, scene.colour),
+                "they_hold_in_the_vae_alone": (at_best.subject, at_best.colour) == (scene.subject, scene.colour),
                 "seam_ratio": seam_ratios.mean(),
                 "seams_within_limit": (seam_ratios <= SEAM_LIMIT).mean(),
             }

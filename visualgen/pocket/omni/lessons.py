@@ -10,7 +10,7 @@ from torch import Tensor
 from visualgen.models.cosmos3.segments import Segment, action_segment, sound_segment, video_segment
 from visualgen.pocket.omni.examples import Example
 from visualgen.pocket.omni.words import DIRECTIONS, token_ids
-from visualgen.pocket.omni.world import FRAME_RATE
+from visualgen.pocket.omni.world import FRAME_RATE, OPENING
 from visualgen.pocket.world import SUBJECTS, pick
 from visualgen.request.domains import DOMAINS
 from visualgen.request.modes import FRAMES_PER_LATENT
@@ -19,6 +19,7 @@ DOMAIN = DOMAINS["pusht"]  # the one domain of stock diffusers whose actions are
 # Positions count latent frames, so at this rate an action or a sound token lies on its own frame.
 TOKEN_RATE = FRAMES_PER_LATENT * FRAME_RATE
 EMPTY_PROMPTS = 0.1  # the share, in modes that are guided
+PLAINLY_IN_AIR = 0.3  # as a share of the top height
 
 
 @dataclass(frozen=True)
@@ -26,17 +27,16 @@ class Lesson:
     name: str
     segments: list[Segment]  # whose noisy parts still hold the right answer
     prompts: list[list[int]]
-    examples: list[Example]
+    swept: Tensor  # (batch, H, W): 1 where a subject passes and 0 elsewhere. Errors in the video count more there
     shift: float  # of the noise levels. It is high where the layout must be worked out from little
-
-    @property
-    def swept(self) -> Tensor:
-        """1 where a subject passes and 0 elsewhere, as (batch, H, W). Errors in the video count more there."""
-        return stack([example.swept for example in self.examples])
 
 
 def stack(tensors: list[Tensor | None]) -> Tensor:
-    return torch.stack([tensor.float() for tensor in tensors if tensor is not None])
+    return torch.stack([tensor for tensor in tensors if tensor is not None]).float()
+
+
+def swept_by(examples: list[Example]) -> Tensor:
+    return stack([example.swept for example in examples])
 
 
 def draw_looks(example: Example, rng: np.random.Generator, chance_to_omit: float) -> list[str]:
@@ -50,6 +50,16 @@ def draw_motion(example: Example, rng: np.random.Generator) -> list[str]:
     if example.motion == ("flag",) and rng.uniform() < 0.2:
         return ["flag", "right" if example.played[0, 0] > 0 else "left"]
     return list(example.motion)
+
+
+def shows_its_motion(example: Example, clean_frames: int) -> bool:
+    """Say whether a prompt may leave the motion out. A subject is never to turn, stop or start jumping unasked."""
+    if example.drive != "steady":
+        return False
+    if "jump" not in example.motion:
+        return True
+    steps_seen = (0, 1, OPENING - 1)[clean_frames]
+    return bool((example.effective[:steps_seen, 1] > PLAINLY_IN_AIR).any())
 
 
 def draw_played(example: Example, rng: np.random.Generator) -> Tensor:
@@ -119,17 +129,17 @@ class Syllabus:
             is_empty = rng.uniform() < EMPTY_PROMPTS
             prompts.append(as_prompt([] if is_empty else words, rng))
         video = video_segment(stack([example.latents[:, :1] for example in examples]), FRAME_RATE)
-        return Lesson("still", [video], prompts, examples, shift=3)
+        return Lesson("still", [video], prompts, swept_by(examples), shift=3)
 
     def clip(self, rng: np.random.Generator, count: int, *, sound: bool) -> Lesson:
         """Teach a clip from text (no latent frame is given), from an image (one), or as a continuation (two)."""
-        clean_frames = int(rng.choice(3, p=(0.17, 0.18, 0.65)))
+        clean_frames = int(rng.choice(3, p=(0.2, 0.45, 0.35) if sound else (0.12, 0.08, 0.8)))
         examples = []
         prompts = []
         for _ in range(count):
             example = self.draw_clip(rng, clean_frames, sound=sound)
             words = draw_looks(example, rng, 0.4 if clean_frames else 0.06)
-            must_name_motion = example.drive != "steady"
+            must_name_motion = not shows_its_motion(example, clean_frames)
             if must_name_motion or rng.uniform() > (0.6 if clean_frames == 2 else 0.12):
                 words += draw_motion(example, rng)
             is_empty = not must_name_motion and rng.uniform() < EMPTY_PROMPTS
@@ -139,7 +149,7 @@ class Syllabus:
         if sound:
             segments.append(sound_of(examples))
         name = ("text", "image", "continuation")[clean_frames]
-        return Lesson(name, segments, prompts, examples, shift=6)
+        return Lesson(name, segments, prompts, swept_by(examples), shift=9)
 
     def draw_clip(self, rng: np.random.Generator, clean_frames: int, *, sound: bool) -> Example:
         """Draw an example that can open with this many given frames."""
@@ -172,7 +182,7 @@ class Syllabus:
                 words += example.motion
             prompts.append(as_prompt([] if rng.uniform() < EMPTY_PROMPTS else words, rng))
         segments = [video_segment(hints, FRAME_RATE, latent_frames), video_segment(latents, FRAME_RATE, clean_frames)]
-        return Lesson("transfer", segments, prompts, examples, shift=5)
+        return Lesson("transfer", segments, prompts, swept_by(examples), shift=5)
 
     def dynamics(self, rng: np.random.Generator, count: int, *, forward: bool) -> Lesson:
         """Teach forward or inverse dynamics. A direction in the prompt is drawn at random, so that it is ignored."""
@@ -187,8 +197,10 @@ class Syllabus:
         clean_frames = 1 if forward else examples[0].latents.shape[1]
         segments = [video_of(examples, rng, clean_frames), actions_of(rows, given=forward)]
         if forward:
-            return Lesson("forward", segments, prompts, examples, shift=8)
-        return Lesson("inverse", segments, prompts, examples, shift=14)  # or it would read the actions, not the clip
+            return Lesson("forward", segments, prompts, swept_by(examples), shift=8)
+        return Lesson(
+            "inverse", segments, prompts, swept_by(examples), shift=14
+        )  # or it would read the actions, not the clip
 
     def policy(self, rng: np.random.Generator, count: int) -> Lesson:
         """Teach the policy to reach the flag, or to move as the prompt says."""
@@ -201,14 +213,21 @@ class Syllabus:
             prompts.append(as_prompt(words, rng))
         rows = stack([example.effective for example in examples])
         segments = [video_of(examples, rng, clean_frames=1), actions_of(rows, given=False)]
-        return Lesson("policy", segments, prompts, examples, shift=8)
+        return Lesson("policy", segments, prompts, swept_by(examples), shift=8)
 
-    def lessons(self, step: int, rng: np.random.Generator) -> list[Lesson]:
-        """Draw one step's lessons. Every rank has the same kinds, so all use the same weights and take as long."""
-        lessons = [self.dynamics(rng, 2, forward=True), self.clip(rng, 2, sound=True)]
-        if step % 2:
-            is_whole = step % 4 == 3
-            transfer = self.transfer(rng, 1, latent_frames=5) if is_whole else self.transfer(rng, 3, latent_frames=2)
-            return [*lessons, self.policy(rng, 2), transfer]
-        stills = self.transfer(rng, 3, latent_frames=1) if step % 4 else self.still(rng, 3)
-        return [*lessons, self.dynamics(rng, 2, forward=False), self.clip(rng, 2, sound=False), stills]
+    def lessons(self, step: int, rng: np.random.Generator, batch: int) -> list[Lesson]:
+        """Draw one step's lessons. Clips have the least to go on and are the slowest to learn, so they get most.
+
+        Every rank has the same kinds, so all use the same weights and take as long.
+        """
+        half = batch // 2
+        lessons = [
+            self.clip(rng, batch, sound=True),
+            self.clip(rng, batch, sound=False),
+            self.dynamics(rng, half, forward=True),
+            self.policy(rng, half) if step % 2 else self.dynamics(rng, half, forward=False),
+        ]
+        if step % 4 == 0:
+            return [*lessons, self.still(rng, batch + half)]
+        count, latent_frames = {1: (batch, 2), 2: (batch + half, 1), 3: (half, 5)}[step % 4]
+        return [*lessons, self.transfer(rng, count, latent_frames)]

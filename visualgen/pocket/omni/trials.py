@@ -50,7 +50,7 @@ class Trial:
 
     def begin(self) -> tuple[World, np.random.Generator]:
         rng = np.random.default_rng([SEED, self.number])
-        return draw_world(rng, allow_held_out=True), rng
+        return draw_world(rng), rng
 
     def ask(self, prompt: str, extras: dict[str, Any], turn: int = 0, **fields: Any) -> Any:
         seed = SEED + 100 * self.number + turn
