@@ -22,7 +22,7 @@ from visualgen.pocket.loop import Stage
 from visualgen.pocket.omni import evaluate as omni_measures
 from visualgen.pocket.omni.export import export_omni
 from visualgen.pocket.omni.sound import train_sound
-from visualgen.pocket.omni.training import train_omni
+from visualgen.pocket.omni.training import RATE, train_omni
 from visualgen.pocket.student import train_student
 from visualgen.pocket.teacher import train_teacher
 from visualgen.pocket.vae import train_vae
@@ -80,11 +80,12 @@ def omni(
     batch: Annotated[int, typer.Option(min=2, help="Examples in a lesson. A step has about four times as many.")] = 2,
     clips: Annotated[int, typer.Option(min=40, help="How many to render and learn from.")] = 10_000,
     again: Annotated[bool, typer.Option(help="Start from the bundled pocket-omni, and not the teacher.")] = False,
+    lr: Annotated[float, typer.Option(min=0, help="The highest learning rate.")] = RATE,
 ) -> None:
     """Train pocket-omni in every mode."""
     join_ranks()
     stage = Stage("omni", work, steps, seed, compile, bfloat16, choose_device(device))
-    train_omni(stage, batch=batch, clips=clips, again=again)
+    train_omni(stage, batch=batch, clips=clips, again=again, lr=lr)
 
 
 @app.command()

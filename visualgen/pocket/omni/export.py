@@ -17,8 +17,8 @@ from visualgen.pocket.omni.training import build_omni_transformer
 from visualgen.pocket.omni.words import VOCABULARY, build_tokenizer
 from visualgen.pocket.omni.world import FRAME_RATE
 
-FLOW_SHIFT = 10.0  # motion and timing are settled while there is much noise, so most steps are spent there
-SAMPLING = {"num_inference_steps": 10}
+FLOW_SHIFT = 5.0  # motion and timing are settled while there is much noise, so most steps are spent there
+SAMPLING = {"num_inference_steps": 10, "guidance_scale": 1.5}
 PROFILE = teacher.PROFILE.model_copy(
     update={
         "image": teacher.PROFILE.image.model_copy(update=SAMPLING),

@@ -18,6 +18,7 @@ from visualgen.pocket.teacher import build_stock_transformer
 
 TEACHER_LAYERS = (0, 1, 1, 2, 3, 3, 4)  # that each layer starts from. A repeat starts silent
 SILENT_AT_FIRST = ("to_out", "to_add_out", "down_proj")  # the projections by which a layer adds to the hidden states
+RATE = 2e-3
 
 
 def build_omni_transformer() -> Any:
@@ -63,7 +64,7 @@ def start_from_teacher(stock: Any) -> None:
     stock.audio_modality_embed.mul_(0.3).add_(stock.action_modality_embed)
 
 
-def train_omni(stage: Stage, *, batch: int, clips: int, again: bool) -> None:
+def train_omni(stage: Stage, *, batch: int, clips: int, again: bool, lr: float = RATE) -> None:
     """Train pocket-omni's transformer on this many clips: from the bundled teacher, or `again` from its own weights."""
     syllabus = Syllabus(load_examples(stage, clips))
     stage.stream(0)
@@ -78,7 +79,7 @@ def train_omni(stage: Stage, *, batch: int, clips: int, again: bool) -> None:
         for block in model.generator:
             block.compile(dynamic=True)
     gradients = Gradients(model, stage)
-    optimizers = make_optimizers(model, lr=2e-3, weight_decay=0.04)
+    optimizers = make_optimizers(model, lr=lr, weight_decay=0.04)
     lessons = stage.ahead(lambda step: syllabus.lessons(step, stage.stream(step), batch), stage.steps_left())
     with gradients.own_stream():
         for step, _ in stage.run(stock, *optimizers):
