@@ -1,4 +1,4 @@
-"""`make test-gpu` on the CPU, so that it still works on the day that there is a GPU."""
+"""`make test-gpu` on the CPU, so that it still works whenever there is a GPU."""
 
 import json
 import os

@@ -12,7 +12,7 @@ from pathlib import Path
 from benchmarks.gpu.results import Results
 
 ROOT = Path(__file__).resolve().parents[2]
-# Each is a module here with a `run(part)`. The seconds are estimates for an H100, and serve as shares of the time.
+# Each is a module here with a `run(part)`. The seconds are over twice an H100's, and serve as shares of the time.
 SECONDS = {"kernels": 90, "pocket": 130, "blocks": 110, "nano": 100, "super_fp8": 110}
 
 

@@ -198,7 +198,7 @@ def launch_kernels(
     quantize_key_values[key_tiles, kv_heads, batch](
         k, k.stride(), v, v.stride(), GROUPS=tuple(k_groups) if k_groups else None, num_warps=8, **shared
     )
-    if how.hopper_layout:
+    if how.hopper_layout and tiling.keys == LONG_KEY_TILE:  # on an H100, shorter tiles gained nothing by it
         shared["k_codes"] = describe_tiles(shared["k_codes"], tiling.keys, width)
         shared["v_codes"] = describe_tiles(shared["v_codes"], width, tiling.keys)
     attend_tile[query_tiles, heads, batch](
