@@ -26,7 +26,6 @@ EPISODE = make_world("a red car by day, with a flag", seed=0).play(ACTIONS)
 IMAGE = as_image(EPISODE.frames[0])
 SHARED = {"num_inference_steps": 3, "guidance_scale": 2.0, "negative_prompt": "green"}
 SIZE = {"width": 96, "height": 64, "fps": 12.0}
-SHORT = pytest.mark.xfail(reason="the bundled weights fall short of this target, as their page says")
 PLAY = {"action_mode": "forward_dynamics", "domain_name": "pusht"}
 
 
@@ -150,13 +149,11 @@ def test_the_evaluate_command_takes_measures_by_name():
 @pytest.mark.parametrize(
     ("measure", "count", "is_met"),
     [
-        pytest.param(
-            "continuation", 2, lambda got: got["keeps_speed"] == got["subject_and_colour_hold"] == 1, marks=SHORT
-        ),
+        ("continuation", 2, lambda got: got["keeps_speed"] == got["subject_and_colour_hold"] == 1),
         ("forward", 8, lambda got: got["pixels"] <= 2 and got["times_closer"] >= 5),
         ("inverse", 12, lambda got: min(got.values()) >= 0.9),
         ("policy", 3, lambda got: got["reaches_goal"] == 1),
-        pytest.param("sound", 7, lambda got: got["in_step"] >= 0.85, marks=SHORT),
+        ("sound", 7, lambda got: got["in_step"] >= 0.85),
         *((hint, 2, lambda got: got["both"] == 1) for hint in ("edge", "depth", "seg")),
     ],
 )

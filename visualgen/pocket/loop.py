@@ -67,6 +67,8 @@ class Stage:
         if self.path.exists():
             for part, state in zip(parts, torch.load(self.path, "cpu")["states"], strict=True):
                 part.load_state_dict(state)
+            if self.rank == 0:
+                print(f"{self.name} resumes from {self.path}, with {len(self.steps_left())} steps left", flush=True)
         started = time.monotonic()
         for step in self.steps_left():
             yield step, self.stream(step)
