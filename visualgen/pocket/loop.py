@@ -63,14 +63,15 @@ class Stage:
     def run(self, model: nn.Module, *extras: Any) -> Iterator[tuple[int, np.random.Generator]]:
         """Yield the steps that are left. `model` and `extras` (optimizers, say) are saved and restored."""
         parts = (model, *extras)
+        steps = self.steps_left()
         self.work.mkdir(parents=True, exist_ok=True)
         if self.path.exists():
             for part, state in zip(parts, torch.load(self.path, "cpu")["states"], strict=True):
                 part.load_state_dict(state)
             if self.rank == 0:
-                print(f"{self.name} resumes from {self.path}, with {len(self.steps_left())} steps left", flush=True)
+                print(f"{self.name} resumes from {self.path}, with {len(steps)} steps left", flush=True)
         started = time.monotonic()
-        for step in self.steps_left():
+        for step in steps:
             yield step, self.stream(step)
             if self.rank == 0 and (step % SAVE_EVERY == 0 or step == self.steps):
                 if not all(weight.isfinite().all() for weight in model.parameters()):  # only here, as it stalls a GPU

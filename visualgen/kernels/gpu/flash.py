@@ -397,6 +397,7 @@ def attend_tile(
             tiles = tl.minimum(tiles, tl.cdiv(first + QUERY_TILE, TILE))
             plain = tl.minimum(plain, first // TILE)
         # On sm_90, ptxas serializes 16-bit products in a loop that may not run. Other formats spill if they test that.
+        # With REORDER, V is FP8, and may come as a descriptor, which has no `element_ty`.
         WIDE: tl.constexpr = FORMAT == "bf16" and not REORDER and v_codes.dtype.element_ty == tl.float16
         if not WIDE or plain > 0:
             for tile in range(plain):

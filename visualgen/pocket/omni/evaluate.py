@@ -39,8 +39,8 @@ def distances(seen: SubjectTrack, truth: Episode) -> np.ndarray:
     return np.hypot(around_ring(seen.columns - truth.columns), heights_in(seen, truth) - truth.heights)
 
 
-def keeps_speed(frames: np.ndarray, true_speed: float) -> bool:
-    return abs(track(frames).speed / true_speed - 1) <= SPEED_TOLERANCE
+def keeps_speed(seen: SubjectTrack, true_speed: float) -> bool:
+    return abs(seen.speed / true_speed - 1) <= SPEED_TOLERANCE
 
 
 @torch.no_grad()
@@ -67,8 +67,8 @@ def score_continuation(trials: list[Trial]) -> Figures:
         seam_ratios = changes[is_seam] / changes[OPENING:][~is_seam[OPENING:]].mean()
         rows.append(
             {
-                "keeps_speed": keeps_speed(frames[OPENING - 1 : FRAMES], speed),
-                "keeps_speed_for_10_seconds": keeps_speed(frames, speed),
+                "keeps_speed": keeps_speed(track(frames[OPENING - 1 : FRAMES]), speed),
+                "keeps_speed_for_10_seconds": keeps_speed(seen, speed),
                 "subject_and_colour_hold": (seen.subject, seen.colour) == (scene.subject, scene.colour),
                 "they_hold_in_the_vae_alone": (at_best.subject, at_best.colour) == (scene.subject, scene.colour),
                 "seam_ratio": seam_ratios.mean(),

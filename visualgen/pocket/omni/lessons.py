@@ -198,9 +198,8 @@ class Syllabus:
         segments = [video_of(examples, rng, clean_frames), actions_of(rows, given=forward)]
         if forward:
             return Lesson("forward", segments, prompts, swept_by(examples), shift=8)
-        return Lesson(
-            "inverse", segments, prompts, swept_by(examples), shift=14
-        )  # or it would read the actions, not the clip
+        # With less noise, it would read the actions and not the clip.
+        return Lesson("inverse", segments, prompts, swept_by(examples), shift=14)
 
     def policy(self, rng: np.random.Generator, count: int) -> Lesson:
         """Teach the policy to reach the flag, or to move as the prompt says."""
