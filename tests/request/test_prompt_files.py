@@ -10,10 +10,10 @@ from typer.testing import CliRunner
 
 import visualgen as vg
 from tests.helpers import FIRST_FRAME
-from visualgen.batch.rows import read_rows
-from visualgen.batch.table import read_table
 from visualgen.cli import app
 from visualgen.cli.common import prompt_from
+from visualgen.dataset.rows import read_rows
+from visualgen.dataset.table import read_table
 from visualgen.upsample.api import read_source
 
 INNER = '{"caption": "the red car jumps \\u2014 high"}'

@@ -49,11 +49,11 @@ def batch(
     networks: Networks = False,
 ) -> None:
     """Make a data set from a table of requests. Exits with 1 unless every row is done."""
-    from visualgen.batch.dataset import lock_folder
-    from visualgen.batch.dispatch import ChildEndpoint, Endpoint
-    from visualgen.batch.rows import read_rows
-    from visualgen.batch.run import BatchRun, own_server, running_servers
-    from visualgen.batch.table import read_table
+    from visualgen.dataset.dataset import lock_folder
+    from visualgen.dataset.dispatch import ChildEndpoint, Endpoint
+    from visualgen.dataset.rows import read_rows
+    from visualgen.dataset.run import BatchRun, own_server, running_servers
+    from visualgen.dataset.table import read_table
     from visualgen.guardrail.policy import make_policy
     from visualgen.launch import serve
     from visualgen.media.formats import check_format

@@ -20,8 +20,8 @@ from filelock import FileLock, Timeout
 from PIL import Image, ImageOps
 from pydantic import BaseModel, ConfigDict, ValidationError
 
-from visualgen.batch.rows import BatchRow
 from visualgen.client.results import MediaResult
+from visualgen.dataset.rows import BatchRow
 from visualgen.errors import RequestError, quote
 from visualgen.files import remove_partial_files, write_atomically
 from visualgen.media.compare import sheet

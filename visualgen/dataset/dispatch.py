@@ -11,12 +11,12 @@ from typing import Any, TypeVar
 from pydantic import ValidationError
 
 from visualgen import launch
-from visualgen.batch.dataset import Manifest, ModelIdentity, RowStatus
-from visualgen.batch.rows import BatchRow
 from visualgen.client.http import IMAGES
 from visualgen.client.jobs import SYNC
 from visualgen.client.results import MediaResult, read_clip, read_picture
 from visualgen.client.transport import Transport, raise_for_error
+from visualgen.dataset.dataset import Manifest, ModelIdentity, RowStatus
+from visualgen.dataset.rows import BatchRow
 from visualgen.errors import CheckpointError, GenerationError, GuardrailError, RequestError, ServerError
 from visualgen.media.formats import decode
 from visualgen.media.output_check import check_output

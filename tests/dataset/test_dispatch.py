@@ -7,12 +7,12 @@ import pytest
 
 import visualgen as vg
 from tests.client.stand_in import StandIn
-from visualgen.batch import dispatch
-from visualgen.batch.dataset import Manifest, ModelIdentity
-from visualgen.batch.dispatch import Dispatcher, Endpoint, check_same_model, output_flags
-from visualgen.batch.rows import read_rows
-from visualgen.batch.table import read_table
 from visualgen.client.results import MediaResult
+from visualgen.dataset import dispatch
+from visualgen.dataset.dataset import Manifest, ModelIdentity
+from visualgen.dataset.dispatch import Dispatcher, Endpoint, check_same_model, output_flags
+from visualgen.dataset.rows import read_rows
+from visualgen.dataset.table import read_table
 from visualgen.media.formats import encode
 
 MODEL = ModelIdentity(name="pocket", fingerprint="a")

@@ -9,9 +9,9 @@ from typing import Any
 
 from rich.progress import Progress
 
-from visualgen.batch.dataset import RETIRED, Manifest, ModelIdentity, write_overview
-from visualgen.batch.dispatch import ChildEndpoint, Dispatcher, Endpoint, check_same_model, refusal_status
-from visualgen.batch.rows import BatchRow
+from visualgen.dataset.dataset import RETIRED, Manifest, ModelIdentity, write_overview
+from visualgen.dataset.dispatch import ChildEndpoint, Dispatcher, Endpoint, check_same_model, refusal_status
+from visualgen.dataset.rows import BatchRow
 from visualgen.errors import RequestError, ServerError, printable
 from visualgen.execution.devices import UNNAMED_GPU, this_cpu
 from visualgen.execution.dtypes import default_dtype

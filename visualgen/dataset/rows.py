@@ -10,8 +10,8 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from visualgen.batch.table import ParsedTable, Record, column_name, read_cell
 from visualgen.client.bodies import image_body, video_body
+from visualgen.dataset.table import ParsedTable, Record, column_name, read_cell
 from visualgen.errors import RequestError, quote, suggest
 from visualgen.files import compact, read_bytes
 from visualgen.media.formats import CLIPS, STILLS, check_format

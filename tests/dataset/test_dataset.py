@@ -9,11 +9,11 @@ from PIL import Image
 
 import visualgen as vg
 from tests.helpers import ROOT
-from visualgen.batch import dataset
-from visualgen.batch.dataset import Manifest, ModelIdentity, write_overview
-from visualgen.batch.rows import read_rows
-from visualgen.batch.table import read_table
 from visualgen.client.results import MediaResult
+from visualgen.dataset import dataset
+from visualgen.dataset.dataset import Manifest, ModelIdentity, write_overview
+from visualgen.dataset.rows import read_rows
+from visualgen.dataset.table import read_table
 from visualgen.media.formats import encode
 
 MODEL = ModelIdentity(name="pocket", fingerprint=None)

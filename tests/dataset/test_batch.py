@@ -16,8 +16,8 @@ from typer.testing import CliRunner
 import visualgen as vg
 from tests.helpers import FIRST_FRAME, run_cli, wait_until
 from tests.server.stub import Process, frames_for
-from visualgen.batch.dispatch import ChildEndpoint
 from visualgen.cli import app
+from visualgen.dataset.dispatch import ChildEndpoint
 from visualgen.media.formats import decode
 
 

@@ -10,7 +10,7 @@ import sys
 import pytest
 
 from tests.helpers import run_cli
-from visualgen.batch.dispatch import Dispatcher
+from visualgen.dataset.dispatch import Dispatcher
 
 BAR = "from visualgen.cli.common import progress_bar; print(progress_bar().console.is_terminal)"
 
@@ -46,7 +46,7 @@ def test_the_bar_gets_a_row_that_finished_just_before_ctrl_c(monkeypatch):
         dispatch._count_row()
         raise KeyboardInterrupt
 
-    monkeypatch.setattr("visualgen.batch.dispatch.wait", finish_one_and_interrupt)
+    monkeypatch.setattr("visualgen.dataset.dispatch.wait", finish_one_and_interrupt)
     rows_left = []
     with pytest.raises(KeyboardInterrupt):
         dispatch.run([], rows_left.append, print)

@@ -5,8 +5,8 @@ import pytest
 
 import visualgen as vg
 from tests.helpers import FIRST_FRAME
-from visualgen.batch.rows import read_rows
-from visualgen.batch.table import read_table
+from visualgen.dataset.rows import read_rows
+from visualgen.dataset.table import read_table
 
 CLEAN = 'prompt,image,seed,fps,use_guardrails\n"a car, the driver\u2019s",frames/a.png,1234,7.5,false\na robot,,,,\n'
 

@@ -1,1 +1,0 @@
-"""`visualgen batch`: a data set from a table of requests."""
