@@ -12,6 +12,8 @@ if TYPE_CHECKING:
     from visualgen.checkpoint.locate import checkpoint_path as checkpoint_path
     from visualgen.client import Client as Client
     from visualgen.config import VisualGenArgs as VisualGenArgs
+    from visualgen.dataset.api import batch as batch
+    from visualgen.dataset.grid import grid as grid
     from visualgen.engine import VisualGen as VisualGen
     from visualgen.errors import CheckpointError as CheckpointError
     from visualgen.errors import ConfigError as ConfigError
@@ -43,7 +45,7 @@ __all__ = list(_HOMES)
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("attention", "config", "kernels"):
+    if name in ("attention", "config", "kernels", "scorers"):
         return importlib.import_module(f"visualgen.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'visualgen' has no attribute {name!r}")

@@ -138,7 +138,8 @@ def generate(
     from visualgen.cli.generating.here import generate_here
     from visualgen.cli.generating.on_server import generate_on_server
     from visualgen.cli.generating.replaying import request_from_original
-    from visualgen.cli.generating.request import ModeFlags, UnitFlags, request_from_flags
+    from visualgen.cli.generating.request import ModeFlags, request_from_flags
+    from visualgen.client.file_request import UnitFlags
     from visualgen.execution.fast import FastChoice
     from visualgen.guardrail.policy import make_policy
     from visualgen.media.formats import format_of

@@ -15,7 +15,7 @@ from visualgen.client.uploads import Uploads
 from visualgen.errors import ServerError
 from visualgen.media.clips import InputClip
 from visualgen.request.modes import HINT_KINDS
-from visualgen.request.receipt import RECEIPT_HEADER, ClipRecord, ReceiptJson, blank_receipt
+from visualgen.request.receipt import RECEIPT_HEADER, ClipRecord, Receipt, ReceiptJson, blank_receipt
 
 
 @dataclass(frozen=True)
@@ -55,15 +55,21 @@ NO_NOTES = Notes()
 
 def find_receipt(transport: Transport, reply: requests.Response, body: dict[str, Any]) -> ReceiptJson:
     """Fetch the server's receipt, or else write down what the client knows. A lost receipt must not cost the result."""
-    warnings = []
+    own = own_receipt(body, reply.elapsed.total_seconds())
     receipt_id = reply.headers.get(RECEIPT_HEADER)
     if receipt_id:
         with contextlib.suppress(ServerError, ValueError):
             found = transport.send("GET", f"/v1/receipts/{quote_url(receipt_id, safe='')}")
             if found.status_code == 200:
-                return found.json()
-        warnings.append("the server's receipt could not be fetched")
-    return own_receipt(body, reply.elapsed.total_seconds()) | {"warnings": warnings}
+                return completed(found.json(), own)
+        own["warnings"].append("the server's receipt could not be fetched, or was not one")
+    return own
+
+
+def completed(receipt: Any, own: ReceiptJson) -> ReceiptJson:
+    """Give a server's receipt every key that readers count on. Raises ValueError if a key holds the wrong kind."""
+    Receipt.model_validate(receipt)
+    return blank_receipt() | receipt | {"request": receipt.get("request") or own["request"]}
 
 
 def own_receipt(body: dict[str, Any], seconds: float) -> ReceiptJson:

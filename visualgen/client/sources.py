@@ -8,7 +8,7 @@ import numpy as np
 
 from visualgen.client.bodies import Body, extras_of
 from visualgen.client.results import Clip
-from visualgen.client.transport import CALL_SECONDS, Transport
+from visualgen.client.transport import Transport
 from visualgen.errors import RequestError
 from visualgen.files import PathLike
 from visualgen.media.clips import FALLBACK_RATE, InputClip, array_as_clip, open_clip, read_clip_file
@@ -78,12 +78,6 @@ def with_own_size(transport: Transport, body: Body, clip: InputClip) -> Body:
         return body
     width, height = clip.size
     size = f"{width}x{height}"
-    if transport.facts.is_ours and objections(transport, size) != objections(transport, "auto"):
+    if transport.facts.is_ours and transport.objections(size) != transport.objections("auto"):
         return body  # a small model knows only its own sizes
     return body | {"size": size}
-
-
-def objections(transport: Transport, size: str) -> str:
-    """Return what our server says of a plain request of this size: its refusal, or its warnings."""
-    reply = transport.send("POST", "/v1/check/video", {"prompt": "", "size": size}, CALL_SECONDS)
-    return reply.text

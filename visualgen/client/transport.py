@@ -35,6 +35,12 @@ class ServerFacts(NamedTuple):
     domains: list[str] | None = None  # whose actions fit its model
     frame_rate: float | None = None  # of a model that was trained at only one
 
+    @classmethod
+    def from_version(cls, version: dict[str, Any]) -> "ServerFacts":
+        """Read the reply of /version."""
+        is_ours = version.get("server") == "visualgen" and "chunked" in version.get("features", ())
+        return cls(is_ours, *(version.get(key) for key in ("policy", "modes", "domains", "frame_rate")))
+
 
 def check_key(key: str) -> None:
     if not re.fullmatch(r"[!-~]+", key):
@@ -104,9 +110,11 @@ class Transport:
         if reply.status_code == 404:
             return ServerFacts()
         raise_for_error(reply)
-        version = self.document(reply, "version")
-        is_ours = version.get("server") == "visualgen" and "chunked" in version.get("features", ())
-        return ServerFacts(is_ours, *(version.get(key) for key in ("policy", "modes", "domains", "frame_rate")))
+        return ServerFacts.from_version(self.document(reply, "version"))
+
+    def objections(self, size: str) -> str:
+        """Return what our server says of a plain request of this size: its refusal, or its warnings."""
+        return self.send("POST", "/v1/check/video", {"prompt": "", "size": size}, CALL_SECONDS).text
 
     def _authorize(self, request: requests.PreparedRequest) -> requests.PreparedRequest:
         request.headers["Authorization"] = f"Bearer {self.key}"

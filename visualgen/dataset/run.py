@@ -1,204 +1,228 @@
-"""A batch from start to end: check every row, make what is missing, and write it all down."""
+"""One piece of work on a set, from start to end: check the rows, make them, score them, and reject and make again."""
 
 import contextlib
+import time
+import warnings
 from collections import Counter
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Iterator
+from concurrent.futures import FIRST_EXCEPTION, wait
+from functools import cached_property
 from typing import Any
 
-from rich.progress import Progress
-
-from visualgen.dataset.dataset import RETIRED, Manifest, ModelIdentity, write_overview
-from visualgen.dataset.dispatch import ChildEndpoint, Dispatcher, Endpoint, check_same_model, refusal_status
-from visualgen.dataset.rows import BatchRow
-from visualgen.errors import RequestError, ServerError, printable
+from visualgen.dataset import rejecting
+from visualgen.dataset.manifest import Manifest
+from visualgen.dataset.messages import SHOWN_PROBLEMS, WarningCounter, is_watched, progress, say
+from visualgen.dataset.one_setup import SetupKeeper
+from visualgen.dataset.outcomes import Outcomes, Workers, refusal_status
+from visualgen.dataset.pools import Pool, PoolSettings, open_pool
+from visualgen.dataset.rejecting import Reasons, Threshold
+from visualgen.dataset.review import write_overview
+from visualgen.dataset.row import BatchRow
+from visualgen.dataset.scoring import Scoring
+from visualgen.dataset.setups import Setup, check_same_model, setup_of
+from visualgen.dataset.stored import open_result, without_result
+from visualgen.dataset.whole import measure_whole
+from visualgen.errors import RequestError, ServerError
 from visualgen.execution.devices import UNNAMED_GPU, this_cpu
 from visualgen.execution.dtypes import default_dtype
 from visualgen.execution.fast import PARTS
-from visualgen.request.service import Service
-from visualgen.server.wire import ImageBody, VideoBody, make_plan, validate
 
-SHOWN_PROBLEMS = 20
-
-
-@dataclass(frozen=True)
-class ServerPool:
-    """The servers that make a batch's rows: one that it starts itself, or some that are running."""
-
-    model: ModelIdentity
-    check: Callable[[BatchRow], list[str] | None]  # gives a row's warnings, or None if it cannot tell
-    start: Callable[[], contextlib.AbstractContextManager[list[Endpoint]]]
-    service: Service | None = None  # of the server that it starts itself
-
-
-def own_server(service: Service, start_child: Callable[[], ChildEndpoint]) -> ServerPool:
-    """Describe a server that starts only once there is work. Rows are checked here, before any weights load."""
-    checkpoint = service.checkpoint
-
-    def check(row: BatchRow) -> list[str]:
-        body = validate(ImageBody, row.body()) if row.is_still else validate(VideoBody, row.body())
-        return list(make_plan(body, service).warnings)
-
-    @contextlib.contextmanager
-    def start() -> Iterator[list[Endpoint]]:
-        with contextlib.closing(start_child()) as endpoint:
-            yield [endpoint]
-
-    return ServerPool(ModelIdentity(name=checkpoint.name, fingerprint=service.fingerprint()), check, start, service)
-
-
-def running_servers(endpoints: list[Endpoint]) -> ServerPool:
-    """Check that the servers run one model. One must answer now, and the rest may join later."""
-    models = {}
-    troubles = []
-    for endpoint in endpoints:
-        try:
-            models[endpoint] = endpoint.model()
-        except ServerError as error:
-            troubles.append(str(error))
-    if not models:
-        raise ServerError("; ".join(troubles))
-    first, *others = models
-    for endpoint in others:
-        check_same_model(models[endpoint], endpoint.url, models[first], f"{first.url} runs")
-    return ServerPool(models[first], first.check, lambda: contextlib.nullcontext(endpoints))
-
-
-def describe_arithmetic(runtime: dict[str, Any]) -> str:
-    """Name the dtype in a receipt's `runtime`, and whatever `fast` chose, as in `float32 with weights INT8`."""
-    fast = runtime.get("fast") or {}
-    chosen = [f"{part} {fast[part]}" for part in PARTS if fast.get(part)]
-    return f"{runtime['dtype']} with {', '.join(chosen)}" if chosen else runtime["dtype"]
+SAVE_SECONDS = 60
+WAIT_SECONDS = 0.1
 
 
 class BatchRun:
-    """One run over a table's rows, which goes on from whatever `folder` holds, and reports through `bar`."""
+    """Works on a manifest whose folder is locked. `rows` are the table's, or None if the work is on the set alone."""
 
-    def __init__(self, rows: list[BatchRow], folder: Path, pool: ServerPool, bar: Progress) -> None:
-        self.manifest = Manifest(folder, rows)
-        self._rows = rows
-        self._pool = pool
-        self._bar = bar
-        self._reported_warnings: set[str] = set()
+    def __init__(
+        self, manifest: Manifest, rows: list[BatchRow] | None, settings: PoolSettings, scoring: Scoring
+    ) -> None:
+        self.manifest = manifest
+        self._scoring = scoring
+        self._rows = None if rows is None else {row.number: row for row in rows}
+        self._settings = settings
+        self._setups = SetupKeeper(manifest, settings.allow_config_change, say)
+        self._warnings = WarningCounter()
+        self._started = contextlib.ExitStack()
+        self._sent: set[int] = set()  # the numbers of rows
+        self._last_saved = time.monotonic()
+
+    @cached_property
+    def _pool(self) -> Pool:
+        """Find out which model would make the rows, and refuse it unless it is the set's."""
+        pool = open_pool(self._settings)
         for entry in self.manifest.with_status("done"):
             if entry.model:
-                check_same_model(pool.model, "this batch", entry.model, f"{folder} was made with")
+                made_with = f"{self.manifest.folder} was made with"
+                check_same_model(pool.served.identity, "this batch", entry.model, made_with)
+        self._setups.check(self._expected_setup(pool), "this batch")
+        return pool
+
+    @cached_property
+    def _workers(self) -> Workers:
+        """Start the workers, once for all the rounds."""
+        with progress("Starting", bar_format="{desc}"):
+            return self._started.enter_context(self._pool.start())
+
+    def _expected_setup(self, pool: Pool) -> Setup | None:
+        """Fill in the dtype that our own server will choose, so that a change is refused before any weights load."""
+        setup = pool.served.setup
+        runtimes = self._runtimes()
+        if setup is None or setup.dtype or pool.service is None or not runtimes or not self.pending():
+            return setup
+        # Only torch knows whether there is a GPU. Unless a flag says, the device is taken to be the last row's.
+        on_cpu = (pool.service.device or runtimes[-1].get("device")) == "cpu"
+        dtype = default_dtype(this_cpu() if on_cpu else UNNAMED_GPU, pool.service.checkpoint)
+        return setup.model_copy(update={"dtype": dtype})
 
     def pending(self) -> list[BatchRow]:
-        return [self._rows[entry.row - 1] for entry in self.manifest.with_status("pending")]
+        """List the rows to make. Without a table, those are only the ones that have been rejected."""
+        entries = self.manifest.with_status("pending")
+        if self._rows is not None:
+            return [self._rows[entry.row].after_rejections(len(entry.history)) for entry in entries]
+        folder = self.manifest.folder
+        return [BatchRow.from_entry(folder, entry) for entry in entries if entry.history and entry.request]
 
     def check(self) -> None:
         """Mark the bad rows, and report them before any work starts."""
-        warnings: Counter[str] = Counter()
-        for row in self.pending():
-            warnings.update(row.warnings)
-        for row in self._bar.track(self.pending(), description="Checking"):
+        self._decode_unproved_results()
+        pool = self._pool
+        pending = self.pending()
+        found = Counter(warning for row in pending for warning in row.warnings)
+        for row in progress("Checking", pending):
             try:
-                found = self._pool.check(row)
+                row_warnings = pool.check(row)
             except RequestError as error:
                 self.manifest.mark(row, refusal_status(error), str(error))
                 continue
             except ServerError:
-                found = None
-            if found is None:
-                self.say("The server is not checking rows ahead, so its own rules apply as each row's turn comes")
+                row_warnings = None
+            if row_warnings is None:
+                say("The server is not checking rows ahead, so its own rules apply as each row's turn comes")
                 break
-            warnings.update(found)
+            found.update(dict.fromkeys(row_warnings, 1))
         bad = self.manifest.with_status("invalid", "blocked")
         for entry in bad[:SHOWN_PROBLEMS]:
-            self.say(f"Line {entry.line} is {entry.status}: {entry.error}")
+            say(f"Line {entry.line} is {entry.status}: {entry.error}")
         if len(bad) > SHOWN_PROBLEMS:
-            self.say(f"And {len(bad) - SHOWN_PROBLEMS} more bad rows")
-        self._report_warnings(warnings)
-        self._warn_of_changed_flags()
+            say(f"And {len(bad) - SHOWN_PROBLEMS} more bad rows")
+        self._warnings.report(found)
 
-    def make(self, patience: float) -> None:
-        """Make the pending rows. The manifest and the overview are written however this ends."""
+    def _decode_unproved_results(self) -> None:
+        """Decode the results of release 1, which could take half a file for a whole one."""
+        unproved = [entry for entry in self.manifest.with_status("done") if entry.shape is None]
+        for entry in progress("Decoding", [entry for entry in unproved if not str(entry.file).endswith(".pt")]):
+            result = open_result(self.manifest.folder, entry)
+            try:
+                entry.shape = measure_whole(result.data, result.format)
+            except RequestError as error:
+                say(f"Line {entry.line} will be made again: {error}")
+                self.manifest.replace(without_result(entry))
+
+    @contextlib.contextmanager
+    def writing(self) -> Iterator[None]:
+        """Write the manifest and the review page, and stop any workers, however the block ends."""
         self.manifest.save()
         try:
-            if rows := self.pending():
-                self._dispatch(rows, patience)
+            with self._started, warnings.catch_warnings():
+                warnings.filterwarnings("ignore", module=r"visualgen\.(client|dataset)\.")  # the receipts have those
+                yield
         finally:
+            self._save()
+            write_overview(self.manifest.folder, self.manifest.entries)
+            if self._rows is not None or self._sent:
+                self._report_results()
+
+    def reject(self, reasons: Reasons, retries: int) -> None:
+        """Reject some results. If their rows are to be made again, first make sure that they can be."""
+        entries = [self.manifest.entry(row) for row in reasons]
+        again = [entry for entry in entries if rejecting.would_be_made_again(entry, retries)]
+        if any(entry.request is None for entry in again):
+            raise RequestError(
+                "nothing was rejected: release 1 made this set, so run it once with its table, or pass 0 retries"
+            )
+        if again:
+            _ = self._pool
+        rejecting.reject(self.manifest, reasons, retries)
+        if entries:
             self.manifest.save()
-            write_overview(self.manifest)
-            self._report_warnings(self._receipt_warnings())
-            self._warn_of_mixture()
+            say(f"Rejected {len(entries)} result(s). {len(again)} row(s) are made again, with new seeds")
 
-    def summary(self) -> str:
-        """Count the rows by status and by flag, as in `5 rows: 4 done, 1 invalid, 1 flagged frozen`."""
-        entries = self.manifest.entries
-        counts: Counter[str] = Counter(entry.status for entry in entries)
-        for entry in entries:
-            counts.update(f"flagged {flag}" for flag in entry.flags or [])
-        text = f"{len(entries)} rows: " + ", ".join(f"{count} {name}" for name, count in counts.most_common())
-        if self.manifest.retired:
-            text += f". {len(self.manifest.retired)} earlier result(s) match no row, and are listed in {RETIRED}"
-        return text
+    def make(self, thresholds: list[Threshold], retries: int) -> None:
+        """Make the pending rows and score the set, and again for as long as a threshold rejects any."""
+        self._make_and_score()
+        rejecting.check_thresholds(self.manifest, thresholds)
+        while reasons := rejecting.find_failing(self.manifest, thresholds, retries):
+            self.reject(reasons, retries)
+            self._make_and_score()
+        rejecting.warn_of_unscored(self.manifest, thresholds)
 
-    def say(self, text: str) -> None:
-        """Print above the progress bar, with control characters escaped and later lines indented."""
-        lines = [printable(line) for line in text.split("\n")]
-        self._bar.console.out("\n    ".join(lines), highlight=False)
+    def _make_and_score(self) -> None:
+        if rows := self.pending():
+            self._dispatch(rows)
+        self.score()
 
-    def _dispatch(self, rows: list[BatchRow], patience: float) -> None:
+    def score(self) -> None:
+        self._scoring.score_all(self._save_if_due)
+
+    @property
+    def has_failures(self) -> bool:
+        """Whether a row that was sent in this run was not made, or a result could not be scored."""
+        is_unmade = any(self.manifest.entry(row).status not in ("done", "rejected") for row in self._sent)
+        return is_unmade or bool(self._scoring.failures)
+
+    def _dispatch(self, rows: list[BatchRow]) -> None:
+        """Wait until each row is done or given up. Meanwhile, score those that are done."""
+        outcomes = Outcomes(len(rows), self.manifest, self._pool.served.identity, self._setups, say)
         done = len(self.manifest.with_status("done"))
-        total = done + len(rows)
-        task = self._bar.add_task("Starting", total=None)
+        workers = self._workers
+        last_ready = time.monotonic()
+        self._sent.update(row.number for row in rows)
+        with progress("Making", total=done + len(rows), initial=done) as bar, contextlib.closing(outcomes):
+            feeders = workers.begin(rows, outcomes)
+            while outcomes.rows_left:
+                for feeder in wait(feeders, 0 if outcomes.finished else WAIT_SECONDS, FIRST_EXCEPTION).done:
+                    feeder.result()  # raises what ended it, such as a full disk
+                bar.update(done + len(rows) - outcomes.rows_left - bar.n)
+                if workers.is_ready:
+                    last_ready = time.monotonic()
+                elif time.monotonic() - last_ready > self._settings.patience:
+                    raise ServerError(f"no server has been ready for {self._settings.patience:g} s")
+                if outcomes.finished:
+                    self._scoring.score(self.manifest.entry(outcomes.finished.popleft()))
+                self._save_if_due()
 
-        def show_progress(rows_left: int) -> None:
-            self._bar.update(task, completed=total - rows_left)
+    def _save_if_due(self) -> None:
+        if time.monotonic() - self._last_saved > SAVE_SECONDS:
+            self._save()
+            if not is_watched():
+                say(self.manifest.summary())
 
-        with self._pool.start() as endpoints:
-            self._bar.update(task, description="Making", total=total, completed=done)
-            dispatcher = Dispatcher(rows, self.manifest, self._pool.model, patience, self.say)
-            dispatcher.run(endpoints, on_progress=show_progress, on_save=self._log_progress)
-
-    def _log_progress(self) -> None:
-        if not self._bar.console.is_terminal:  # a bar shows nothing in a log file until it ends
-            self.say(self.summary())
+    def _save(self) -> None:
+        self.manifest.save()
+        self._scoring.save()
+        self._last_saved = time.monotonic()
 
     def _runtimes(self) -> list[dict[str, Any]]:
         """List how each finished row was made. trtllm-serve tells nothing of it."""
         receipts = [entry.receipt for entry in self.manifest.entries if entry.receipt]
-        return [receipt["runtime"] for receipt in receipts if receipt["runtime"]]
+        return [receipt["runtime"] for receipt in receipts if receipt.get("runtime")]
 
-    def _warn_of_changed_flags(self) -> None:
-        """Before any work, warn if the flags would have the rest made otherwise than the finished rows were."""
-        service = self._pool.service
-        runtimes = self._runtimes()
-        if service is None or not runtimes or not self.pending():
-            return
-        # Only torch knows whether there is a GPU. Unless a flag says, the device is taken to be the last row's.
-        on_cpu = (service.device or runtimes[-1]["device"]) == "cpu"
-        dtype = service.dtype or default_dtype(this_cpu() if on_cpu else UNNAMED_GPU, service.checkpoint)
-        unlike: Counter[str] = Counter()
-        for runtime in runtimes:
-            if runtime["dtype"] != dtype:
-                unlike[f"in {runtime['dtype']}"] += 1
-            if service.fast != bool(runtime.get("fast")):
-                unlike["without --fast" if service.fast else "with --fast"] += 1
-        for how, count in unlike.items():
-            self.say(f"Warning: {count} finished row(s) were made {how}, and the rest will not be")
-
-    def _warn_of_mixture(self) -> None:
+    def _report_results(self) -> None:
+        self._warnings.report(Counter(warning for entry in self.manifest.entries for warning in entry.warnings))
         counts = Counter(describe_arithmetic(runtime) for runtime in self._runtimes())
         if len(counts) > 1:
             ways = "; ".join(f"{count} in {arithmetic}" for arithmetic, count in counts.most_common())
-            self.say(f"Warning: the rows were not all computed alike: {ways}. Each row's receipt says which")
+            say(f"Warning: the rows were not all computed alike: {ways}. Each row's receipt says which")
 
-    def _receipt_warnings(self) -> Counter[str]:
-        warnings: Counter[str] = Counter()
-        for entry in self.manifest.entries:
-            if entry.receipt:
-                runtime = entry.receipt["runtime"] or {}  # trtllm-serve tells nothing of it
-                warnings.update(entry.receipt["warnings"])
-                warnings.update(runtime.get("config_notes", []))
-        return warnings
 
-    def _report_warnings(self, warnings: Counter[str]) -> None:
-        """Print the commonest warnings, each only once in a run."""
-        for warning, count in warnings.most_common(SHOWN_PROBLEMS):
-            if warning not in self._reported_warnings:
-                self.say(f"Warning for {count} row(s): {warning}")
-        self._reported_warnings.update(warnings)
+def describe_arithmetic(runtime: dict[str, Any]) -> str:
+    """Name a receipt's dtype, config and whatever `fast` chose, as in `float32 with weights INT8`."""
+    fast = runtime.get("fast") or {}
+    setup = setup_of({"runtime": runtime})
+    parts = [f"{key} {value}" for key, value in sorted(setup.config.items())] if setup else []
+    parts += [f"{part} {fast[part]}" for part in PARTS if fast.get(part)]
+    if runtime.get("emulate"):
+        parts.append("emulation")
+    dtype = str(runtime.get("dtype"))
+    return f"{dtype} with {', '.join(parts)}" if parts else dtype

@@ -52,17 +52,23 @@ class StoredEntries:
         journal = read_entries(folder / JOURNAL, may_be_cut=True)
         self.by_key: dict[str, ManifestEntry] = {}
         for entry in (*retired, *self.listed, *journal):  # from the oldest to the newest
-            if entry.key is None:
+            key = entry.key
+            if key is None:
                 continue
             if entry.status == "done" and not has_result(folder, entry):
                 entry = without_result(entry)
-            known = self.by_key.get(entry.key)
+            known = self.by_key.get(key)
             if known is None or progress_of(entry) >= progress_of(known):
-                self.by_key[entry.key] = entry
+                self.by_key[key] = entry
 
     def in_table_order(self) -> list[ManifestEntry]:
         """Return an entry for each row of the last table."""
-        return [self.by_key[entry.key] if entry.key else entry for entry in self.listed]
+        entries = []
+        for listed in self.listed:
+            entry = self.by_key[listed.key] if listed.key else listed
+            entry.row = listed.row  # one that comes from another list may have had another place
+            entries.append(entry)
+        return entries
 
 
 def progress_of(entry: ManifestEntry) -> tuple[int, bool]:

@@ -4,13 +4,15 @@ The server's HTTP process and the Python API both start here, so they refuse the
 """
 
 import dataclasses
+import json
 import os
 from dataclasses import dataclass
+from typing import Any
 
 from visualgen.checkpoint.fingerprint import adapter_fingerprint, fingerprint
 from visualgen.checkpoint.locate import BUNDLED
 from visualgen.checkpoint.reader import Checkpoint, open_checkpoint
-from visualgen.config.args import ConfigLike, VisualGenArgs, load_config
+from visualgen.config.args import ConfigLike, VisualGenArgs, changed_keys, load_config
 from visualgen.errors import ConfigError, quote
 from visualgen.execution.devices import Device
 from visualgen.execution.dtypes import check_dtype
@@ -51,6 +53,11 @@ class Service:
         if self.fast:
             flags.append("--fast")
         return " ".join(flags)
+
+    def runtime(self) -> dict[str, Any]:
+        """Say what a receipt's `runtime` will hold, as far as is known before the model is loaded."""
+        config = json.loads(json.dumps(changed_keys(self.args), default=dict))
+        return {"config": config, "dtype": self.dtype, "fast": self.fast, "emulate": self.emulate}
 
     def fingerprint(self) -> str:
         model = fingerprint(self.checkpoint.location)

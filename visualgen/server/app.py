@@ -253,6 +253,7 @@ def status_routes(serving: Serving, server_metrics: ServerMetrics) -> APIRouter:
             "created": server_metrics.started,
             "owned_by": "visualgen",
             "fingerprint": serving.supervisor.fingerprint,
+            "runtime": serving.service.runtime(),
         }
         return json_reply({"object": "list", "data": [model]})
 

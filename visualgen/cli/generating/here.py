@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING, Any
 from rich.progress import Progress
 
 from visualgen.cli.common import warn
-from visualgen.cli.generating.request import FileRequest, FinishedFile
+from visualgen.cli.generating.request import FinishedFile
 from visualgen.cli.generating.resume import kept_chunks
 from visualgen.client.bodies import check_positive, take_length
 from visualgen.client.extend import count_opening_frames
+from visualgen.client.file_request import FileRequest
 from visualgen.client.sources import open_ending, open_source
 from visualgen.errors import RequestError
 from visualgen.files import write_atomically

@@ -8,7 +8,8 @@ import numpy as np
 import typer
 
 from visualgen.cli.common import warn
-from visualgen.cli.generating.request import FileRequest, ModeFlags
+from visualgen.cli.generating.request import ModeFlags
+from visualgen.client.file_request import FileRequest
 from visualgen.client.sources import open_ending, open_source
 from visualgen.client.uploads import exact_copy
 from visualgen.errors import RequestError, quote

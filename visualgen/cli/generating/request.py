@@ -9,23 +9,14 @@ import numpy as np
 import typer
 
 from visualgen.cli.common import prompt_from, request_from, warn
+from visualgen.client.file_request import FileRequest, UnitFlags
 from visualgen.errors import quote, suggest
 from visualgen.media.formats import CLIPS, STILLS
 from visualgen.media.hints import PRESETS
-from visualgen.request.action_rows import ActionTable, read_action_table, read_actions
+from visualgen.request.action_rows import read_action_table, read_actions
 from visualgen.request.modes import COMPUTED_HINTS, HINT_KINDS
 from visualgen.request.prompt_files import PromptFile, unused_warning
 from visualgen.request.receipt import ReceiptJson
-from visualgen.request.units import ActionSpace
-
-
-class UnitFlags(NamedTuple):
-    """What the user's actions mean, under the keywords of `action_space` and of the client's calls."""
-
-    units: str | None = None
-    stats: Path | None = None
-    scaling: str | None = None
-    poses: str | None = None
 
 
 @dataclass(frozen=True)
@@ -57,57 +48,6 @@ class ModeFlags:
         """Whether any flag does more than name an image or a clip."""
         computes_a_hint = any(kind not in self.files for kind in read_controls(self.controls))
         return computes_a_hint or self != ModeFlags(image=self.image, video=self.video, controls=self.controls)
-
-
-@dataclass(frozen=True)
-class FileRequest:
-    """The one file to make, whether flags or a receipt describe it."""
-
-    prompt: str
-    fields: dict[str, Any]  # of VisualGenParams, always with extra_params.output_type, and without references
-    format: str
-    files: dict[str, Path] = field(default_factory=dict)  # the image, the video and the supplied hints, by role
-    seconds: float | None = None
-    rows: np.ndarray | None = None  # the actions to play, in the user's units, or a policy's state
-    table: ActionTable | None = None  # the actions to play, with what their file says about them
-    units: UnitFlags = field(default_factory=UnitFlags)
-    # A replay is sent as it stands, with just the clips that its original was given.
-    is_replay: bool = False
-    clips: dict[str, bytes] = field(default_factory=dict)
-    space: ActionSpace | None = None
-
-    @property
-    def extras(self) -> dict[str, Any]:
-        return self.fields["extra_params"]
-
-    @property
-    def hints(self) -> dict[str, Any]:
-        return {kind: self.extras[kind] for kind in HINT_KINDS if self.extras.get(kind) not in (None, False)}
-
-    @property
-    def action_mode(self) -> str | None:
-        return self.extras.get("action_mode")
-
-    @property
-    def keeps_ending(self) -> bool:
-        return "video" in self.files and self.extras.get("condition_video_keep") == "last"
-
-    @property
-    def has_length(self) -> bool:
-        return self.seconds is not None or "num_frames" in self.fields
-
-    def in_users_units(self, actions: np.ndarray, space: ActionSpace) -> np.ndarray:
-        """Convert the model's actions. Those that were given come back as they were, and are not made orthonormal."""
-        if self.action_mode != "forward_dynamics":
-            return space.from_model(actions)
-        if self.rows is not None:
-            actions = space.as_steps(self.rows)[: len(actions)]
-        elif space.units == "physical" and space.scaling:
-            actions = space.scaling.to_physical(actions)
-        return actions.astype(np.float32)
-
-    def with_extras(self, **extras: Any) -> "FileRequest":
-        return replace(self, fields=self.fields | {"extra_params": self.extras | extras})
 
 
 class FinishedFile(NamedTuple):

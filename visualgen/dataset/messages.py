@@ -1,0 +1,45 @@
+"""What a batch shows while it works, in a terminal, a log file or a notebook."""
+
+import sys
+from collections import Counter
+from collections.abc import Iterable
+from typing import Any
+
+from tqdm.auto import tqdm
+
+from visualgen.errors import printable
+
+SHOWN_PROBLEMS = 20
+
+
+def in_notebook() -> bool:
+    return "ipykernel" in sys.modules
+
+
+def is_watched() -> bool:
+    """Say whether a progress bar can be seen. A log file gets none."""
+    return in_notebook() or sys.stderr.isatty()
+
+
+def say(text: str) -> None:
+    """Print above any progress bar, with control characters escaped and later lines indented."""
+    lines = [printable(line) for line in text.split("\n")]
+    tqdm.write("\n    ".join(lines), file=sys.stdout if in_notebook() else sys.stderr)
+
+
+def progress(description: str, rows: Iterable[Any] | None = None, **options: Any) -> Any:
+    """Make a bar, which is a widget in a notebook, and is cleared away when it ends."""
+    return tqdm(rows, description, unit=" rows", leave=False, disable=not is_watched(), **options)
+
+
+class WarningCounter:
+    """Prints the commonest warnings with their counts, each only once in a run."""
+
+    def __init__(self) -> None:
+        self._reported: set[str] = set()
+
+    def report(self, warnings: Counter[str]) -> None:
+        for warning, count in warnings.most_common(SHOWN_PROBLEMS):
+            if warning not in self._reported:
+                say(f"Warning for {count} row(s): {warning}")
+        self._reported.update(warnings)

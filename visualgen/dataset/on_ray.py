@@ -1,0 +1,249 @@
+"""Makes rows on a Ray cluster, in actors that each hold the model.
+
+Ray places the actors, restarts those that die, and retries their rows. One case is left to us. When a node is lost and
+no other has room, Ray keeps the actor's row waiting for ever, so a row whose actor stops answering goes to another.
+"""
+
+import contextlib
+import logging
+import math
+import tempfile
+import time
+from collections import Counter, deque
+from collections.abc import Iterator
+from concurrent.futures import Future
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from visualgen.dataset.dispatch import make_while_alive
+from visualgen.dataset.endpoints import ChildEndpoint, ServedModel
+from visualgen.dataset.manifest import RowResult
+from visualgen.dataset.outcomes import TRIES, Outcomes, in_background, refusal_status
+from visualgen.dataset.row import BatchRow
+from visualgen.errors import GenerationError, RequestError, ServerError, VisualGenError, quote
+from visualgen.launch import serve
+
+PING_SECONDS = 2
+SILENT_SECONDS = 30  # after which an actor loses its row
+WAIT_SECONDS = 0.2
+
+
+class ActorSettings(NamedTuple):
+    """What an actor needs to start its server."""
+
+    model: str
+    options: dict[str, Any]  # of `serve`
+    timeout: float | None
+    ranks: int
+
+
+class Answer(NamedTuple):
+    """What an actor made, and with what."""
+
+    result: RowResult
+    served: ServedModel
+
+
+class ModelActor:
+    """Holds a server, as a batch on one machine does, so its rows take the same way and get the same pixels.
+
+    The server ends with the actor. It is started by the first call that needs it, so that pings are answered meanwhile.
+    """
+
+    def __init__(self, settings: ActorSettings) -> None:
+        self._settings = settings
+        self._endpoint: ChildEndpoint | None = None
+
+    def ping(self) -> None:
+        pass
+
+    def load(self) -> ServedModel:
+        """Start the server, unless it runs."""
+        if self._endpoint is None:
+            start = partial(serve, self._settings.model, **self._settings.options)
+            self._endpoint = ChildEndpoint(start, self._settings.options.get("api_key"), self._settings.timeout)
+        while not self._endpoint.ping():  # it is loading again after a crash
+            time.sleep(WAIT_SECONDS)
+        return self._endpoint.model()
+
+    def make(self, row: BatchRow, inputs: dict[str, bytes]) -> Answer:
+        """Make a row. Its inputs come with it, as the nodes need share no disk."""
+        served = self.load()
+        assert self._endpoint
+        with tempfile.TemporaryDirectory() as folder:
+            paths = {role: Path(folder, row.paths[role].name) for role in inputs}
+            for role, path in paths.items():
+                path.write_bytes(inputs[role])
+            return Answer(make_while_alive(self._endpoint, replace(row, paths=paths)), served)
+
+
+@dataclass
+class Slot:
+    """One actor, and the call that it is working on: a row, or else the loading of its model."""
+
+    actor: Any
+    call: Any = None
+    row: BatchRow | None = None
+    is_loaded: bool = False
+    ping: Any = None
+    last_answer: float = 0.0
+
+
+class RayActors:
+    """The workers of a batch on Ray: as many actors as the cluster has room for, or `most`."""
+
+    def __init__(self, ray: Any, settings: ActorSettings, most: int | None) -> None:
+        self._ray = ray
+        self._settings = settings
+        self._most = most
+        self._slots: list[Slot] = []
+        self._feeding: Future[None] | None = None
+
+    @property
+    def is_ready(self) -> bool:
+        """Whether any actor answers. One that loads its model does."""
+        return any(time.monotonic() - slot.last_answer < SILENT_SECONDS for slot in self._slots if slot.last_answer)
+
+    def begin(self, rows: list[BatchRow], outcomes: Outcomes) -> list[Future[None]]:
+        self._wait_for_feeder()
+        self._feeding = in_background(self._feed, deque(rows), outcomes)
+        return [self._feeding]
+
+    def close(self) -> None:
+        self._wait_for_feeder()
+        for slot in self._slots:
+            self._ray.kill(slot.actor)
+
+    def _wait_for_feeder(self) -> None:
+        if self._feeding:
+            with contextlib.suppress(TimeoutError):  # the cluster has gone
+                self._feeding.exception(SILENT_SECONDS)
+
+    def _feed(self, waiting: deque[BatchRow], outcomes: Outcomes) -> None:
+        taken_back: Counter[int] = Counter()  # by the row's number
+        for slot in self._slots:
+            slot.last_answer = slot.last_answer and time.monotonic()  # nobody pinged it between the rounds
+        next_look = 0.0
+        while outcomes.is_open:
+            if time.monotonic() >= next_look:
+                next_look = time.monotonic() + PING_SECONDS
+                self._add_actors(outcomes.rows_left)
+                for row in self._take_back_stranded_rows():
+                    taken_back[row.number] += 1
+                    if taken_back[row.number] == TRIES:
+                        outcomes.give_up(row, "failed", f"its node was lost {TRIES} times")
+                    else:
+                        outcomes.say(f"Line {row.line} will be tried again: its actor has stopped answering")
+                        waiting.appendleft(row)
+            for slot in self._slots:
+                self._give_work(slot, waiting, outcomes)
+            calls = {slot.call: slot for slot in self._slots if slot.call is not None}
+            for call in self._ray.wait(list(calls), timeout=WAIT_SECONDS)[0] if calls else ():
+                self._collect(calls[call], outcomes)
+
+    def _add_actors(self, rows_left: int) -> None:
+        """Ask for an actor for each place in the cluster, which may have grown, and for one at least."""
+        nodes = [node["Resources"] for node in self._ray.nodes() if node["Alive"]]
+        resource, amount = choose_resource(nodes, self._settings)
+        room = sum(int(node.get(resource, 0) // amount) for node in nodes)
+        wanted = min(self._most or max(room, 1), rows_left)
+        needs = {"num_gpus": amount, "num_cpus": 0} if resource == "GPU" else {"num_cpus": amount}
+        while len(self._slots) < wanted:
+            # The second thread answers pings.
+            actor_class = self._ray.remote(max_restarts=-1, max_concurrency=2, **needs)(ModelActor)
+            self._slots.append(Slot(actor_class.remote(self._settings)))
+
+    def _take_back_stranded_rows(self) -> Iterator[BatchRow]:
+        """Ping each actor, and yield the rows of those that have long been silent."""
+        for slot in self._slots:
+            if slot.ping is not None and self._ray.wait([slot.ping], timeout=0)[0]:
+                with contextlib.suppress(self._ray.exceptions.RayActorError):
+                    self._ray.get(slot.ping)
+                    slot.last_answer = time.monotonic()
+                slot.ping = None
+            if slot.ping is None:
+                slot.ping = slot.actor.ping.remote()
+            if slot.row and time.monotonic() - slot.last_answer > SILENT_SECONDS:
+                yield slot.row
+                self._ray.cancel(slot.call)
+                slot.call = None
+                slot.row = None
+                slot.is_loaded = False
+
+    def _give_work(self, slot: Slot, waiting: deque[BatchRow], outcomes: Outcomes) -> None:
+        """Have an idle actor load its model, which waits until Ray has placed it, or else make the next row."""
+        if not slot.is_loaded and slot.call is None:
+            slot.call = slot.actor.load.options(max_task_retries=-1).remote()
+        while slot.call is None and waiting:
+            row = waiting.popleft()
+            try:
+                row = row.with_inputs_in(outcomes.folder)
+            except RequestError as error:
+                outcomes.give_up(row, "invalid", error)
+                continue
+            inputs = {role: path.read_bytes() for role, path in row.paths.items()}
+            make = slot.actor.make.options(max_task_retries=TRIES - 1, retry_exceptions=[ServerError, GenerationError])
+            slot.call = make.remote(row, inputs)
+            slot.row = row
+
+    def _collect(self, slot: Slot, outcomes: Outcomes) -> None:
+        """Take the outcome of an actor's call. A model that cannot be loaded stops the run."""
+        call = slot.call
+        row = slot.row
+        slot.call = None
+        slot.row = None
+        try:
+            answer = self._get(call)
+        except (RequestError, ServerError, GenerationError) as error:
+            if row is None:
+                raise ServerError(f"an actor could not load the model: {error}") from None
+            slot.is_loaded = isinstance(error, RequestError)  # after a failure, it must show that it works
+            outcomes.give_up(row, refusal_status(error) if isinstance(error, RequestError) else "failed", error)
+            return
+        slot.is_loaded = True
+        slot.last_answer = time.monotonic()
+        outcomes.check_server(answer.served if row else answer, "a node of the cluster")
+        if row:
+            outcomes.finish(row, answer.result, "a node of the cluster")
+
+    def _get(self, call: Any) -> Any:
+        """Return a call's result, and raise our own errors as they were raised."""
+        try:
+            return self._ray.get(call)
+        except self._ray.exceptions.RayError as error:
+            cause = getattr(error, "cause", None)
+            if isinstance(cause, VisualGenError):
+                raise cause from None
+            raise ServerError(f"Ray reports: {error}") from None
+
+
+def choose_resource(nodes: list[dict[str, float]], settings: ActorSettings) -> tuple[str, float]:
+    """Say what one actor takes: a GPU for each rank, or else as many CPUs as the smallest node has."""
+    device = settings.options["device"]
+    if device == "cuda" or (device is None and any(node.get("GPU") for node in nodes)):
+        return "GPU", settings.ranks
+    return "CPU", max(math.floor(min((node["CPU"] for node in nodes if node.get("CPU")), default=1)), 1)
+
+
+@contextlib.contextmanager
+def ray_actors(address: str, settings: ActorSettings, most: int | None) -> Iterator[RayActors]:
+    """Join a running cluster, or use the one that this process has joined, and end the actors afterwards."""
+    try:
+        import ray
+    except ModuleNotFoundError:
+        raise RequestError(
+            'a batch on Ray needs that extra, here and on each node: pip install "visualgen[ray]"'
+        ) from None
+
+    with contextlib.ExitStack() as stack:
+        if not ray.is_initialized():
+            try:
+                ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
+            except (ConnectionError, ValueError, RuntimeError) as error:
+                raise ServerError(f"cannot join the Ray cluster at {quote(address)}: {error}") from None
+            stack.callback(ray.shutdown)
+        elif address not in ("auto", ray.get_runtime_context().gcs_address):
+            raise ServerError(f'this process has joined a Ray cluster already: pass ray="auto", not {quote(address)}')
+        yield stack.enter_context(contextlib.closing(RayActors(ray, settings, most)))
