@@ -25,6 +25,8 @@ LARGEST_SIDE = 240
 MOST_DECODED_FRAMES = 72
 MOST_SHOWN_FRAMES = 24
 MOST_BYTES = 100_000
+FINE_QUALITY = 95  # a tiny clip is shown enlarged, and so are its flaws
+PLAIN_QUALITY = 70
 
 
 class Thumbnail(NamedTuple):
@@ -70,10 +72,10 @@ def make_thumbnail(folder: Path, entry: ManifestEntry) -> Thumbnail | None:
         return None
     frame_rate = reader.frame_rate or FALLBACK_RATE
     seconds = count / frame_rate
-    data = animate(images, seconds)
-    while len(data) > MOST_BYTES and len(images) > 1:
-        images = images[::2]
-        data = animate(images, seconds)
+    data = animate(images, seconds, FINE_QUALITY)
+    while len(data) > MOST_BYTES and images:
+        data = animate(images, seconds, PLAIN_QUALITY)
+        images = images[1::2]  # if it is still too large, the next try has half of the frames
     note = None
     if count < reader.num_frames:
         note = f"the first {seconds:.3g} s of {reader.num_frames / frame_rate:.4g}"
@@ -86,8 +88,8 @@ def shrink(image: Image.Image) -> Image.Image:
     return ImageOps.contain(image, (LARGEST_SIDE, LARGEST_SIDE))
 
 
-def animate(images: list[Image.Image], seconds: float) -> bytes:
+def animate(images: list[Image.Image], seconds: float, quality: int) -> bytes:
     buffer = io.BytesIO()
     milliseconds = round(1000 * seconds / len(images))
-    images[0].save(buffer, "webp", save_all=True, append_images=images[1:], duration=milliseconds, quality=80)
+    images[0].save(buffer, "webp", save_all=True, append_images=images[1:], duration=milliseconds, quality=quality)
     return buffer.getvalue()

@@ -67,6 +67,19 @@ function setMarks(chosen, marked) {
     if (marked) marks.add(row.mark);
     else marks.delete(row.mark);
   }
+  saveMarks();
+}
+
+/** Mark or unmark all that the filters show. One slip could lose an hour's marks, so this can be undone. */
+function setAllMarks(marked) {
+  const changed = shown.filter((row) => isMarked(row) !== marked);
+  setMarks(changed, marked);
+  byId("undo").hidden = false;
+  byId("undo").onclick = () => setMarks(changed, !marked);
+}
+
+function saveMarks() {
+  byId("undo").hidden = true;
   try {
     localStorage.setItem(MARKS_KEY, JSON.stringify([...marks]));
     byId("unsaved").hidden = true;
@@ -99,7 +112,7 @@ function showMarks() {
 
 function downloadMarks() {
   const lines = rows.filter(isMarked).map((row) => `${fileName(row.result)}\n`);
-  const href = URL.createObjectURL(new Blob(lines, { type: "text/plain" }));
+  const href = URL.createObjectURL(new Blob([...new Set(lines)], { type: "text/plain" }));
   Object.assign(element("a"), { href, download: "rejects.txt" }).click();
   setTimeout(() => URL.revokeObjectURL(href), 60_000);
   byId("command").open = true;
@@ -539,8 +552,8 @@ byId("reset").onclick = clearFilters;
 byId("previous").onclick = () => turnTo(page - 1);
 byId("next").onclick = () => turnTo(page + 1);
 byId("page").onchange = (event) => turnTo(event.target.valueAsNumber);
-byId("mark-all").onclick = () => setMarks(shown, true);
-byId("unmark-all").onclick = () => setMarks(shown, false);
+byId("mark-all").onclick = () => setAllMarks(true);
+byId("unmark-all").onclick = () => setAllMarks(false);
 byId("download").onclick = downloadMarks;
 byId("close").onclick = () => byId("pair").close();
 byId("pair").onclose = () => replaceCards(byId("pair-cards"), []);
