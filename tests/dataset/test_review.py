@@ -173,6 +173,14 @@ def test_results_that_cannot_be_read_stop_nothing(tmp_path, format):
     assert len(Parsed(notebook_html(tmp_path, entries)).pictures()) == 1
 
 
+@pytest.mark.parametrize("frame_rate", [1e-9, 1e12])
+def test_a_frame_rate_that_no_encoder_takes_stops_nothing(tmp_path, frame_rate):
+    entry = done_entry(tmp_path, 1, format="safetensors", frame_rate=frame_rate)
+    write_overview(tmp_path, [entry])
+    assert rows_in_page(tmp_path)[0]["result"]["url"] == entry.file
+    assert "a car" in notebook_html(tmp_path, [entry])
+
+
 def test_a_file_outside_the_folder_is_neither_read_nor_linked(tmp_path):
     outside = done_entry(tmp_path, 1, format="avi")
     folder = tmp_path / "set"
@@ -231,7 +239,7 @@ def test_a_notebook_shows_a_bounded_start_of_a_long_noisy_clip(tmp_path):
     [picture] = Parsed(source).pictures()
     assert picture.size == (240, 150) and picture.n_frames > 1
     assert len(source) < 140_000
-    assert "the first 3 s of 5" in source
+    assert "the first 2 s of 5" in source
 
 
 def test_text_stays_text_in_a_notebook(tmp_path):

@@ -8,13 +8,15 @@ from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
-from PIL import Image, ImageOps
+import numpy as np
+from PIL import Image
 
 from visualgen.dataset.entries import ManifestEntry
 from visualgen.dataset.review.samples import UNREADABLE, choose_samples, open_frames
 from visualgen.dataset.review.wording import TEMPLATES, as_text, count_flagged, count_statuses
 from visualgen.dataset.stored import PAGE, inside
 from visualgen.media.clips import FALLBACK_RATE
+from visualgen.media.readers.base import Reader
 
 SHOWN_RESULTS = 6
 SHOWN_ERRORS = 3
@@ -22,7 +24,7 @@ SHOWN_SCORES = 8
 
 # A clip is shown as an animated WebP of its start, so that neither the work nor the size grows with its length.
 LARGEST_SIDE = 240
-MOST_DECODED_FRAMES = 72
+MOST_DECODED_FRAMES = 48
 MOST_SHOWN_FRAMES = 24
 MOST_BYTES = 100_000
 FINE_QUALITY = 95  # a tiny clip is shown enlarged, and so are its flaws
@@ -64,12 +66,15 @@ def format_score(value: float | None) -> str:
 def make_thumbnail(folder: Path, entry: ManifestEntry) -> Thumbnail | None:
     """Make a small copy of a result, or return None if it cannot be read."""
     try:
-        reader = open_frames(inside(folder, str(entry.file)))
-        count = min(reader.num_frames, MOST_DECODED_FRAMES)
-        step = math.ceil(count / MOST_SHOWN_FRAMES)
-        images = [shrink(Image.fromarray(frame)) for frame in islice(reader.frames(0, count), 0, None, step)]
+        return animate_start(open_frames(inside(folder, str(entry.file))))
     except UNREADABLE:
         return None
+
+
+def animate_start(reader: Reader) -> Thumbnail:
+    count = min(reader.num_frames, MOST_DECODED_FRAMES)
+    step = math.ceil(count / MOST_SHOWN_FRAMES)
+    images = [shrink(frame) for frame in islice(reader.frames(0, count), 0, None, step)]
     frame_rate = reader.frame_rate or FALLBACK_RATE
     seconds = count / frame_rate
     data = animate(images, seconds, FINE_QUALITY)
@@ -82,10 +87,10 @@ def make_thumbnail(folder: Path, entry: ManifestEntry) -> Thumbnail | None:
     return Thumbnail(f"data:image/webp;base64,{base64.b64encode(data).decode()}", note)
 
 
-def shrink(image: Image.Image) -> Image.Image:
-    if max(image.size) <= LARGEST_SIDE:
-        return image
-    return ImageOps.contain(image, (LARGEST_SIDE, LARGEST_SIDE))
+def shrink(frame: np.ndarray) -> Image.Image:
+    image = Image.fromarray(frame)
+    image.thumbnail((LARGEST_SIDE, LARGEST_SIDE))
+    return image
 
 
 def animate(images: list[Image.Image], seconds: float, quality: int) -> bytes:

@@ -14,7 +14,8 @@ from visualgen.media.readers.base import Reader
 from visualgen.media.readers.containers import find_container
 from visualgen.media.readers.tensors import TensorFile, check_array
 
-UNREADABLE = (RequestError, OSError)  # what a missing or damaged file raises, and one in the pt format
+# What a missing, damaged or pt file raises, and what encoders do for a size or a frame rate that they cannot take.
+UNREADABLE = (OSError, ValueError, OverflowError)
 
 
 class StillReader:
