@@ -11,6 +11,7 @@ from visualgen.cli.bench import bench
 from visualgen.cli.check import check
 from visualgen.cli.compare import compare
 from visualgen.cli.doctor import doctor
+from visualgen.cli.export import export
 from visualgen.cli.generate import generate
 from visualgen.cli.init import init
 from visualgen.cli.serve import serve
@@ -28,7 +29,7 @@ app = typer.Typer(
         "help_option_names": ["-h", "--help"],
     },
 )
-for command in (init, serve, generate, upsample, batch, check, compare, tune, bench, doctor):
+for command in (init, serve, generate, upsample, batch, export, check, compare, tune, bench, doctor):
     app.command()(command)
 
 
