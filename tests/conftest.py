@@ -21,6 +21,8 @@ for name in [name for name in os.environ if name.startswith("VISUALGEN_") and na
     del os.environ[name]
 os.environ["VISUALGEN_CPU_BF16"] = "0"  # so that bfloat16 checkpoints compute in float32, whichever CPU this is
 os.environ["VISUALGEN_CACHE"] = tempfile.mkdtemp(prefix="visualgen-tests-")  # never the user's own
+os.environ["HF_DATASETS_CACHE"] = os.environ["VISUALGEN_CACHE"] + "/datasets"
+os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"  # or load_dataset reports each use to Hugging Face
 atexit.register(shutil.rmtree, os.environ["VISUALGEN_CACHE"], ignore_errors=True)
 
 # After `make test &` in a script, Ctrl-C is ignored, and the commands that tests interrupt would inherit that.

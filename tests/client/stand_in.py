@@ -90,6 +90,8 @@ class Handler(BaseHTTPRequestHandler):
             raise Refusal(400, "distilled Cosmos3 checkpoint: guidance_scale must be 1.0 or left unset")
         if "bleeding" in fields["prompt"] or extras.get("output_type", "video") != kind:
             raise Refusal(500, f"{kind.capitalize()} generation failed")
+        if fields.get("format") == "mp4" and not self.server.has_ffmpeg:
+            raise Refusal(400, "MP4 format requires ffmpeg to be installed")
         if kind == "video" and modes.asks_for_a_mode(fields):
             return modes.make(fields, image, self.server)
         settings = {name: value for name, value in fields.items() if name in (*SAMPLING, "num_frames")}
@@ -102,6 +104,8 @@ class Handler(BaseHTTPRequestHandler):
             raise Refusal(500, f"{kind.capitalize()} generation failed") from None
         if kind == "image":
             return encode(out.image.numpy(), "png", None)
+        if fields.get("format") == "safetensors":
+            return encode(out.video[0].numpy(), "safetensors", 24)
         return encode(out.video[0].numpy(), "mp4" if self.server.has_ffmpeg else "avi", 24)
 
     def poll(self, job):

@@ -1,22 +1,27 @@
 """Spreading rows over servers that fail on command, in this process."""
 
+import contextlib
 import threading
 
-import numpy as np
 import pytest
 
 import visualgen as vg
 from tests.client.stand_in import StandIn
-from visualgen.client.results import MediaResult
 from visualgen.dataset import dispatch
-from visualgen.dataset.dataset import Manifest, ModelIdentity
-from visualgen.dataset.dispatch import Dispatcher, Endpoint, check_same_model, output_flags
+from visualgen.dataset import run as run_module
+from visualgen.dataset.checking import RemoteChecker
+from visualgen.dataset.dispatch import Servers
+from visualgen.dataset.endpoints import Endpoint, ServedModel
+from visualgen.dataset.entries import ModelIdentity
+from visualgen.dataset.manifest import RowResult
+from visualgen.dataset.pools import Pool
 from visualgen.dataset.rows import read_rows
+from visualgen.dataset.setups import check_same_model
+from visualgen.dataset.stored import read_set
 from visualgen.dataset.table import read_table
-from visualgen.media.formats import encode
 
 MODEL = ModelIdentity(name="pocket", fingerprint="a")
-RESULT = MediaResult(b"a clip", "mp4", {"flags": []})
+RESULT = RowResult(b"a clip", "mp4", {"flags": []}, None)
 
 
 class FakeEndpoint:
@@ -33,9 +38,9 @@ class FakeEndpoint:
         return True
 
     def model(self):
-        return self.identity
+        return ServedModel(self.identity, None)
 
-    def generate(self, row):
+    def make(self, row):
         self.asked.append(row.number)
         if self.error:
             raise self.error
@@ -52,10 +57,12 @@ def rows(tmp_path):
 def run(rows, tmp_path, monkeypatch):
     monkeypatch.setattr(dispatch, "PAUSE_SECONDS", 0.001)
 
-    def run(*endpoints, patience=60, say=print, on_save=print):
-        manifest = Manifest(tmp_path, rows)
-        Dispatcher(rows, manifest, MODEL, patience, say).run(list(endpoints), lambda left: None, on_save)
-        return [(entry.status, entry.error) for entry in manifest.entries]
+    def run(*endpoints, patience=60, say=print):
+        pool = Pool(ServedModel(MODEL, None), lambda row: [], lambda: contextlib.nullcontext(Servers(list(endpoints))))
+        monkeypatch.setattr(run_module, "open_pool", lambda settings: pool)
+        monkeypatch.setattr(run_module, "say", say)
+        vg.batch(tmp_path / "table.csv", tmp_path, patience=patience)
+        return [(entry.status, entry.error) for entry in read_set(tmp_path)]
 
     return run
 
@@ -79,10 +86,10 @@ def test_a_row_that_failed_is_left_to_the_other_server(run):
     bad_has_failed = threading.Event()
 
     class Good(FakeEndpoint):
-        def generate(self, row):
+        def make(self, row):
             good_is_busy.set()
             bad_has_failed.wait(60)
-            return super().generate(row)
+            return super().make(row)
 
     class Bad(FakeEndpoint):
         def ping(self):
@@ -104,7 +111,7 @@ def test_a_server_that_falls_silent_loses_its_row(run, monkeypatch):
                 raise vg.ServerError("no answer")
             return True
 
-        def generate(self, row):
+        def make(self, row):
             silent.set()
             released.wait(60)
 
@@ -133,23 +140,23 @@ def test_a_fault_of_our_own_stops_the_run(run):
 
 
 def test_the_manifest_is_saved_while_rows_are_under_way(run, tmp_path, monkeypatch):
-    monkeypatch.setattr(dispatch, "SAVE_SECONDS", 0)
+    monkeypatch.setattr(run_module, "SAVE_SECONDS", 0)
     saved = threading.Event()
 
     class Slow(FakeEndpoint):
-        def generate(self, row):
+        def make(self, row):
             saved.wait(60)
             return RESULT
 
-    run(Slow(), on_save=saved.set)
-    assert len((tmp_path / "manifest.jsonl").read_text().splitlines()) == 2
+    said = []
+    run(Slow(), say=lambda text: (said.append(text), saved.set()))
+    assert said[0] == "2 rows: 2 pending"
 
 
 def test_trtllm_serve_is_known_by_name_and_checks_no_rows(rows):
     with StandIn(engine=None) as server:
-        endpoint = Endpoint(server.url, None, None)
-        model = endpoint.model()
-        assert endpoint.check(rows[0]) is None
+        model = Endpoint(server.url, None, None).model().identity
+        assert RemoteChecker(server.url, None, None).check_row(rows[0]) is None
     check_same_model(model, "it", ModelIdentity(name="pocket-4step", fingerprint="a"), "we run")
     with pytest.raises(vg.CheckpointError, match=r"it runs /models/pocket-4step \(fingerprint unknown\), but we run"):
         check_same_model(model, "it", MODEL, "we run")
@@ -159,13 +166,6 @@ def test_a_wrong_address_is_not_the_rows_fault(rows):
     with StandIn(engine=None) as server:
         endpoint = Endpoint(f"{server.url}/elsewhere", None, None)
         with pytest.raises(vg.ServerError, match="answered 404"):
-            endpoint.generate(rows[0])
+            endpoint.make(rows[0])
         with pytest.raises(vg.ServerError, match="does not list its model"):
             endpoint.model()
-
-
-def test_a_result_that_no_server_has_checked_is_checked_here():
-    black = encode(np.zeros((1, 16, 16, 3), np.uint8), "png", None)
-    assert output_flags(MediaResult(black, "png", {"flags": None})) == ["black"]
-    with pytest.raises(vg.ServerError, match="could not be decoded"):
-        output_flags(MediaResult(b"half a clip", "mp4", {"flags": None}))

@@ -6,13 +6,11 @@ import os
 import pty
 import subprocess
 import sys
+import termios
 
-import pytest
-
+import visualgen as vg
+from tests.dataset.fast_server import FastServer
 from tests.helpers import run_cli
-from visualgen.dataset.dispatch import Dispatcher
-
-BAR = "from visualgen.cli.common import progress_bar; print(progress_bar().console.is_terminal)"
 
 
 def test_a_blocked_negative_prompt_is_explained_in_plain_text_though_colour_is_forced(tmp_path, monkeypatch):
@@ -29,25 +27,22 @@ def test_a_blocked_negative_prompt_is_explained_in_plain_text_though_colour_is_f
         assert "simply drop the refused words" in text
 
 
-def test_a_real_terminal_still_gets_a_live_bar():
+def test_a_terminal_gets_a_live_bar(tmp_path):
     ours, theirs = pty.openpty()
+    termios.tcsetwinsize(theirs, (24, 80))
     try:
-        answer = subprocess.check_output([sys.executable, "-c", BAR], stderr=theirs, text=True)
+        with FastServer() as server:
+            code = f"import visualgen as vg; vg.batch(['a car', 'a robot'], 'out', url={server.url!r})"
+            subprocess.run([sys.executable, "-c", code], stderr=theirs, cwd=tmp_path, check=True)
+        shown = os.read(ours, 1 << 16).decode()
     finally:
         os.close(ours)
         os.close(theirs)
-    assert answer.strip() == "True"
+    assert "\rMaking:" in shown and "0/2" in shown
 
 
-def test_the_bar_gets_a_row_that_finished_just_before_ctrl_c(monkeypatch):
-    dispatch = Dispatcher(["a row", "another"], None, {}, 1, print)
-
-    def finish_one_and_interrupt(*arguments):
-        dispatch._count_row()
-        raise KeyboardInterrupt
-
-    monkeypatch.setattr("visualgen.dataset.dispatch.wait", finish_one_and_interrupt)
-    rows_left = []
-    with pytest.raises(KeyboardInterrupt):
-        dispatch.run([], rows_left.append, print)
-    assert rows_left == [1]
+def test_a_users_text_cannot_drive_the_terminal(tmp_path, capsys):
+    with FastServer() as server:
+        vg.batch([{"prompt": "a car", "image": "\x1b[2Jgone.png"}], tmp_path, url=server.url)
+    said = capsys.readouterr()
+    assert "\\x1b[2Jgone.png" in said.out + said.err and "\x1b" not in said.out + said.err

@@ -1,10 +1,14 @@
+import csv
 import json
+import shlex
 import shutil
+import tracemalloc
 
 import pytest
 
 import visualgen as vg
 from tests.helpers import FIRST_FRAME
+from visualgen.dataset import table
 from visualgen.dataset.rows import read_rows
 from visualgen.dataset.table import read_table
 
@@ -24,7 +28,7 @@ def read(tmp_path):
 
 
 def meaning(rows):
-    return [(row.key, row.fields, row.image, row.problem) for row in rows]
+    return [(row.key, row.fields, row.inputs, row.problem) for row in rows]
 
 
 @pytest.mark.parametrize(
@@ -98,16 +102,15 @@ def test_a_bad_row_names_its_cause_and_spares_the_others(read, row, problem):
         ("prompt,seed,Seed\na,1,2", "appears twice"),
         ("a car,1\n", "no header"),
         ("prompt,seed\n", "no rows"),
-        ('prompt,seed\na,1\n"b,2\nc,3\n', "line 3 cannot be read"),
+        ('"prompt,seed\na,1\n', "line 1 cannot be read"),
         (b"PK\x03\x04", "workbook"),
         ("prompt\n\u043c\u0430\u0448\u0438\u043d\u0430".encode("cp1251"), "--encoding"),
         ("prompt\n" + "a\n" * 100_001, "100,000 rows"),
         ("prompt\ncafé\n".encode() + "café\n".encode("cp1252"), "line 3 is not valid UTF-8"),
         ("prompt\na car".encode("utf-16")[:-1], "--encoding"),
         (b"prompt\n\x81", "--encoding"),
-        ("prompt\n" + "a" * 200_000, "field limit"),
     ],
-    ids=range(12),
+    ids=range(11),
 )
 def test_a_table_that_cannot_be_trusted_is_refused(read, content, message):
     with pytest.raises(vg.RequestError, match=message):
@@ -125,13 +128,13 @@ def test_labels_and_encodings_can_be_named(read):
 def test_windows_1252_is_read_with_a_warning_and_unicode_without(tmp_path):
     path = tmp_path / "table.csv"
     path.write_bytes("prompt\na café".encode("cp1252"))
-    table = read_table(path)
-    assert table.records[0].cells == {"prompt": "a café"}
-    assert "If 'café' is wrong" in table.warnings[0]
+    parsed = read_table(path)
+    assert parsed.records[0].cells == {"prompt": "a café"}
+    assert "If 'café' is wrong" in parsed.warnings[0]
     for encoding in ("utf-8", "utf-16", "utf-16-be", "utf-32"):
         path.write_bytes("prompt\n🚗🚗".encode(encoding))
-        table = read_table(path)
-        assert (table.records[0].cells, table.warnings) == ({"prompt": "🚗🚗"}, [])
+        parsed = read_table(path)
+        assert (parsed.records[0].cells, parsed.warnings) == ({"prompt": "🚗🚗"}, [])
 
 
 @pytest.mark.parametrize(
@@ -174,7 +177,67 @@ def test_a_label_must_be_a_column(read):
 
 def test_an_image_that_changes_during_a_run_is_noticed(read, tmp_path):
     row, _ = read(CLEAN)
-    assert "image_reference" in row.body()
     (tmp_path / "frames/a.png").write_bytes(b"another")
-    with pytest.raises(vg.RequestError, match="has changed since this run began"):
-        row.body()
+    with pytest.raises(vg.RequestError, match="has changed since the table was read"):
+        row.with_inputs_in(tmp_path / "out")
+
+
+def test_every_unknown_column_is_named_at_once(read):
+    with pytest.raises(vg.RequestError) as refusal:
+        read("prompt,sede,Weather,driver's\na car,1,rain,x")
+    assert "'sede'; did you mean 'seed'" in str(refusal.value)
+    flags = str(refusal.value).partition(" pass ")[2].partition(". In Python")[0]
+    assert shlex.split(flags) == ["--label", "sede", "--label", "weather", "--label", "driver's"]
+
+
+def test_a_very_long_cell_is_read_and_the_csv_module_is_left_as_it_was(read):
+    limit = csv.field_size_limit()
+    long, short = read(f'prompt,note\na car,"{"é" * 300_000}"\na robot,x', labels=["note"])
+    assert (len(long.labels["note"]), long.problem, short.line) == (300_000, None, 3)
+    assert csv.field_size_limit() == limit
+
+
+@pytest.mark.parametrize("odd", ['"Stop" says the sign', '"Stop, says the sign', '"'])
+@pytest.mark.parametrize("later", ["a robot", 'a wheel of 12"', 'a "big" truck'])
+def test_an_unquoted_tsv_cell_may_start_with_a_quote(read, odd, later):
+    rows = read(f'prompt\tseed\n{odd}\t1\n{later}\t2\n"two\nlines"\t3\nlast\t4', "table.tsv")
+    found = [(row.line, row.fields["prompt"], row.fields["seed"]) for row in rows]
+    assert found == [(2, odd, 1), (3, later, 2), (4, "two\nlines", 3), (6, "last", 4)]
+
+
+def test_broken_quotes_in_a_csv_cost_their_own_row_and_no_piece_of_it_is_made(read):
+    rows = read('prompt,seed\n"a car,1\na robot,2\n"a, truck",3\n"one\ntwo\nthe "end",4\nlast,5')
+    assert [(row.line, row.fields["prompt"]) for row in rows if not row.problem][:2] == [
+        (3, "a robot"),
+        (4, "a, truck"),
+    ]
+    assert "must end with one" in rows[0].problem and "part of the cell on line 5" in rows[4].problem
+    assert rows[-1].fields["seed"] == 5
+
+
+@pytest.mark.parametrize(
+    ("name", "start", "row", "encoding"),
+    [
+        ("t.csv", "prompt,seed\n", "a car,1\r\n", "utf-8-sig"),
+        ("t.txt", "prompt\tseed\n", "a car\t1\n", "utf-16"),
+        ("t.jsonl", "", '{"prompt": "a"}\n', "utf-8"),
+    ],
+)
+def test_too_many_rows_are_refused_before_the_table_is_held(tmp_path, monkeypatch, name, start, row, encoding):
+    monkeypatch.setattr(table, "MAX_ROWS", 100)
+    (tmp_path / name).write_bytes((start + row * 500_000).encode(encoding))
+    tracemalloc.start()
+    try:
+        with pytest.raises(vg.RequestError, match="more than the limit of 100 rows"):
+            read_table(tmp_path / name)
+        assert tracemalloc.get_traced_memory()[1] < (tmp_path / name).stat().st_size / 10
+    finally:
+        tracemalloc.stop()
+
+
+def test_the_limit_counts_rows_and_not_lines(read, monkeypatch):
+    monkeypatch.setattr(table, "MAX_ROWS", 3)
+    assert len(read("prompt,seed\n" + '"a\nb\nc",1\n\n\n' * 3)) == 3
+    assert len(read(json.dumps([{"prompt": "a", "labels": {"x": [1, 2, 3, 4]}}] * 3, indent=1), "t.json")) == 3
+    with pytest.raises(vg.RequestError, match="limit of 3 rows"):
+        read('[{"prompt": "a"}, 2, 3, 4, and it goes on', "t.json")

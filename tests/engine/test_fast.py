@@ -572,16 +572,18 @@ def test_a_server_logs_what_it_measures_and_its_clips_can_be_replayed(tmp_path):
 
 
 @slow
-def test_a_batch_that_goes_on_with_other_flags_says_so(tmp_path):
+def test_a_batch_goes_on_with_other_flags_only_if_asked(tmp_path):
     settled = {"attention_config": {"backend": "VANILLA"}, "quant_config": {"quant_algo": "NO_QUANT"}}
     (tmp_path / "config.yaml").write_text(json.dumps(QUICK | settled))
     command = ["batch", "table.csv", "--out", "out", "--format", "png", "--visual_gen_args", "config.yaml"]
     (tmp_path / "table.csv").write_text("prompt\na red car\n")
     assert "Warning:" not in run_cli(*command, cwd=tmp_path).stderr
     (tmp_path / "table.csv").write_text("prompt\na red car\na blue car\n")
-    said = " ".join(run_cli(*command, "--fast", "--dtype", "bfloat16", cwd=tmp_path).stderr.split())
-    assert "1 finished row(s) were made without --fast" in said and "1 finished row(s) were made in float32" in said
-    assert "the rows were not all computed alike: 1 in float32; 1 in bfloat16" in said
+    other_flags = ["--fast", "--dtype", "bfloat16"]
+    said = run_cli(*command, *other_flags, cwd=tmp_path).stderr
+    assert "dtype is 'bfloat16', and was 'float32'; fast is True, and was False" in said and "error:" in said
+    said = run_cli(*command, *other_flags, "--allow_config_change", cwd=tmp_path).stderr
+    assert "the rows were not all computed alike: 1 in float32 with" in said and "; 1 in bfloat16" in said
     (tmp_path / "table.csv").write_text("prompt\na red car\na blue car\na green car\n")
-    said = " ".join(run_cli(*command, cwd=tmp_path).stderr.split())  # both flags are forgotten
-    assert "1 finished row(s) were made with --fast" in said and "1 finished row(s) were made in bfloat16" in said
+    said = run_cli(*command, cwd=tmp_path).stderr  # both flags are forgotten
+    assert "dtype is 'float32', and was 'bfloat16'; fast is False, and was True" in said and "error:" in said

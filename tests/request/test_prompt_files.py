@@ -125,7 +125,7 @@ def test_a_batch_row_takes_the_settings_that_it_lacks(tmp_path):
     shared["extra_params"] = {"output_type": "video"}
     assert first.fields == shared | {"seed": 3, "width": 192, "height": 128, "frame_rate": 30}
     assert second.fields == shared | {"seed": 9, "size": "96x64", "fps": 12}
-    assert first.image == tmp_path / "inputs/frame.png"
+    assert first.paths["image"] == tmp_path / "inputs/frame.png"
     assert (still.fields["prompt"], still.fields["format"]) == ('{"a":"a car"}', "png")
     assert still.fields["extra_params"] == {"output_type": "image", "flow_shift": 2}
     assert "no effect here: 'extra'" in run("batch", "table.csv", "--out", "out", "--check").output

@@ -108,7 +108,7 @@ def load_rows(
     """Read rows of any kind, and keep those of the shard. Inputs that cells hold themselves are saved in `out`."""
     if rows is None:
         if labels or encoding or shard or format != "mp4":
-            raise RequestError("labels, format, encoding and shard describe a table, and none was given")
+            raise RequestError("labels, format, encoding and shard describe a table: drop them, or give the table too")
         return None
     if isinstance(rows, str | os.PathLike):
         path = Path(rows).expanduser().absolute()

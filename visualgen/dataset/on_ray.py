@@ -1,7 +1,7 @@
 """Makes rows on a Ray cluster, in actors that each hold the model.
 
-Ray places the actors, restarts those that die, and retries their rows. One case is left to us. When a node is lost and
-no other has room, Ray keeps the actor's row waiting for ever, so a row whose actor stops answering goes to another.
+Ray places the actors, restarts those that die, and retries their rows. It retries a call only on the actor that it was
+sent to, so if that one stays away, as when its node is lost and no other has room, the row goes to another here.
 """
 
 import contextlib
@@ -15,7 +15,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from visualgen.dataset.dispatch import make_while_alive
 from visualgen.dataset.endpoints import ChildEndpoint, ServedModel
@@ -25,9 +25,14 @@ from visualgen.dataset.row import BatchRow
 from visualgen.errors import GenerationError, RequestError, ServerError, VisualGenError, quote
 from visualgen.launch import serve
 
-PING_SECONDS = 2
-SILENT_SECONDS = 30  # after which an actor loses its row
+LOOK_SECONDS = 5  # between looks at the cluster's size
 WAIT_SECONDS = 0.2
+CLOSING_SECONDS = 10
+NODE = "a node of the cluster"
+
+
+class ActorLostError(ServerError):
+    """An actor has died, and was not back in time for Ray's retries."""
 
 
 class ActorSettings(NamedTuple):
@@ -49,15 +54,15 @@ class Answer(NamedTuple):
 class ModelActor:
     """Holds a server, as a batch on one machine does, so its rows take the same way and get the same pixels.
 
-    The server ends with the actor. It is started by the first call that needs it, so that pings are answered meanwhile.
+    The server ends with the actor. The first call that needs it starts it, so that a failure is that call's own error.
     """
 
     def __init__(self, settings: ActorSettings) -> None:
         self._settings = settings
         self._endpoint: ChildEndpoint | None = None
 
-    def ping(self) -> None:
-        pass
+    def arrive(self) -> None:
+        """Return once Ray has found this actor a place."""
 
     def load(self) -> ServedModel:
         """Start the server, unless it runs."""
@@ -81,14 +86,12 @@ class ModelActor:
 
 @dataclass
 class Slot:
-    """One actor, and the call that it is working on: a row, or else the loading of its model."""
+    """One actor, and the call that it is working on, which takes it to its next state or makes its `row`."""
 
     actor: Any
+    state: Literal["unplaced", "placed", "loaded"] = "unplaced"
     call: Any = None
     row: BatchRow | None = None
-    is_loaded: bool = False
-    ping: Any = None
-    last_answer: float = 0.0
 
 
 class RayActors:
@@ -99,12 +102,12 @@ class RayActors:
         self._settings = settings
         self._most = most
         self._slots: list[Slot] = []
+        self._losses: Counter[str | None] = Counter()  # how many actors each row has lost, by its key
         self._feeding: Future[None] | None = None
 
     @property
     def is_ready(self) -> bool:
-        """Whether any actor answers. One that loads its model does."""
-        return any(time.monotonic() - slot.last_answer < SILENT_SECONDS for slot in self._slots if slot.last_answer)
+        return any(slot.state != "unplaced" for slot in self._slots)
 
     def begin(self, rows: list[BatchRow], outcomes: Outcomes) -> list[Future[None]]:
         self._wait_for_feeder()
@@ -119,29 +122,21 @@ class RayActors:
     def _wait_for_feeder(self) -> None:
         if self._feeding:
             with contextlib.suppress(TimeoutError):  # the cluster has gone
-                self._feeding.exception(SILENT_SECONDS)
+                self._feeding.exception(CLOSING_SECONDS)
 
     def _feed(self, waiting: deque[BatchRow], outcomes: Outcomes) -> None:
-        taken_back: Counter[int] = Counter()  # by the row's number
-        for slot in self._slots:
-            slot.last_answer = slot.last_answer and time.monotonic()  # nobody pinged it between the rounds
         next_look = 0.0
         while outcomes.is_open:
             if time.monotonic() >= next_look:
-                next_look = time.monotonic() + PING_SECONDS
+                next_look = time.monotonic() + LOOK_SECONDS
                 self._add_actors(outcomes.rows_left)
-                for row in self._take_back_stranded_rows():
-                    taken_back[row.number] += 1
-                    if taken_back[row.number] == TRIES:
-                        outcomes.give_up(row, "failed", f"its node was lost {TRIES} times")
-                    else:
-                        outcomes.say(f"Line {row.line} will be tried again: its actor has stopped answering")
-                        waiting.appendleft(row)
             for slot in self._slots:
                 self._give_work(slot, waiting, outcomes)
             calls = {slot.call: slot for slot in self._slots if slot.call is not None}
-            for call in self._ray.wait(list(calls), timeout=WAIT_SECONDS)[0] if calls else ():
-                self._collect(calls[call], outcomes)
+            if calls:
+                ended, _ = self._ray.wait(list(calls), timeout=WAIT_SECONDS)
+                for call in ended:
+                    self._collect(calls[call], waiting, outcomes)
 
     def _add_actors(self, rows_left: int) -> None:
         """Ask for an actor for each place in the cluster, which may have grown, and for one at least."""
@@ -151,31 +146,15 @@ class RayActors:
         wanted = min(self._most or max(room, 1), rows_left)
         needs = {"num_gpus": amount, "num_cpus": 0} if resource == "GPU" else {"num_cpus": amount}
         while len(self._slots) < wanted:
-            # The second thread answers pings.
-            actor_class = self._ray.remote(max_restarts=-1, max_concurrency=2, **needs)(ModelActor)
+            actor_class = self._ray.remote(max_restarts=-1, **needs)(ModelActor)
             self._slots.append(Slot(actor_class.remote(self._settings)))
 
-    def _take_back_stranded_rows(self) -> Iterator[BatchRow]:
-        """Ping each actor, and yield the rows of those that have long been silent."""
-        for slot in self._slots:
-            if slot.ping is not None and self._ray.wait([slot.ping], timeout=0)[0]:
-                with contextlib.suppress(self._ray.exceptions.RayActorError):
-                    self._ray.get(slot.ping)
-                    slot.last_answer = time.monotonic()
-                slot.ping = None
-            if slot.ping is None:
-                slot.ping = slot.actor.ping.remote()
-            if slot.row and time.monotonic() - slot.last_answer > SILENT_SECONDS:
-                yield slot.row
-                self._ray.cancel(slot.call)
-                slot.call = None
-                slot.row = None
-                slot.is_loaded = False
-
     def _give_work(self, slot: Slot, waiting: deque[BatchRow], outcomes: Outcomes) -> None:
-        """Have an idle actor load its model, which waits until Ray has placed it, or else make the next row."""
-        if not slot.is_loaded and slot.call is None:
-            slot.call = slot.actor.load.options(max_task_retries=-1).remote()
+        """Give an idle actor its next call."""
+        if slot.call is None and slot.state == "unplaced":
+            slot.call = slot.actor.arrive.options(max_task_retries=-1).remote()
+        elif slot.call is None and slot.state == "placed":
+            slot.call = slot.actor.load.options(max_task_retries=1, retry_exceptions=[ServerError]).remote()
         while slot.call is None and waiting:
             row = waiting.popleft()
             try:
@@ -188,7 +167,7 @@ class RayActors:
             slot.call = make.remote(row, inputs)
             slot.row = row
 
-    def _collect(self, slot: Slot, outcomes: Outcomes) -> None:
+    def _collect(self, slot: Slot, waiting: deque[BatchRow], outcomes: Outcomes) -> None:
         """Take the outcome of an actor's call. A model that cannot be loaded stops the run."""
         call = slot.call
         row = slot.row
@@ -196,22 +175,51 @@ class RayActors:
         slot.row = None
         try:
             answer = self._get(call)
+        except ActorLostError as error:
+            if slot.state == "unplaced":  # that call is retried for ever, so this actor can never start
+                raise ServerError(f"an actor could not start. Is this visualgen on every node? {error}") from None
+            slot.state = "unplaced"
+            self._send_elsewhere(row, error, waiting, outcomes)
+            return
         except (RequestError, ServerError, GenerationError) as error:
             if row is None:
                 raise ServerError(f"an actor could not load the model: {error}") from None
-            slot.is_loaded = isinstance(error, RequestError)  # after a failure, it must show that it works
-            outcomes.give_up(row, refusal_status(error) if isinstance(error, RequestError) else "failed", error)
+            if isinstance(error, RequestError):
+                outcomes.give_up(row, refusal_status(error), error)
+            else:
+                outcomes.give_up(row, "failed", error)
+                slot.state = "placed"  # it must show that its server still starts, or it could fail every row
             return
-        slot.is_loaded = True
-        slot.last_answer = time.monotonic()
-        outcomes.check_server(answer.served if row else answer, "a node of the cluster")
+
         if row:
-            outcomes.finish(row, answer.result, "a node of the cluster")
+            outcomes.check_server(answer.served, NODE)  # Ray may have restarted the actor on another node
+            outcomes.finish(row, answer.result, NODE)
+        elif slot.state == "placed":
+            outcomes.check_server(answer, NODE)
+            slot.state = "loaded"
+        else:
+            slot.state = "placed"
+
+    def _send_elsewhere(
+        self, row: BatchRow | None, error: Exception, waiting: deque[BatchRow], outcomes: Outcomes
+    ) -> None:
+        """Put a lost actor's row back in the queue, unless it seems to be what kills them."""
+        if row is None:
+            outcomes.say(f"An actor was lost while it loaded the model: {error}")
+            return
+        self._losses[row.key] += 1
+        if self._losses[row.key] >= TRIES:
+            outcomes.give_up(row, "failed", error)
+        else:
+            outcomes.say(f"Line {row.line} will be tried again, as its actor was lost")
+            waiting.appendleft(row)
 
     def _get(self, call: Any) -> Any:
         """Return a call's result, and raise our own errors as they were raised."""
         try:
             return self._ray.get(call)
+        except self._ray.exceptions.RayActorError as error:
+            raise ActorLostError(str(error)) from None
         except self._ray.exceptions.RayError as error:
             cause = getattr(error, "cause", None)
             if isinstance(cause, VisualGenError):

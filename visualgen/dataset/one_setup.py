@@ -43,7 +43,8 @@ class SetupKeeper:
         self.current = self._read_current()
 
     def _read_current(self) -> Setup | None:
-        receipts = [entry.receipt for entry in self._manifest.with_status("done") if entry.receipt]
+        entries = [*self._manifest.entries, *self._manifest.retired]  # a retired result counts again if its row is back
+        receipts = [entry.receipt for entry in entries if entry.receipt]
         known = [receipt for receipt in receipts if receipt.get("runtime")]
         if not known:
             return None

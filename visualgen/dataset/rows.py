@@ -130,13 +130,14 @@ class RowReader:
         labels = {name: as_json(cell) for name, cell in record.cells.items() if name in self._labels}
         settings = {name: cell for name, cell in record.cells.items() if name not in self._labels}
         row = BatchRow(number, record.line, labels, problem=record.problem)
-        if row.problem:
-            return row
         try:
-            self._fill(row, settings)
-            self._identify(row)
+            if not row.problem:
+                self._fill(row, settings)
+                self._identify(row)
         except RequestError as error:
             row.problem = str(error)
+        if isinstance(settings.get("prompt"), str):  # so that a row that cannot be read can be recognised
+            row.fields.setdefault("prompt", settings["prompt"])
         return row
 
     def _fill(self, row: BatchRow, cells: dict[str, Any]) -> None:
@@ -160,7 +161,11 @@ class RowReader:
         row.paths = files_under(prompt_file.files, given, computed)
         row.inputs = {role: self._describe_input(role, path) for role, path in row.paths.items()}
         imply_mode(row, video_is_the_files="video" not in given)
-        if not has_prompt and row.mode not in ("forward_dynamics", "inverse_dynamics"):
+        if row.mode in ("forward_dynamics", "inverse_dynamics"):
+            if "num_frames" in row.fields and "num_frames" not in fields:  # their length is their input's
+                row.warnings += unused_warning(cells["prompt"], ["num_frames"])
+                del row.fields["num_frames"]
+        elif not has_prompt:
             raise RequestError("it has no prompt")
         if conflict := find_conflict(row):
             raise RequestError(conflict)

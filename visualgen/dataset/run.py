@@ -156,6 +156,16 @@ class BatchRun:
             self.reject(reasons, retries)
             self._make_and_score()
         rejecting.warn_of_unscored(self.manifest, thresholds)
+        self._warn_of_missing_scorers()
+
+    def _warn_of_missing_scorers(self) -> None:
+        """Say so if new results lack scores that the older ones have, as this run was not given those scorers."""
+        usual = {name for entry in self.manifest.entries for name in entry.scorers}
+        new = [entry for entry in map(self.manifest.entry, self._sent) if entry.status == "done"]
+        lacking = [usual - entry.scorers.keys() - entry.score_errors.keys() for entry in new]
+        if names := sorted(set().union(*lacking)):
+            count = sum(map(bool, lacking))
+            say(f"Warning: {count} new result(s) were not scored by {', '.join(names)}, which this run was not given")
 
     def _make_and_score(self) -> None:
         if rows := self.pending():

@@ -9,6 +9,8 @@ from visualgen.errors import RequestError
 from visualgen.media.clips import make_reader
 from visualgen.media.formats import CLIPS, decode
 
+PNG_END = b"IEND\xaeB`\x82"
+
 
 def measure_whole(data: bytes, format: str) -> MediaShape | None:
     """Decode a file, and return its shape. Raises RequestError if any of it is missing or damaged.
@@ -24,6 +26,8 @@ def measure_whole(data: bytes, format: str) -> MediaShape | None:
         width, height = reader.size
         return MediaShape(num_frames=reader.num_frames, width=width, height=height, frame_rate=reader.frame_rate)
 
+    if format == "png" and not data.endswith(PNG_END):  # Pillow stops reading once it has the pixels
+        raise RequestError("the png file is truncated: its last chunk is missing")
     num_frames, height, width, _ = decode(data, format).shape
     frame_rate = read_tensor_rate(data) if format == "safetensors" else None
     return MediaShape(num_frames=num_frames, width=width, height=height, frame_rate=frame_rate)
