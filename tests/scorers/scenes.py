@@ -59,7 +59,7 @@ def generate_from(engine, scene, prompt, seed):
     """Make an MP4 that starts with the scene's first frame."""
     image = vg.MediaRef(encode_image(world.true_frames(scene, 1)[0], "png"), "bytes")
     output = engine.generate(prompt, vg.VisualGenParams(seed=seed, image_reference=image))
-    return as_mp4(np.asarray(output.video[0]))
+    return Clip(encode(np.asarray(output.video[0]), "mp4", output.frame_rate), "mp4", {})
 
 
 class JudgedRow(NamedTuple):

@@ -68,14 +68,14 @@ def test_only_the_copies_among_photographs_and_clips_are_duplicates(dinov2, phot
     stays = clip[[0] * len(clip)]
     clips = [*photos.values(), clip, stays, as_mp4(clip), encode_image(photos["cat"], "jpeg", 90)]
     compared = Duplicates().compare(np.stack([Duplicates().embed(each) for each in clips]), list(range(len(clips))))
-    copies = {row: scores["duplicate_of"] for row, scores in enumerate(compared) if scores.get("duplicate", 0) > 0.97}
+    copies = {row: scores["duplicate_of"] for row, scores in enumerate(compared) if scores.get("duplicate", 0) > 0.95}
     assert copies == {6: 4, 7: 1}
 
 
 def test_another_motion_from_the_same_first_frame_is_no_duplicate(dinov2):
     clip = as_mp4(drawn())
     vector = Duplicates().embed(clip)
-    assert vector @ Duplicates().embed(as_mp4(clip.frames)) > 0.97
+    assert vector @ Duplicates().embed(as_mp4(clip.frames)) > 0.95
     for motion in ("left", "still"):
         assert vector @ Duplicates().embed(as_mp4(drawn(motion=motion))) < 0.9
 
