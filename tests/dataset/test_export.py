@@ -244,6 +244,16 @@ def test_release_1s_folder_exports_as_it_is(tmp_path, datasets):
     assert first_frame.read_bytes() == (RELEASE_1 / "frame.png").read_bytes()
 
 
+def test_an_input_whose_copy_has_changed_is_left_behind(tmp_path):
+    folder = tmp_path / "set"
+    source = put_input(folder, b"frame", ".png")
+    (folder / source.copied_to).write_bytes(b"another")
+    said = export(write_manifest(folder, stills(folder, 1, inputs={"image": source})), tmp_path / "out")
+    assert "lacks 1 input" in said
+    assert read_rows(tmp_path / "out")["r0"]["input_image"] is None
+    assert not (tmp_path / "out/inputs").exists()
+
+
 def test_no_path_of_the_makers_machine_is_written(tmp_path):
     folder = tmp_path / "set"
     source = put_input(folder, b"frame", ".png").model_copy(update={"path": "/home/ada/frames/a.png"})

@@ -153,7 +153,7 @@ def check_with_lerobot(folder, ours, tmp_path, environment):
             assert np.array_equal(read["frame_windows"][index], read["frames"][[index - (step > 0), index]])
             splits.setdefault(split, []).append(episode)
             index += 1
-    assert (len(told["tasks"]), told["splits"], told["fps"]) == (index, splits, 10)
+    assert (len(told["tasks"]), told["splits"], told["fps"]) == (index, splits, rows["frame_rate"][0])
     assert read["frame_std"].ravel() == pytest.approx(read["frames"].std((0, 2, 3), dtype=float), abs=0.01)
     for name in ("frame_std", "action_std"):  # LeRobot's sum of our episodes' statistics gives our totals
         assert read[f"merged_{name}"] == pytest.approx(read[name])

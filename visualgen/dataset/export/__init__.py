@@ -1,8 +1,10 @@
 """Turns the finished rows of one or more sets into a data set that a trainer can load. See docs/guides/export.md."""
 
+import gc
 import importlib.util
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 from visualgen.dataset.export.card import write_card
@@ -20,6 +22,22 @@ from visualgen.errors import RequestError, printable, quote, suggest
 __all__ = ["export_sets"]
 
 
+@contextmanager
+def without_full_collections() -> Iterator[None]:
+    """Let the garbage collector look only at young objects, such as a decoder's.
+
+    Every row's receipt is held until the end. Searching them all, again and again, took a third of the time of
+    10,000 rows, and next to none of 1,000.
+    """
+    young, middle, old = gc.get_threshold()
+    gc.set_threshold(young, middle, 1 << 30)
+    try:
+        yield
+    finally:
+        gc.set_threshold(young, middle, old)
+
+
+@without_full_collections()
 def export_sets(
     folders: Sequence[Path],
     out: Path,

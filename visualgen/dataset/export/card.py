@@ -76,7 +76,7 @@ def write_card(
     lines = [
         f"---\n{front_matter(selection)}---\n",
         f"# {counted(len(samples), f'synthetic {noun}')}\n",
-        f"**Every {noun} here is synthetic.** A generative model made it, and it is no record of a real event.",
+        f"**Every {noun} here is synthetic.** A generative model made it, and it is not a camera's recording.",
         "It may show things that cannot happen. Test whatever you train on it against real data.",
     ]
     for title, section in sections.items():
@@ -144,6 +144,8 @@ def describe_making(samples: Sequence[Sample]) -> Iterator[str]:
     if any(sample.entry.inputs for sample in samples):
         yield f"`{INPUTS}/` has the files that rows were made from, **which may be real recordings**. Columns such as"
         yield "`input_image` give their paths from this folder."
+    if any(sample.entry.mode == "inverse_dynamics" for sample in samples):
+        yield "A row of the mode `inverse_dynamics` shows its source video again: the model supplied its actions."
     yield "No licence is stated here: those of the model and of any inputs may limit what you can do with this data."
 
 
@@ -186,7 +188,7 @@ def describe_splits(drawn: DrawnSplits) -> Iterator[str]:
     yield "A row's split follows a hash of its group, which the column `split_group` names. So a group is never parted,"
     yield "and a row keeps its split when the set grows."
     if drawn.label is not None:
-        yield f"A group is the rows with one value of the label {code(drawn.label)}. For rows that have none:"
+        yield f"A group is the rows with one value of the label {code(drawn.label)}. The rest is for rows without it."
     yield "Rows with the same source video, or else first frame, or else hint, are one group. A row that was made from"
     yield "another row's result joins that row's group. Any other row is a group of its own."
 

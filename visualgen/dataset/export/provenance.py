@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from visualgen.dataset.entries import InputFile, strict_json
-from visualgen.dataset.export.samples import Sample, file_stem
+from visualgen.dataset.export.samples import Sample, file_stem, sha256_of
 from visualgen.dataset.export.words import counted, some_of, without_folders
 from visualgen.dataset.stored import find_input
 from visualgen.request.replay import find_receipt
@@ -27,7 +27,7 @@ def copy_inputs(samples: Sequence[Sample], stage: Path, warn: Callable[[str], No
     }
     for (folder, _, _), source in sought.items():
         found = None if source.sha256 in copied else find_input(folder, source)
-        if found:
+        if found and sha256_of(found) == source.sha256:  # a set's copy may be damaged, or link to another file
             copied[source.sha256] = name_input(source)
             (stage / INPUTS).mkdir(exist_ok=True)
             shutil.copyfile(found, stage / copied[source.sha256])
@@ -38,7 +38,7 @@ def copy_inputs(samples: Sequence[Sample], stage: Path, warn: Callable[[str], No
             missing[folder].append(path)
     for folder, paths in missing.items():
         warn(
-            f"the export lacks {counted(len(paths), 'input')} that moved or changed, and that {folder} has no copy of: "
+            f"the export lacks {counted(len(paths), 'input')} of which {folder} has no intact copy: "
             f"{some_of(paths)}. Run the batch once with its table, which copies them in, and export again"
         )
     return copied

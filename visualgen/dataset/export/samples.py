@@ -108,6 +108,11 @@ def file_stem(digest: str) -> str:
     return hashlib.sha256(digest.encode(errors="backslashreplace")).hexdigest()[:16]
 
 
+def sha256_of(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
 def select_samples(rows: Sequence[StoredRow], format: str | None, warn: Callable[[str], None]) -> Selection:
     """Keep the rows that are done, whole and of the format's kind, and warn of the rest. Chooses a missing format."""
     left_out: dict[str, list[str]] = defaultdict(list)

@@ -15,7 +15,7 @@ from pathlib import PurePath
 
 from visualgen.dataset.entries import InputFile, ManifestEntry
 from visualgen.dataset.export.merge import StoredRow
-from visualgen.dataset.export.samples import Sample
+from visualgen.dataset.export.samples import Sample, sha256_of
 from visualgen.dataset.export.words import as_text, counted, some_of
 from visualgen.dataset.stored import inside
 from visualgen.errors import RequestError, quote, suggest
@@ -118,8 +118,7 @@ class Lineage:
         found: dict[str, ManifestEntry] = {}
         for folder, entry in self.rows:
             if entry.status == "done":
-                with inside(folder, str(entry.file)).open("rb") as file:
-                    found.setdefault(hashlib.file_digest(file, "sha256").hexdigest(), entry)
+                found.setdefault(sha256_of(inside(folder, str(entry.file))), entry)
         return found
 
     def parent_of(self, entry: ManifestEntry) -> ManifestEntry | None:
@@ -176,11 +175,11 @@ def warn_of_uneven_splits(drawn: DrawnSplits, warn: Callable[[str], None]) -> No
     for name, share in drawn.shares.items():
         part = len(drawn.by_split[name]) / total
         if part == 0:
-            problems.append(f"{name} is empty, and is left out")
+            problems.append(f"{name} is empty, so it is left out")
         elif not share / FAR_FACTOR <= part <= share * FAR_FACTOR or abs(part - share) > FAR_DIFFERENCE:
             problems.append(f"{name} has {part:.0%} of the rows, not {100 * share:g}%")
     if problems:
-        warn(f"the split {'; '.join(problems)}. {explain_unevenness(drawn)}")
+        warn(f"the splits are uneven: {'; '.join(problems)}. {explain_unevenness(drawn)}")
 
 
 def explain_unevenness(drawn: DrawnSplits) -> str:
