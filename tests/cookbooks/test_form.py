@@ -16,7 +16,7 @@ from tests.helpers import ROOT
 pytestmark = pytest.mark.parametrize("number", NOTEBOOKS)
 
 OUR_MODULES = {"visualgen", "visualgen.attention", "visualgen.config", "visualgen.notebook"}
-OUR_MODULES |= {"visualgen.pocket.judge", "visualgen.pocket.omni"}  # the truth about the pocket world
+OUR_MODULES |= {"visualgen.pocket.judge", "visualgen.pocket.omni", "visualgen.pocket.world"}  # the pocket world's truth
 BANNED_NAMES = {"AssertionError", "Target", "find_repository", "subprocess", "tempfile", "__file__", "get_ipython"}
 WHICH_MODEL = re.compile(r"\b(MODEL|URL|model|server|url|pocket|environ)\b")
 

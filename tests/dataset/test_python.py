@@ -53,6 +53,17 @@ def test_a_set_keeps_its_inputs_and_can_be_made_again_after_it_has_moved(make, f
     assert [body["image_reference"] for body in fast.asked[3:]] == [body["image_reference"] for body in fast.asked[:3]]
 
 
+def test_a_damaged_copy_of_an_input_is_never_sent_and_is_mended_from_the_table(make, fast):
+    rows = [{"prompt": "a car", "image": FIRST_FRAME}]
+    copy = Path(make(rows).table()["image"][1])
+    copy.write_bytes(b"damaged")
+    data = make(rows)
+    assert copy.read_bytes() == FIRST_FRAME.read_bytes()
+    Image.fromarray(squares(1)[0]).save(copy)
+    data.reject(data.table())
+    assert fast.asked[1]["image_reference"] == fast.asked[0]["image_reference"]
+
+
 @pytest.mark.parametrize(
     ("rows", "options", "message"),
     [

@@ -145,6 +145,13 @@ def test_a_scorer_that_cannot_be_found_is_refused_before_any_row_is_made(make, f
     assert fast.asked == []
 
 
+def test_a_scorer_that_applies_to_no_row_or_is_left_out_for_a_new_one_gets_a_warning(make, capsys):
+    first = make(ROWS, scorers=["edges", "motion"]).table()["id"][1]
+    assert "the scorer edges gave no score" in capsys.readouterr().err
+    make().reject(first)
+    assert "1 new result(s) were not scored by edges, motion" in capsys.readouterr().err
+
+
 def test_a_shipped_scorer_is_the_same_by_name_and_by_hand():
     (by_name,) = read_scorers("objects:label=my thing,model=some/where")
     (by_hand,) = read_scorers(vg.scorers.Objects("my thing", model="some/where"))

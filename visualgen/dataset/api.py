@@ -125,6 +125,10 @@ def load_rows(
     return [row for row in progress("Reading", unread, total=len(table.records)) if not shard or shard.holds(row)]
 
 
+def short_path(path: Path) -> Path:
+    return path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
+
+
 class DataSet:
     """A data set's folder, as `vg.batch` returns it. It remembers that call's model, scorers and thresholds."""
 
@@ -197,10 +201,10 @@ class DataSet:
         return export_sets([self.folder], Path(out).expanduser(), format=format, splits=splits, group=group, say=say)
 
     def __repr__(self) -> str:
-        return f"<data set in {self.folder}, of {Manifest(self.folder, None).summary()}>"
+        return f"<data set in {short_path(self.folder)}, of {Manifest(self.folder, None).summary()}>"
 
     def _repr_html_(self) -> str:
-        return notebook_html(self.folder, read_set(self.folder))
+        return notebook_html(short_path(self.folder), read_set(self.folder))
 
     @contextlib.contextmanager
     def _open_run(

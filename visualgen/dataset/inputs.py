@@ -14,7 +14,7 @@ from visualgen.client.bodies import image_bytes
 from visualgen.client.sources import open_source
 from visualgen.dataset.entries import InputFile
 from visualgen.dataset.python_rows import as_json
-from visualgen.dataset.stored import inside
+from visualgen.dataset.stored import has_content, inside
 from visualgen.errors import RequestError, quote
 from visualgen.files import read_bytes, write_atomically
 from visualgen.media.clips import open_clip, read_clip_file
@@ -57,9 +57,9 @@ def describe_input(role: str, path: Path) -> InputFile:
 
 
 def copy_input(folder: Path, role: str, source: InputFile) -> Path:
-    """Put an input into the set's folder, unless it is there, and return the copy's path."""
+    """Put an input into the set's folder, unless it is there and whole, and return the copy's path."""
     copy = inside(folder, source.copied_to)
-    if not copy.is_file():
+    if not has_content(copy, source.sha256):
         data = read_input(role, Path(source.path))
         if hashlib.sha256(data).hexdigest() != source.sha256:
             raise RequestError(f"{role}: {source.path} has changed since the table was read")

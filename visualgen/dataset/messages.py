@@ -5,11 +5,12 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
-from tqdm.auto import tqdm
+from tqdm import tqdm
 
 from visualgen.errors import printable
 
 SHOWN_PROBLEMS = 20
+QUICK_SECONDS = 0.5
 
 
 def in_notebook() -> bool:
@@ -28,8 +29,30 @@ def say(text: str) -> None:
     tqdm.write("\n    ".join(lines), file=sys.stdout if in_notebook() else sys.stderr)
 
 
+class NotebookLine:
+    """A line of a cell's output that a bar can redraw. Unlike a widget, it leaves nothing in the saved notebook."""
+
+    encoding = "utf-8"
+
+    def __init__(self) -> None:
+        self._handle: Any = None
+
+    def write(self, text: str) -> None:
+        from IPython.display import display
+
+        line = text.strip()
+        if self._handle is None and line:
+            self._handle = display({"text/plain": line}, raw=True, display_id=True)
+        elif self._handle:
+            self._handle.update({"text/plain": line}, raw=True)
+
+
 def progress(description: str, rows: Iterable[Any] | None = None, **options: Any) -> Any:
-    """Make a bar, which is a widget in a notebook, and is cleared away when it ends."""
+    """Make a bar, which is cleared away when it ends. One over `rows` appears only if they take a while."""
+    if rows is not None:
+        options["delay"] = QUICK_SECONDS
+    if in_notebook():
+        options |= {"file": NotebookLine(), "ncols": 80}
     return tqdm(rows, description, unit=" rows", leave=False, disable=not is_watched(), **options)
 
 

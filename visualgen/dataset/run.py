@@ -10,6 +10,7 @@ from functools import cached_property
 from typing import Any
 
 from visualgen.dataset import rejecting
+from visualgen.dataset.inputs import copy_input
 from visualgen.dataset.manifest import Manifest
 from visualgen.dataset.messages import SHOWN_PROBLEMS, WarningCounter, is_watched, progress, say
 from visualgen.dataset.one_setup import SetupKeeper
@@ -150,6 +151,7 @@ class BatchRun:
 
     def make(self, thresholds: list[Threshold], retries: int) -> None:
         """Make the pending rows and score the set, and again for as long as a threshold rejects any."""
+        self._copy_inputs_of_finished_rows()
         self._make_and_score()
         rejecting.check_thresholds(self.manifest, thresholds)
         while reasons := rejecting.find_failing(self.manifest, thresholds, retries):
@@ -166,6 +168,15 @@ class BatchRun:
         if names := sorted(set().union(*lacking)):
             count = sum(map(bool, lacking))
             say(f"Warning: {count} new result(s) were not scored by {', '.join(names)}, which this run was not given")
+
+    def _copy_inputs_of_finished_rows(self) -> None:
+        """While the table's files are at hand, supply the copies that release 1 did not make, or that are damaged."""
+        if self._rows is None:
+            return
+        done = self.manifest.with_status("done")
+        inputs = {source.copied_to: (role, source) for entry in done for role, source in entry.inputs.items()}
+        for role, source in inputs.values():
+            copy_input(self.manifest.folder, role, source)
 
     def _make_and_score(self) -> None:
         if rows := self.pending():

@@ -17,6 +17,7 @@ import numpy as np
 
 from visualgen.errors import RequestError, quote, suggest
 
+SHIPPED = "visualgen.scorers"  # imported by name, as only its scorers' own work loads torch
 MAX_DEPTH = 8
 ARGUMENTS = re.compile(r",(?=\w+=)")  # a comma elsewhere belongs to a value
 SCORERS_ARE = "a scorer is a function of a clip and its row, one of vg.scorers, or such a one's name"
@@ -67,7 +68,7 @@ def read_scorer(given: Any) -> Scorer:
 
 def find_by_name(text: str) -> Any:
     """Find a scorer such as `motion`, `objects:label=subject`, `my_file.py:function` or `my_module:function`."""
-    ours = importlib.import_module("visualgen.scorers")
+    ours = importlib.import_module(SHIPPED)
     shipped = {name.lower(): getattr(ours, name) for name in ours.__all__}
     name, _, arguments = text.partition(":")
     if name.lower() in shipped:
@@ -109,6 +110,9 @@ def hash_behaviour(function: Any) -> str:
     """Hash a scorer's code and settings, and the functions and plain values of its own module that it reads."""
     digest = hashlib.sha256()
     home = getattr(getattr(function, "func", function), "__module__", None)
+    if str(home).startswith(f"{SHIPPED}."):  # ours span several modules, any of which an upgrade may change
+        for path in sorted(Path(inspect.getfile(importlib.import_module(SHIPPED))).parent.glob("*.py")):
+            digest.update(path.read_bytes())
     for part in describe(function, home, set(), MAX_DEPTH):
         digest.update(part.encode(errors="backslashreplace") + b"\0")
     return digest.hexdigest()[:12]

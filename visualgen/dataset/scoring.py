@@ -110,6 +110,8 @@ class Scoring:
                 raise self._first_errors[scorer.name]
             if scorer.compares_rows:
                 self._compare(scorer)
+            else:
+                self._warn_if_idle(scorer)
 
     def score(self, entry: ManifestEntry) -> None:
         """Score one result. A scorer's error is kept with the row, and raised if the scorer has never worked."""
@@ -162,6 +164,11 @@ class Scoring:
             raise error
         if self.failures[scorer.name] <= SHOWN_PROBLEMS:
             say(f"Line {entry.line} was not scored by {scorer.name}: {entry.score_errors[scorer.name]}")
+
+    def _warn_if_idle(self, scorer: Scorer) -> None:
+        runs = [entry.scorers[scorer.name] for entry in self._manifest.entries if scorer.name in entry.scorers]
+        if runs and not any(run.names for run in runs):
+            say(f"Warning: the scorer {scorer.name} gave no score, as it applies to none of these {len(runs)} row(s)")
 
     def _compare(self, scorer: Scorer) -> None:
         by_file = self._embeddings[scorer.name].by_file

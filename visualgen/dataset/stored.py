@@ -103,8 +103,11 @@ def find_input(folder: Path, source: InputFile) -> Path | None:
     if copy.is_file():
         return copy
     original = Path(source.path)
-    if original.is_file():
-        with original.open("rb") as file:
-            if hashlib.file_digest(file, "sha256").hexdigest() == source.sha256:
-                return original
-    return None
+    return original if has_content(original, source.sha256) else None
+
+
+def has_content(path: Path, sha256: str) -> bool:
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest() == sha256
