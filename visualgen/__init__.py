@@ -9,6 +9,7 @@ __version__ = "0.1.0"
 
 # The public names. Type checkers and editors follow these imports. At run time, __getattr__ makes each on first use.
 if TYPE_CHECKING:
+    from visualgen import scorers as scorers
     from visualgen.checkpoint.locate import checkpoint_path as checkpoint_path
     from visualgen.client import Client as Client
     from visualgen.config import VisualGenArgs as VisualGenArgs

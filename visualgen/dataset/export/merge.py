@@ -12,7 +12,7 @@ from visualgen.dataset.stored import progress_of, read_set
 from visualgen.errors import CheckpointError, RequestError
 
 Sets = dict[Path, list[ManifestEntry]]  # by folder
-HOW_TO_MIX = "To export them together all the same, pass --allow_mixed (in Python, allow_mixed=True)"
+HOW_TO_MIX = "To export them together all the same, pass --allow_mixed"
 
 
 class StoredRow(NamedTuple):
