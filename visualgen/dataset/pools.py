@@ -107,7 +107,8 @@ def actor_settings(settings: PoolSettings, service: Service) -> ActorSettings:
     config = changed_keys(service.args)
     if adapter := service.args.runtime_lora_config:
         config["runtime_lora_config"]["path"] = absolute(adapter.path)
-    options = dict(settings.serve_options, config=config, device=service.device, api_key=settings.api_key)
+    options: dict[str, Any] = settings.serve_options | {"api_key": settings.api_key}
+    options |= {"config": config, "device": service.device}
     if options["blocklist"]:
         options["blocklist"] = absolute(options["blocklist"])
     return ActorSettings(str(model), options, settings.timeout, service.args.parallel_config.ranks)

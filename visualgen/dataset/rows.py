@@ -136,8 +136,6 @@ class RowReader:
                 self._identify(row)
         except RequestError as error:
             row.problem = str(error)
-        if isinstance(settings.get("prompt"), str):  # so that a row that cannot be read can be recognised
-            row.fields.setdefault("prompt", settings["prompt"])
         return row
 
     def _fill(self, row: BatchRow, cells: dict[str, Any]) -> None:
