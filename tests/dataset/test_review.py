@@ -21,6 +21,7 @@ from visualgen.dataset.setups import setup_of
 from visualgen.dataset.stored import read_set, without_result
 from visualgen.media.compare import psnr
 from visualgen.media.formats import encode
+from visualgen.media.video import encode_for_upload
 
 RELEASE_1 = Path(__file__).parents[1] / "release_1/data/batch/clips"
 RED = (255, 0, 0)
@@ -144,6 +145,14 @@ def test_attempts_and_inputs_get_previews_too(tmp_path):
     assert psnr(frames_in(tmp_path / media["preview"]), squares(5)) > 22
     assert psnr(frames_in(tmp_path / row["history"][0]["result"]["preview"]), squares(1)) > 22
     assert row["history"][1] == {"seed": "2", "reason": "dim"}
+
+
+def test_an_input_gets_a_preview_only_if_a_browser_would_not_show_it_rightly(tmp_path):
+    in_rgb = put_input(tmp_path, encode_for_upload(squares(5), (96, 64), 12, lossless=True), ".mp4")
+    plain = put_input(tmp_path, encode(squares(6), "mp4", 12), ".mp4")
+    write_overview(tmp_path, [done_entry(tmp_path, 1, inputs={"video": in_rgb, "depth": plain})])
+    inputs = dict(rows_in_page(tmp_path)[0]["inputs"])
+    assert psnr(frames_in(tmp_path / inputs["video"]["preview"]), squares(5)) > 22 and "preview" not in inputs["depth"]
 
 
 def test_ctrl_c_among_the_previews_still_leaves_a_page(tmp_path, monkeypatch):

@@ -14,7 +14,7 @@ from typing import Any
 from urllib.parse import quote as quote_url
 
 from visualgen.dataset.entries import Attempt, InputFile, ManifestEntry, Scores
-from visualgen.dataset.review.previews import NEEDS_PREVIEW, find_preview
+from visualgen.dataset.review.previews import VIDEOS, find_preview, may_need_preview
 from visualgen.dataset.review.samples import UNREADABLE
 from visualgen.dataset.review.wording import TEMPLATES, as_text, count_flagged, count_statuses
 from visualgen.dataset.setups import setup_of
@@ -24,7 +24,6 @@ SCRIPT = Path(__file__).with_name("page.js")
 STYLE = Path(__file__).with_name("page.css")
 
 PICTURES = (".png", ".jpeg", ".jpg", ".webp", ".gif", ".avif", ".bmp")
-VIDEOS = (".mp4", ".m4v", ".mov", ".webm")
 
 # In characters. The rows share TEXT_BUDGET, so that a prompt or an error is cut sooner in a larger set.
 LONGEST_NAME = 200
@@ -130,7 +129,7 @@ class RowDescriber:
             url = quote_url(file)
         except ValueError:  # which a RequestError is, and what a name that is not Unicode raises
             return None
-        preview = find_preview(self.folder, file) if file.endswith(NEEDS_PREVIEW) else None
+        preview = find_preview(self.folder, file) if may_need_preview(file) else None
         suffix = PurePosixPath(preview or file).suffix
         tag = "img" if suffix in PICTURES else "video" if suffix in VIDEOS else None
         return without_empty({"url": url, "tag": tag, "preview": preview and quote_url(preview)})

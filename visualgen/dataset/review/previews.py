@@ -19,6 +19,8 @@ from visualgen.media.readers.base import Reader
 
 PREVIEWS = "previews"
 NEEDS_PREVIEW = (".avi", ".safetensors", ".mkv", ".tif", ".tiff")  # only an input has one of the last three
+VIDEOS = (".mp4", ".m4v", ".mov", ".webm")
+BROWSER_CODECS = ("h264", "vp8", "vp9", "av1")
 PREVIEW_SUFFIXES = (".mp4", ".png")
 SOURCE_FOLDERS = ("files", "inputs")
 
@@ -47,9 +49,23 @@ def update_previews(folder: Path, entries: Sequence[ManifestEntry]) -> None:
     """Make the previews that are missing, and remove those of files that have gone."""
     remove_orphans(folder)
     for file in dict.fromkeys(file for entry in entries for file in files_of(entry)):
-        if file.endswith(NEEDS_PREVIEW):
-            with contextlib.suppress(*UNREADABLE):  # the page then links to the file, and says that it has no preview
+        with contextlib.suppress(*UNREADABLE):  # the page then links to the file, and says that it has no preview
+            if may_need_preview(file) and not (file.endswith(VIDEOS) and plays_in_browser(inside(folder, file))):
                 update_preview(folder, file)
+
+
+def may_need_preview(file: str) -> bool:
+    """Tell by a file's name. Our own MP4s always play, but a user's may hold anything."""
+    return file.endswith(NEEDS_PREVIEW) or (file.startswith("inputs/") and file.endswith(VIDEOS))
+
+
+def plays_in_browser(path: Path) -> bool:
+    """Tell by a video's header. A phone's HEVC may not play, and lossless H.264 in RGB gets the wrong colours."""
+    import av  # it is slow to import
+
+    with av.open(str(path), options={"protocol_whitelist": "file", "format_whitelist": "mp4,matroska"}) as container:
+        codecs = [stream.codec_context for stream in container.streams.video]
+        return all(codec.codec.canonical_name in BROWSER_CODECS and codec.pix_fmt == "yuv420p" for codec in codecs)
 
 
 def files_of(entry: ManifestEntry) -> Iterator[str]:
@@ -93,6 +109,6 @@ def remove_orphans(folder: Path) -> None:
     """Remove the previews whose file has gone. A file with any other kind of name is not ours, and stays."""
     remove_partial_files(folder / PREVIEWS)
     for preview in (folder / PREVIEWS).glob("*"):
-        is_ours = preview.suffix in PREVIEW_SUFFIXES and preview.stem.endswith(NEEDS_PREVIEW)
+        is_ours = preview.suffix in PREVIEW_SUFFIXES and preview.stem.endswith(NEEDS_PREVIEW + VIDEOS)
         if is_ours and not any((folder / place / preview.stem).exists() for place in SOURCE_FOLDERS):
             preview.unlink()
