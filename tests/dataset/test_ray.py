@@ -106,7 +106,7 @@ def test_ray_restarts_an_actor_that_dies_and_retries_a_row_that_fails(cluster, t
     [
         (None, 4, [{"CPU": 2}, {"CPU": 64, "GPU": 8}], ("GPU", 4)),
         ("cuda", 1, [{"CPU": 2}], ("GPU", 1)),  # an autoscaler may bring one
-        ("cpu", 1, [{"memory": 1}, {"CPU": 8, "GPU": 1}, {"CPU": 16}], ("CPU", 8)),
+        ("cpu", 1, [{"memory": 1}, {"CPU": 1, "GPU": 1}, {"CPU": 64}], ("CPU", 64)),
     ],
 )
 def test_an_actor_takes_a_gpu_for_each_rank_or_else_a_nodes_cpus(device, ranks, nodes, taken):

@@ -63,7 +63,7 @@ def test_a_rejection_outlives_a_server_that_fails(make, fast, lines, monkeypatch
     fast.spoil_file = lambda data: data[:100]
     assert data.reject("a").table()["status"][1] == "failed"
     del fast.spoil_file
-    make(ROWS)
+    data.reject("a")
     assert (lines()[0]["status"], len(lines()[0]["history"])) == ("done", 1) and lines()[0]["seed"] != 0
 
 
@@ -102,6 +102,12 @@ def test_a_mistake_rejects_nothing(make, fast):
         with pytest.raises(vg.VisualGenError, match=message):
             call()
     assert data.table()["rejections"].sum() == 0 and len(fast.asked) == 20
+
+
+def test_a_threshold_with_no_scorer_is_refused_before_any_row_is_made(make, fast):
+    with pytest.raises(vg.RequestError, match="Add its scorer"):
+        make(ROWS, reject_if="match < 1")
+    assert fast.asked == []
 
 
 def test_a_result_that_lacks_the_score_does_not_pass_in_silence(make, capsys):

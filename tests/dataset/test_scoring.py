@@ -1,5 +1,6 @@
 """Running users' scorers: what they are given, and when their numbers are used again."""
 
+import dataclasses
 import functools
 import shutil
 from pathlib import Path
@@ -21,6 +22,18 @@ def helper(x): return x * 2
 class Sharp:
     def __init__(self, gain): self.gain = gain
     def __call__(self, clip, row): return {"sharp": self.gain + 3}
+class Child(Sharp):
+    @property
+    def level(self): return self._level * 7
+class Stat:
+    def __init__(self, func): self.func = func; self._limit = LIMIT
+    def __call__(self, clip, row): return {}
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    limit: int
+    def __call__(self, clip, row): return {}
+MASK = torch.zeros(10_000)
+def masked(clip, row): return MASK
 def scorer(clip, row, k=5): return {"x": [helper(LIMIT) + WORDS[w] + k for w in row]}
 """
 
@@ -75,12 +88,24 @@ def test_scores_are_cached_until_the_clip_or_its_labels_change(make):
         ("+ 3", "+ 4", "Sharp(1)"),
         ("LIMIT = 1", "LIMIT = 2", "Sharp(LIMIT)"),
         ("LIMIT = 1", "LIMIT = 2", "partial(scorer, k=LIMIT)"),
+        ("+ 3", "+ 4", "Child(1)"),
+        ("* 7", "* 8", "Child(1)"),
+        ("LIMIT = 1", "LIMIT = 2", "Stat(max)"),
+        ("LIMIT = 1", "LIMIT = 2", "Slotted(LIMIT)"),
+        ("(10_000)", "(10_000); MASK[5000] = 1", "masked"),
+        ("LIMIT = 1", "LIMIT = 2", "lambda clip, row, inner=vg.scorers.Objects(f'a{LIMIT}'): inner(clip, row)"),
         ("x * 2", "x + 2", "lambda clip, row: scorer(clip, row)"),
     ],
 )
 def test_an_edit_to_anything_that_a_scorer_reads_changes_its_version(old, new, scorer):
     def version(source):
-        names = {"__name__": "__main__", "partial": functools.partial}
+        names = {
+            "__name__": "__main__",
+            "partial": functools.partial,
+            "dataclasses": dataclasses,
+            "torch": torch,
+            "vg": vg,
+        }
         exec(source, names)
         return read_scorers(eval(scorer, names))[0].version
 
@@ -97,6 +122,30 @@ def test_scores_are_added_to_a_finished_set_with_no_server_or_table(make, fast, 
     Path("mine.py").write_text("def third(clip, row):\n    return {'renamed': 0}")
     assert command("--score", "mine.py:third").exit_code == 0
     assert "third" not in lines()[0]["scores"] and lines()[0]["scores"]["renamed"] == 0
+
+
+def test_an_edit_between_two_calls_on_one_set_reaches_every_row(make):
+    settings = {"level": 1}
+    data = make(ROWS, scorers=lambda clip, row: {"level": settings["level"]})
+    settings["level"] = 2
+    assert data.reject(data.table()["id"][1]).table()["level"].tolist() == [2] * 4
+    data.score(lambda clip, row: {"level": 3} if row["seed"] != 2 else {})
+    assert data.reject(data.table()["id"][3]).table()["level"].fillna(0).tolist() == [3, 0, 3, 0]
+
+
+def test_scorers_from_one_factory_keep_their_own_scores(make):
+    def named(name):
+        def score(clip, row):
+            return {name: 1}
+
+        return score
+
+    assert {"a", "b", "c"} < set(make(ROWS, scorers=[named("a"), named("b")]).score(named("c")).table())
+
+
+def test_a_scorer_that_fails_on_the_first_rows_still_scores_the_rest(make):
+    data = make(vg.grid("a car", seed=range(30), format="png"), scorers=lambda clip, row: {"x": 1 / (row["seed"] > 20)})
+    assert data.table()["x"].count() == 9
 
 
 def test_one_row_that_a_scorer_fails_on_spares_the_others_and_is_tried_again(make, command):
@@ -149,7 +198,7 @@ def test_a_scorer_that_applies_to_no_row_or_is_left_out_for_a_new_one_gets_a_war
     first = make(ROWS, scorers=["edges", "motion"]).table()["id"][1]
     assert "the scorer edges gave no score" in capsys.readouterr().err
     make().reject(first)
-    assert "1 new result(s) were not scored by edges, motion" in capsys.readouterr().err
+    assert "1 new or edited row(s) were not scored by edges, motion" in capsys.readouterr().err
 
 
 def test_a_shipped_scorer_is_the_same_by_name_and_by_hand():
@@ -175,3 +224,4 @@ def test_a_scorer_that_compares_rows_embeds_each_once_and_sees_the_set_as_it_is_
     assert table["rejections"].tolist() == [0, 0, 1, 1] and table["duplicate"].max() < 0.5 and len(embedded) == 6
     shutil.rmtree("out/.cache")
     assert data.score(Pixels()).table().equals(table)
+    assert "duplicate_of" not in make(ROWS[::-1]).table()  # its numbers would now be other rows'

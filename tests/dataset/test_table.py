@@ -1,4 +1,5 @@
 import csv
+import io
 import json
 import shlex
 import shutil
@@ -203,6 +204,15 @@ def test_an_unquoted_tsv_cell_may_start_with_a_quote(read, odd, later):
     rows = read(f'prompt\tseed\n{odd}\t1\n{later}\t2\n"two\nlines"\t3\nlast\t4', "table.tsv")
     found = [(row.line, row.fields["prompt"], row.fields["seed"]) for row in rows]
     assert found == [(2, odd, 1), (3, later, 2), (4, "two\nlines", 3), (6, "last", 4)]
+
+
+@pytest.mark.parametrize("columns", [("prompt", "seed"), ("seed", "prompt")])
+@pytest.mark.parametrize("prompt", [json.dumps({"a": 1, "b": "x"}, indent="\t"), "A car.\n\tIt turns."])
+def test_a_rightly_quoted_tsv_cell_may_hold_tabs_and_lines(read, columns, prompt):
+    writer = csv.DictWriter(text := io.StringIO(), columns, delimiter="\t")
+    writer.writeheader()
+    writer.writerow({"prompt": prompt, "seed": 1})
+    assert [row.fields["prompt"] for row in read(text.getvalue(), "table.tsv")] == [prompt]
 
 
 def test_broken_quotes_in_a_csv_cost_their_own_row_and_no_piece_of_it_is_made(read):

@@ -129,7 +129,15 @@ def batch(
         "embed_receipt": not no_receipt,
     }
     settings = PoolSettings(
-        model, serve_options, urls or [], ray, actors, api_key, timeout, patience, allow_config_change
+        model=model,
+        serve_options=serve_options,
+        urls=urls or [],
+        ray=ray,
+        actors=actors,
+        api_key=api_key,
+        timeout=timeout,
+        patience=patience,
+        allow_config_change=allow_config_change,
     )
     thresholds = parse_thresholds(reject_if)
     data = DataSet(out, settings, read_scorers(scorers or []), thresholds, retries)

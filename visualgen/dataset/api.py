@@ -89,8 +89,17 @@ def batch(
         "guardrail_networks": guardrail_networks,
         "embed_receipt": embed_receipt,
     }
-    urls = as_list(url or None)
-    settings = PoolSettings(model, serve_options, urls, ray, actors, api_key, timeout, patience, allow_config_change)
+    settings = PoolSettings(
+        model=model,
+        serve_options=serve_options,
+        urls=as_list(url or None),
+        ray=ray,
+        actors=actors,
+        api_key=api_key,
+        timeout=timeout,
+        patience=patience,
+        allow_config_change=allow_config_change,
+    )
     data = DataSet(out, settings, read_scorers(scorers), parse_thresholds(reject_if), retries)
     part = None if shard is None else parse_shard(shard)
     table_rows = load_rows(rows, data.folder, format, as_list(labels), encoding, part)
@@ -149,8 +158,8 @@ class DataSet:
         """Add scores. With `afresh`, compute them even if these scorers seem to have given them before."""
         added = read_scorers(scorers)
         with self._open_run(scorers=added, afresh=afresh) as run, run.writing():
-            run.score()
-        self._scorers = list({scorer.name: scorer for scorer in (*self._scorers, *added)}.values())
+            replaced = run.score() | {scorer.name for scorer in added}
+        self._scorers = [scorer for scorer in self._scorers if scorer.name not in replaced] + added
         return self
 
     def reject(
@@ -221,6 +230,8 @@ class DataSet:
             require_set(self.folder)
         with contextlib.nullcontext() if only_to_check else lock_folder(self.folder):
             manifest = Manifest(self.folder, rows, shard)
+            if scorers is None:  # what they read may have been edited since the last run
+                self._scorers = read_scorers([scorer.function for scorer in self._scorers])
             scoring = Scoring(manifest, self._scorers if scorers is None else scorers, afresh=afresh)
             run = BatchRun(manifest, rows, self._settings, scoring)
             if rows is not None:

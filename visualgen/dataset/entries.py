@@ -50,6 +50,7 @@ class ScorerRun(BaseModel):
 
     version: str  # a hash of the scorer, and of the row that it was shown
     names: list[str]
+    compares_rows: bool = False  # then they hold only while the rows keep their order
 
 
 class Attempt(BaseModel):
@@ -110,6 +111,12 @@ class ManifestEntry(BaseModel):
     def id(self) -> str:
         """The row's name: the `id` that it was given, or else its key, or else its place."""
         return str(self.labels.get("id", self.key or f"row-{self.row}"))
+
+    def forget_scorer(self, name: str) -> list[str]:
+        """Drop the scores that a scorer gave, and return their names."""
+        names = self.scorers.pop(name).names if name in self.scorers else []
+        self.scores = {key: value for key, value in self.scores.items() if key not in names}
+        return names
 
     @property
     def warnings(self) -> list[str]:

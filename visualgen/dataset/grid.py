@@ -36,6 +36,10 @@ def grid(prompt: str | dict[str, Any], /, **axes: Any) -> list[dict[str, Any]]:
     Anything else is a column of every row. Text is a template too, as in `image="frames/{time}.png"`, and a function
     is given the row's labels, as in `expect_still=lambda row: row["motion"] == "still"`.
     """
+    if "prompt" in axes:
+        raise RequestError('grid: its first argument is the prompt. For several, write grid("{text}", text=[...])')
+    if not isinstance(axes.get("labels", {}), Mapping):
+        raise RequestError("grid: labels must be a dict of those that every row has. Each axis is a label already")
     choices = {name: read_axis(name, value) for name, value in axes.items() if is_axis(name, value)}
     fixed = {"prompt": prompt} | {name: value for name, value in axes.items() if name not in choices}
     templated = {name for value in fixed.values() for name in names_in(value)}
@@ -109,7 +113,8 @@ def names_in(template: Any) -> Iterator[str]:
 
 def check_names(templated: set[str], choices: dict[str, list[Choice]], fixed: dict[str, Any]) -> None:
     """Refuse a place in a template that no axis fills, and a keyword that would have no effect."""
-    for name in sorted(templated - choices.keys()):
+    if unfilled := templated - choices.keys():
+        name = min(unfilled)
         advice = suggest(name, choices) or ". Pass a JSON prompt as a dict, and write a brace that is text twice"
         raise RequestError(f"grid: a template names {quote(name)}, and no axis has that name{advice}")
     may_be_read = choices.keys() if any(map(callable, fixed.values())) else ()

@@ -10,7 +10,15 @@ from typing import NamedTuple
 
 from filelock import FileLock, Timeout
 
-from visualgen.dataset.entries import ManifestEntry, MediaShape, ModelIdentity, RowStatus, read_entries, to_json_lines
+from visualgen.dataset.entries import (
+    ManifestEntry,
+    MediaShape,
+    ModelIdentity,
+    RowStatus,
+    read_entries,
+    to_json_lines,
+    without_infinities,
+)
 from visualgen.dataset.inputs import INPUTS
 from visualgen.dataset.row import BatchRow
 from visualgen.dataset.shards import Shard, check_same_shard
@@ -57,11 +65,15 @@ def entry_for(row: BatchRow, stored: ManifestEntry | None) -> ManifestEntry:
         if entry.receipt.get("flags") is None:  # release 1 kept those of trtllm-serve's results in the entry alone
             entry.receipt["flags"] = stored.flags
         entry.flags = flags_of(entry)
-    is_relabelled = any(entry.labels.get(name) != value for name, value in stored.labels.items())
-    if entry.scores and (is_relabelled or entry.expect_still != stored.expect_still):
-        entry.scores = {}  # they may say how well the clip fits its old labels
-        entry.scorers = {}
     return entry
+
+
+def outdated_scorers(entry: ManifestEntry, stored: ManifestEntry, *, rows_have_moved: bool) -> list[str]:
+    """Name the scorers whose numbers an edit to the table may have made wrong."""
+    labels = without_infinities(entry.labels)
+    is_relabelled = any(labels.get(name) != value for name, value in stored.labels.items())
+    row_has_changed = is_relabelled or entry.expect_still != stored.expect_still
+    return [name for name, run in entry.scorers.items() if (rows_have_moved if run.compares_rows else row_has_changed)]
 
 
 class Manifest:
@@ -75,6 +87,8 @@ class Manifest:
         self.folder = folder
         self._lock = threading.Lock()
         stored = StoredEntries(folder)
+        self.unscored_by_edits: set[int] = set()  # the numbers of rows that have lost scores
+        self.dropped_scorers: set[str] = set()  # whose those were
         if rows is None:
             self.entries = stored.in_table_order()
         else:
@@ -82,10 +96,21 @@ class Manifest:
             self.entries = [entry_for(row, stored.by_key.get(row.key or "")) for row in rows]
             for entry in self.entries:
                 entry.shard = None if shard is None else (shard.part, shard.parts)
+            self._drop_outdated_scores(stored)
         self._places = {entry.row: place for place, entry in enumerate(self.entries)}
         keys = {entry.key for entry in self.entries}
         unlisted = (entry for key, entry in stored.by_key.items() if key not in keys)
         self.retired = [entry for entry in unlisted if entry.status == "done" or entry.history]
+
+    def _drop_outdated_scores(self, stored: StoredEntries) -> None:
+        places = {(entry.row, entry.key) for entry in self.entries}
+        moved = any((entry.row, entry.key) not in places for entry in stored.listed if entry.scorers)
+        for entry in self.entries:
+            if entry.scorers:
+                for name in outdated_scorers(entry, stored.by_key[str(entry.key)], rows_have_moved=moved):
+                    entry.forget_scorer(name)
+                    self.unscored_by_edits.add(entry.row)
+                    self.dropped_scorers.add(name)
 
     def entry(self, row: int) -> ManifestEntry:
         return self.entries[self._places[row]]

@@ -6,7 +6,7 @@ sent to, so if that one stays away, as when its node is lost and no other has ro
 
 import contextlib
 import logging
-import math
+import statistics
 import tempfile
 import time
 from collections import Counter, deque
@@ -92,6 +92,7 @@ class Slot:
     state: Literal["unplaced", "placed", "loaded"] = "unplaced"
     call: Any = None
     row: BatchRow | None = None
+    lost_loads: int = 0  # since it last loaded the model
 
 
 class RayActors:
@@ -129,7 +130,7 @@ class RayActors:
         while outcomes.is_open:
             if time.monotonic() >= next_look:
                 next_look = time.monotonic() + LOOK_SECONDS
-                self._add_actors(outcomes.rows_left)
+                self._add_actors(outcomes)
             for slot in self._slots:
                 self._give_work(slot, waiting, outcomes)
             calls = {slot.call: slot for slot in self._slots if slot.call is not None}
@@ -138,12 +139,14 @@ class RayActors:
                 for call in ended:
                     self._collect(calls[call], waiting, outcomes)
 
-    def _add_actors(self, rows_left: int) -> None:
+    def _add_actors(self, outcomes: Outcomes) -> None:
         """Ask for an actor for each place in the cluster, which may have grown, and for one at least."""
         nodes = [node["Resources"] for node in self._ray.nodes() if node["Alive"]]
         resource, amount = choose_resource(nodes, self._settings)
         room = sum(int(node.get(resource, 0) // amount) for node in nodes)
-        wanted = min(self._most or max(room, 1), rows_left)
+        if room == 0 and not self._slots:
+            outcomes.say(f"Waiting for the cluster to get a node with {amount:g} {resource}(s), which an actor needs")
+        wanted = min(self._most or max(room, 1), outcomes.rows_left)
         needs = {"num_gpus": amount, "num_cpus": 0} if resource == "GPU" else {"num_cpus": amount}
         while len(self._slots) < wanted:
             actor_class = self._ray.remote(max_restarts=-1, **needs)(ModelActor)
@@ -179,9 +182,12 @@ class RayActors:
             if slot.state == "unplaced":  # that call is retried for ever, so this actor can never start
                 raise ServerError(f"an actor could not start. Is this visualgen on every node? {error}") from None
             slot.state = "unplaced"
-            self._send_elsewhere(row, error, waiting, outcomes)
+            if row:
+                self._send_elsewhere(row, error, waiting, outcomes)
+            else:
+                self._count_lost_load(slot, error)
             return
-        except (RequestError, ServerError, GenerationError) as error:
+        except VisualGenError as error:
             if row is None:
                 raise ServerError(f"an actor could not load the model: {error}") from None
             if isinstance(error, RequestError):
@@ -197,16 +203,19 @@ class RayActors:
         elif slot.state == "placed":
             outcomes.check_server(answer, NODE)
             slot.state = "loaded"
+            slot.lost_loads = 0
         else:
             slot.state = "placed"
 
-    def _send_elsewhere(
-        self, row: BatchRow | None, error: Exception, waiting: deque[BatchRow], outcomes: Outcomes
-    ) -> None:
+    def _count_lost_load(self, slot: Slot, error: Exception) -> None:
+        slot.lost_loads += 1
+        if slot.lost_loads == TRIES:
+            raise ServerError(
+                f"an actor died {TRIES} times while loading the model. Is its node out of memory? {error}"
+            )
+
+    def _send_elsewhere(self, row: BatchRow, error: Exception, waiting: deque[BatchRow], outcomes: Outcomes) -> None:
         """Put a lost actor's row back in the queue, unless it seems to be what kills them."""
-        if row is None:
-            outcomes.say(f"An actor was lost while it loaded the model: {error}")
-            return
         self._losses[row.key] += 1
         if self._losses[row.key] >= TRIES:
             outcomes.give_up(row, "failed", error)
@@ -228,11 +237,12 @@ class RayActors:
 
 
 def choose_resource(nodes: list[dict[str, float]], settings: ActorSettings) -> tuple[str, float]:
-    """Say what one actor takes: a GPU for each rank, or else as many CPUs as the smallest node has."""
+    """Say what one actor takes: a GPU for each rank, or else as many CPUs as a usual node has."""
     device = settings.options["device"]
     if device == "cuda" or (device is None and any(node.get("GPU") for node in nodes)):
         return "GPU", settings.ranks
-    return "CPU", max(math.floor(min((node["CPU"] for node in nodes if node.get("CPU")), default=1)), 1)
+    sizes = [int(node["CPU"]) for node in nodes if node.get("CPU", 0) >= 1]
+    return "CPU", statistics.median_high(sizes or [1])
 
 
 @contextlib.contextmanager

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from visualgen.checkpoint.locate import BUNDLED
+from visualgen.client.bodies import check_positive
 from visualgen.config.args import changed_keys
 from visualgen.dataset.checking import LocalChecker, RemoteChecker
 from visualgen.dataset.dispatch import Servers
@@ -52,6 +53,9 @@ class PoolSettings:
     allow_config_change: bool = False
 
     def __post_init__(self) -> None:
+        check_positive("patience", self.patience)
+        if self.timeout is not None:
+            check_positive("timeout", self.timeout)
         given = [name for name, value in self.serve_options.items() if value != SERVE_DEFAULTS[name]]
         given += [name for name in ("model", "ray") if getattr(self, name)]
         if self.urls and given:

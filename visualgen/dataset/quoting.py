@@ -1,6 +1,7 @@
 """Splits a CSV's lines into rows of cells, so that a stray quote costs one row at most, and not the table."""
 
 import csv
+import math
 from collections import deque
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -8,6 +9,7 @@ from typing import NamedTuple
 STRAY_QUOTE = 'a cell that starts with " must end with one, and double those inside'
 # Prompts hold commas and semicolons, so a writer that uses those must quote. With others, many never do.
 NEED_QUOTES = ",;"
+LONGEST_DOUBTFUL_ROW = 50  # lines. Without a limit, each of many stray quotes could be followed to the end
 
 
 class SplitRow(NamedTuple):
@@ -23,17 +25,25 @@ class Lines:
         self._lines = lines
         self._again: deque[str] = deque()
         self.taken: list[str] = []
+        self.most = math.inf  # that one row may take
 
     def __iter__(self) -> "Lines":
         return self
 
     def __next__(self) -> str:
+        if len(self.taken) >= self.most:
+            raise StopIteration
         self.taken.append(self._again.popleft() if self._again else next(self._lines))
         return self.taken[-1]
 
     def keep_only_the_first(self) -> None:
         self._again.extendleft(reversed(self.taken[1:]))
         del self.taken[1:]
+
+
+def are_whole_rows(lines: list[str], width: int) -> bool:
+    """Say whether the lines of one quoted row would each be a full row of a TSV, as when two stray quotes pair up."""
+    return len(lines) > 1 and all(line.count("\t") == width - 1 and not line.startswith("\t") for line in lines)
 
 
 def split_rows(source: Iterator[str], first_line: int, delimiter: str) -> Iterator[SplitRow]:
@@ -46,9 +56,10 @@ def split_rows(source: Iterator[str], first_line: int, delimiter: str) -> Iterat
     stray_line = 0
     while True:
         lines.taken.clear()
+        lines.most = LONGEST_DOUBTFUL_ROW if line < doubtful_until else math.inf
         try:
             cells = next(reader)
-            is_sound = not any("\n" in cell and "\t" in cell for cell in cells) if delimiter == "\t" else True
+            is_sound = not (delimiter == "\t" and are_whole_rows(lines.taken, width))
         except StopIteration:
             return
         except csv.Error:

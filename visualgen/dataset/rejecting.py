@@ -8,7 +8,7 @@ from pathlib import PurePosixPath
 from typing import Any, NamedTuple
 
 from visualgen.dataset.entries import Attempt, ManifestEntry
-from visualgen.dataset.manifest import Manifest
+from visualgen.dataset.manifest import FILES, Manifest
 from visualgen.dataset.messages import say
 from visualgen.dataset.row import seed_after_rejections
 from visualgen.dataset.stored import without_result
@@ -91,7 +91,10 @@ def find_named(manifest: Manifest, names: Any, reason: str) -> Reasons:
     reasons: Reasons = {}
     unknown = []
     for given in as_list(names):
-        name = str(given) if str(given) in by_name else PurePosixPath(str(given).replace("\\", "/")).name
+        name = str(given)
+        path = PurePosixPath(name.replace("\\", "/"))
+        if name not in by_name and path.parent.name == FILES:
+            name = path.name
         if name not in by_name and name not in earlier:
             unknown.append(str(given))
         reasons |= {entry.row: reason for entry in by_name.get(name, ()) if entry.status in ("done", "rejected")}
@@ -117,18 +120,25 @@ def find_failing(manifest: Manifest, thresholds: list[Threshold], retries: int) 
     return reasons
 
 
-def check_thresholds(manifest: Manifest, thresholds: list[Threshold]) -> None:
-    """Refuse a threshold on a score that no row has, and one that seems to be the wrong way round."""
-    done = manifest.with_status("done")
+def check_score_names(manifest: Manifest, thresholds: list[Threshold]) -> None:
+    """Refuse a threshold on a score that no result has."""
     attempts = [attempt for entry in manifest.entries for attempt in entry.history]
-    results: list[ManifestEntry | Attempt] = [*done, *attempts]
+    results: list[ManifestEntry | Attempt] = [*manifest.entries, *attempts]
     known = {FLAGS, *(name for result in results for name in result.scores)}
     for threshold in thresholds:
-        if done and threshold.name not in known:
+        if threshold.name not in known:
             raise RequestError(
-                f"no row has the score {quote(threshold.name)}, so '{threshold}' was not applied. "
-                f"There are: {', '.join(sorted(known))}{suggest(threshold.name, known)}"
+                f"no row has the score {quote(threshold.name)}, so '{threshold}' was not applied. Add its scorer, "
+                f"or choose from {', '.join(sorted(known))}{suggest(threshold.name, known)}"
             )
+
+
+def check_thresholds(manifest: Manifest, thresholds: list[Threshold]) -> None:
+    """Once the results are scored, refuse a threshold that is mistyped, or seems to be the wrong way round."""
+    done = manifest.with_status("done")
+    if done:
+        check_score_names(manifest, thresholds)
+    for threshold in thresholds:
         if len(done) >= SUSPICIOUS_COUNT and all(map(threshold.rejects, done)):
             raise RequestError(
                 f"'{threshold}' is true of all {len(done)} results, so it was not applied. A threshold says which "
@@ -143,7 +153,9 @@ def warn_of_unscored(manifest: Manifest, thresholds: list[Threshold]) -> None:
 
 
 def would_be_made_again(entry: ManifestEntry, retries: int) -> bool:
-    return len(entry.history) + (entry.status == "done") <= retries
+    """Say whether a row has a retry left once its present result, if it has one, is rejected."""
+    rejections = len(entry.history) + 1 if entry.status == "done" else len(entry.history)
+    return rejections <= retries
 
 
 def reject(manifest: Manifest, reasons: Reasons, retries: int) -> None:

@@ -264,7 +264,7 @@ def read_rows(
     table: ParsedTable, folder: Path, format: str, labels: Sequence[str], *, out: Path | None = None
 ) -> Iterator[BatchRow]:
     """Check the table's columns now, and make its rows as they are asked for. A label is never a setting."""
-    kept = {column_name(label) for label in labels}
+    kept = {column_name(str(label)) for label in labels}
     check_columns(table, kept)
     reader = RowReader(folder, out or folder, format, kept | {"id"})
     return (reader.read(number, record) for number, record in enumerate(table.records, start=1))

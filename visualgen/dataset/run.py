@@ -50,18 +50,21 @@ class BatchRun:
 
     @cached_property
     def _pool(self) -> Pool:
-        """Find out which model would make the rows, and refuse it unless it is the set's."""
-        pool = open_pool(self._settings)
+        return open_pool(self._settings)
+
+    def _check_model(self) -> None:
+        """Refuse to make rows with another model or config than the set's."""
+        pool = self._pool
         for entry in self.manifest.with_status("done"):
             if entry.model:
                 made_with = f"{self.manifest.folder} was made with"
                 check_same_model(pool.served.identity, "this batch", entry.model, made_with)
         self._setups.check(self._expected_setup(pool), "this batch")
-        return pool
 
     @cached_property
     def _workers(self) -> Workers:
         """Start the workers, once for all the rounds."""
+        self._check_model()
         with progress("Starting", bar_format="{desc}"):
             return self._started.enter_context(self._pool.start())
 
@@ -87,12 +90,12 @@ class BatchRun:
     def check(self) -> None:
         """Mark the bad rows, and report them before any work starts."""
         self._decode_unproved_results()
-        pool = self._pool
+        self._check_model()
         pending = self.pending()
         found = Counter(warning for row in pending for warning in row.warnings)
         for row in progress("Checking", pending):
             try:
-                row_warnings = pool.check(row)
+                row_warnings = self._pool.check(row)
             except RequestError as error:
                 self.manifest.mark(row, refusal_status(error), str(error))
                 continue
@@ -143,7 +146,7 @@ class BatchRun:
                 "nothing was rejected: release 1 made this set, so run it once with its table, or pass 0 retries"
             )
         if again:
-            _ = self._pool
+            self._check_model()
         rejecting.reject(self.manifest, reasons, retries)
         if entries:
             self.manifest.save()
@@ -151,7 +154,12 @@ class BatchRun:
 
     def make(self, thresholds: list[Threshold], retries: int) -> None:
         """Make the pending rows and score the set, and again for as long as a threshold rejects any."""
-        self._copy_inputs_of_finished_rows()
+        if not self._scoring.has_scorers:
+            rejecting.check_score_names(self.manifest, thresholds)  # now, and not after a night's work
+        if self._rows is None:
+            self._take_up_rejected_rows()
+        else:
+            self._copy_inputs_of_finished_rows()
         self._make_and_score()
         rejecting.check_thresholds(self.manifest, thresholds)
         while reasons := rejecting.find_failing(self.manifest, thresholds, retries):
@@ -161,18 +169,25 @@ class BatchRun:
         self._warn_of_missing_scorers()
 
     def _warn_of_missing_scorers(self) -> None:
-        """Say so if new results lack scores that the older ones have, as this run was not given those scorers."""
-        usual = {name for entry in self.manifest.entries for name in entry.scorers}
-        new = [entry for entry in map(self.manifest.entry, self._sent) if entry.status == "done"]
-        lacking = [usual - entry.scorers.keys() - entry.score_errors.keys() for entry in new]
-        if names := sorted(set().union(*lacking)):
+        """Say so if new or edited rows lack scores that the set had, as this run was not given those scorers."""
+        usual = {name for entry in self.manifest.entries for name in entry.scorers} | self.manifest.dropped_scorers
+        usual -= self._scoring.superseded
+        touched = map(self.manifest.entry, self._sent | self.manifest.unscored_by_edits)
+        lacking = [usual - {*entry.scorers, *entry.score_errors} for entry in touched if entry.status == "done"]
+        if names := ", ".join(sorted(set().union(*lacking))):
             count = sum(map(bool, lacking))
-            say(f"Warning: {count} new result(s) were not scored by {', '.join(names)}, which this run was not given")
+            say(f"Warning: {count} new or edited row(s) were not scored by {names}, which this run was not given")
+
+    def _take_up_rejected_rows(self) -> None:
+        """Without a table, try again the rejected rows whose new results failed, and say which rows need it."""
+        for entry in self.manifest.with_status("failed"):
+            if entry.history:
+                self.manifest.replace(without_result(entry))
+        if unmade := len(self.manifest.with_status("pending", "failed")) - len(self.pending()):
+            say(f"{unmade} row(s) have not been made. To make them, give the table")
 
     def _copy_inputs_of_finished_rows(self) -> None:
         """While the table's files are at hand, supply the copies that release 1 did not make, or that are damaged."""
-        if self._rows is None:
-            return
         done = self.manifest.with_status("done")
         inputs = {source.copied_to: (role, source) for entry in done for role, source in entry.inputs.items()}
         for role, source in inputs.values():
@@ -183,8 +198,10 @@ class BatchRun:
             self._dispatch(rows)
         self.score()
 
-    def score(self) -> None:
+    def score(self) -> set[str]:
+        """Score every result, and return the names of the earlier scorers whose place these have taken."""
         self._scoring.score_all(self._save_if_due)
+        return self._scoring.superseded
 
     @property
     def has_failures(self) -> bool:

@@ -5,7 +5,7 @@ import hashlib
 import io
 import math
 import zipfile
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -17,14 +17,14 @@ from visualgen.dataset.entries import ManifestEntry, ScorerRun, Scores, strict_j
 from visualgen.dataset.inputs import ROLES
 from visualgen.dataset.manifest import Manifest
 from visualgen.dataset.messages import SHOWN_PROBLEMS, progress, say
-from visualgen.dataset.scorer_names import Scorer
+from visualgen.dataset.scorer_names import BEFORE_VERSION, Scorer
 from visualgen.dataset.stored import find_input, open_result
 from visualgen.errors import RequestError, quote
 from visualgen.files import write_atomically
 
 CACHE = ".cache"
 OWN_KEYS = ("prompt", "seed", "mode", "expect_still")
-FAILURES_AT_THE_START = 3  # after which it is the scorer that is broken, and not the rows
+TRIAL_ROWS = 10  # if a scorer fails on all of so many, it is broken, and not the rows
 
 
 def row_for_scorers(folder: Path, entry: ManifestEntry) -> dict[str, Any]:
@@ -58,25 +58,37 @@ def read_scores(returned: Any) -> Scores:
     return scores
 
 
+def result_name(entry: ManifestEntry) -> str:
+    """Name one result. A file that is deleted and made again keeps its name, but not its receipt."""
+    return f"{entry.file} {entry.bytes} {(entry.receipt or {}).get('id')}"
+
+
 class Embeddings:
-    """The vectors of a scorer that compares rows, by the name of each result's file."""
+    """The vectors of a scorer that compares rows, by `result_name`."""
 
     def __init__(self, folder: Path, scorer: Scorer, *, afresh: bool) -> None:
         self._path = folder / CACHE / f"{scorer.version}.npz"
-        self.by_file: dict[str, np.ndarray] = {}
+        self.by_result: dict[str, np.ndarray] = {}
         if not afresh:
             # What cannot be read is computed again.
             unreadable = contextlib.suppress(OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile)
             with unreadable, np.load(self._path) as stored:
-                self.by_file = dict(zip(stored["files"].tolist(), stored["vectors"], strict=True))
-        self._saved = len(self.by_file)
+                self.by_result = dict(zip(stored["files"].tolist(), stored["vectors"], strict=True))
+        self._saved = len(self.by_result)
+
+    def add(self, entry: ManifestEntry, embedded: Any) -> None:
+        vector = np.asarray(embedded, np.float32)
+        first = next(iter(self.by_result.values()), vector)
+        if vector.shape != first.shape:
+            raise RequestError(f"embed must always give one shape (got {vector.shape}, after {first.shape})")
+        self.by_result[result_name(entry)] = vector
 
     def save(self) -> None:
-        if len(self.by_file) > self._saved:
+        if len(self.by_result) > self._saved:
             buffer = io.BytesIO()
-            np.savez(buffer, files=list(self.by_file), vectors=np.stack(list(self.by_file.values())))
+            np.savez(buffer, files=list(self.by_result), vectors=np.stack(list(self.by_result.values())))
             write_atomically(self._path, buffer.getvalue())
-            self._saved = len(self.by_file)
+            self._saved = len(self.by_result)
 
 
 class Scoring:
@@ -93,28 +105,39 @@ class Scoring:
         }
         self._seen: set[str | None] = set()  # files, in this run
         self._working: set[str] = set()  # the scorers that have scored any row
+        self.superseded: set[str] = set()  # earlier scorers, whose names these have taken over
+        self._replaced: dict[str, set[str]] = defaultdict(set)  # by scorer, the names that its last version gave
         self.failures: Counter[str] = Counter()  # by scorer
         self._first_errors: dict[str, Exception] = {}
         for entry in manifest.with_status("done"):
             self._working.update(scorer.name for scorer in scorers if self._is_known(scorer, entry))
 
+    @property
+    def has_scorers(self) -> bool:
+        return bool(self._scorers)
+
     def score_all(self, save_if_due: Callable[[], None]) -> None:
-        """Score each result that lacks a score, and then compare the rows."""
+        """Score each result that lacks a score, and then compare the rows. A scorer that works on none raises."""
         if not self._scorers:
             return
-        for entry in progress("Scoring", self._manifest.with_status("done")):
+        done = self._manifest.with_status("done")
+        for entry in progress("Scoring", done[:: max(len(done) // TRIAL_ROWS, 1)]):  # from all over the table
             self.score(entry)
-            save_if_due()
         for scorer in self._scorers:
             if self.failures[scorer.name] and scorer.name not in self._working:
                 raise self._first_errors[scorer.name]
+        for entry in progress("Scoring", done):
+            self.score(entry)
+            save_if_due()
+        for scorer in self._scorers:
             if scorer.compares_rows:
                 self._compare(scorer)
             else:
                 self._warn_if_idle(scorer)
+        self._clear_away_earlier_versions(done)
 
     def score(self, entry: ManifestEntry) -> None:
-        """Score one result. A scorer's error is kept with the row, and raised if the scorer has never worked."""
+        """Score one result. A scorer's error is kept with the row, so that it never stops the making of others."""
         if entry.file in self._seen:
             return
         self._seen.add(entry.file)
@@ -141,14 +164,14 @@ class Scoring:
 
     def _is_known(self, scorer: Scorer, entry: ManifestEntry) -> bool:
         if scorer.compares_rows:
-            return entry.file in self._embeddings[scorer.name].by_file
+            return result_name(entry) in self._embeddings[scorer.name].by_result
         earlier = entry.scorers.get(scorer.name)
         return not self._afresh and earlier is not None and earlier.version == version_for(scorer, entry)
 
     def _run(self, scorer: Scorer, clip: Clip, entry: ManifestEntry) -> Scores | None:
         """Return a row's scores, or None from a scorer that has only embedded it."""
         if scorer.compares_rows:
-            self._embeddings[scorer.name].by_file[str(entry.file)] = np.asarray(scorer.function.embed(clip), np.float32)
+            self._embeddings[scorer.name].add(entry, scorer.function.embed(clip))
             return None
         if clip.format != "pt":
             clip.frames.flags.writeable = False  # the next scorer gets the same array
@@ -160,8 +183,6 @@ class Scoring:
         error.add_note(f"The scorer {scorer.name} was at line {entry.line}. Every result that was made is kept.")
         self._first_errors.setdefault(scorer.name, error)
         self.failures[scorer.name] += 1
-        if scorer.name not in self._working and self.failures[scorer.name] >= FAILURES_AT_THE_START:
-            raise error
         if self.failures[scorer.name] <= SHOWN_PROBLEMS:
             say(f"Line {entry.line} was not scored by {scorer.name}: {entry.score_errors[scorer.name]}")
 
@@ -171,10 +192,10 @@ class Scoring:
             say(f"Warning: the scorer {scorer.name} gave no score, as it applies to none of these {len(runs)} row(s)")
 
     def _compare(self, scorer: Scorer) -> None:
-        by_file = self._embeddings[scorer.name].by_file
-        entries = [entry for entry in self._manifest.with_status("done") if entry.file in by_file]
+        by_result = self._embeddings[scorer.name].by_result
+        entries = [entry for entry in self._manifest.with_status("done") if result_name(entry) in by_result]
         if entries:
-            vectors = np.stack([by_file[str(entry.file)] for entry in entries])
+            vectors = np.stack([by_result[result_name(entry)] for entry in entries])
             compared = scorer.function.compare(vectors, [entry.row for entry in entries])
             for entry, scores in zip(entries, compared, strict=True):
                 self._keep(scorer, entry, read_scores(scores))
@@ -190,9 +211,26 @@ class Scoring:
                         "wrap one in a function that renames it"
                     )
                 entry.scorers[other] = ScorerRun(version="", names=[name for name in run.names if name not in shared])
+                self.superseded.add(other)
         entry.scores = entry.scores | scores
         entry.scorers[scorer.name] = ScorerRun(version=version_for(scorer, entry), names=list(scores))
+        entry.scorers[scorer.name].compares_rows = scorer.compares_rows
 
     def _forget(self, name: str, entry: ManifestEntry) -> None:
-        if earlier := entry.scorers.pop(name, None):
-            entry.scores = {key: value for key, value in entry.scores.items() if key not in earlier.names}
+        self._replaced[name].update(entry.forget_scorer(name))
+
+    def _clear_away_earlier_versions(self, done: list[ManifestEntry]) -> None:
+        """Drop what is left of a lambda that has been edited, and name the scores that an edit has taken away."""
+        present = {scorer.name for scorer in self._scorers}
+        edited = {name for name in self.superseded if BEFORE_VERSION in name}
+        for entry in done:
+            for name in edited:
+                self._forget(name, entry)
+            for name in entry.score_errors.keys() - present:
+                if BEFORE_VERSION in name:
+                    del entry.score_errors[name]
+        kept = {name for entry in done for name in entry.scores}
+        for scorer, names in self._replaced.items():
+            if gone := sorted(names - kept):
+                say(f"Warning: the scores {quote(gone)} are dropped, as the scorer {scorer} no longer gives them")
+        self._replaced.clear()

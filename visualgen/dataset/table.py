@@ -225,7 +225,7 @@ def record_from_json(line: int, document: Any) -> Record:
     if len(dict(filled)) < len(filled):
         return Record(line, cells, "two keys name the same column")
     prompt = cells.get("prompt")
-    if isinstance(prompt, dict) and all(key.isdecimal() for key in prompt):
+    if isinstance(prompt, dict) and all(str(key).isdecimal() for key in prompt):
         return Record(line, cells, 'this is a whole table, by column: in pandas, pass orient="records"')
     return Record(line, cells)
 
