@@ -31,6 +31,50 @@ def test_a_path_dicts_and_a_data_frame_are_the_same_rows(make, fast):
     assert tables[0].loc[1, ["id", "status", "seed", "site"]].tolist() == ["1", "done", 7, "north"]
 
 
+def test_a_gap_in_a_data_frames_ids_changes_no_other_row(make, fast, capsys):
+    frame = pd.DataFrame({"id": [1, 2], "prompt": ["a car", "a robot"]})
+    make(frame)
+    assert make(pd.concat([frame, pd.DataFrame({"prompt": ["a truck"]})])).table()["id"].tolist()[:2] == ["1", "2"]
+    assert len(fast.asked) == 3 and "retired" not in capsys.readouterr().err
+    make(frame)
+    assert "1 result(s) are retired" in capsys.readouterr().err
+
+
+def test_a_grid_takes_a_list_of_actions_as_one_value():
+    steps = [[1, 0], [1, 0]]
+    assert [row["actions"] for row in vg.grid("", actions=steps)] == [steps]
+    assert [row["actions"] for row in vg.grid("", actions=[steps, "b.csv"])] == [steps, "b.csv"]
+
+
+def test_an_export_leaves_out_a_damaged_file_names_unscored_rows_and_takes_your_splits(make, capsys):
+    rows = vg.grid("a car for {split}", split=["train", "test"], seed=range(2))
+    make(rows[:3], scorers=["motion"])
+    data = make(rows)
+    damaged = Path(data.table()["file"][1])
+    damaged.write_bytes(bytes(damaged.stat().st_size))
+    data.export("exported", group="split")
+    said = capsys.readouterr().err
+    assert "left out 1 row as damaged" in said and "motion has not scored 1 row" in said
+    assert pd.read_parquet("exported/test/metadata.parquet")["prompt"].tolist() == ["a car for test"] * 2
+
+
+def test_shards_share_a_reject_list_and_an_export_notices_if_they_have_drifted_apart(make, fast):
+    def score(level):
+        names = {}
+        exec(f"def level(clip, row): return {{'level': {level}}}", names)
+        return names["level"]
+
+    def shard(part, prompt):
+        rows = vg.grid(prompt, n=range(12), id="r{n}", format="png")
+        return make(rows, out=f"part{part}", shard=f"{part}/2", scorers=score(part))
+
+    shards = [shard(part, "car {n}").reject(["r1", "r2", "r3", "r4"]) for part in (0, 1)]
+    assert sum(each.table()["rejections"].sum() for each in shards) == 4
+    shard(0, "truck {n}")
+    said = run_cli("export", "part0", "part1", "--out", "whole").stderr
+    assert "the shards differ on" in said and "different versions of level" in said
+
+
 def test_the_table_keeps_whole_seeds_and_every_label_beside_a_bad_row(make):
     labels = {"status": "mine", "day": datetime.date(2027, 1, 2), "box": np.arange(2), "half": "\ud83d"}
     data = make([{"prompt": "a car", "seed": 2**64 - 1, "labels": labels}, {"prompt": "a", "seed": "x"}, 7])

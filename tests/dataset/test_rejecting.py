@@ -84,6 +84,11 @@ def test_the_pages_list_can_be_used_twice(make, fast, command, lines):
     assert len(fast.asked) == 4
 
 
+def test_an_infinite_score_is_caught_by_its_threshold(make):
+    data = make(ROWS, scorers=lambda clip, row: {"q": [1, np.inf, -np.inf][row["seed"]]}, reject_if="q > 5", retries=0)
+    assert data.table()["status"].tolist() == ["done", "rejected", "done"]
+
+
 def test_flags_can_be_a_threshold(make):
     table = make(["the car stands still", "the car jumps"], reject_if="flags > 0", retries=1).table()
     assert table[["status", "rejections"]].to_numpy().tolist() == [["rejected", 2], ["done", 0]]

@@ -119,8 +119,12 @@ def test_scores_are_added_to_a_finished_set_with_no_server_or_table(make, fast, 
     Path("mine.py").write_text("def third(clip, row):\n    return {'third': len(clip.frames)}")
     assert command("--score", "mine.py:third", "--score", "motion").exit_code == 0
     assert {"first": 1, "second": 2, "third": 5}.items() < lines()[0]["scores"].items()
-    Path("mine.py").write_text("def third(clip, row):\n    return {'renamed': 0}")
-    assert command("--score", "mine.py:third").exit_code == 0
+    Path("beside_mine.py").write_text("ZERO = 0")
+    Path("mine.py").write_text(
+        "from beside_mine import ZERO\ndef third(clip, row):\n    return {'renamed': ZERO, 'flicker': 0}"
+    )
+    said = command("--score", "mine.py:third").stderr
+    assert "['third'] are dropped" in said and "['flicker'] now come from the scorer third, and not from motion" in said
     assert "third" not in lines()[0]["scores"] and lines()[0]["scores"]["renamed"] == 0
 
 

@@ -150,6 +150,7 @@ def batch(
         rows = load_rows(table, keep_in, format, labels or [], encoding, part)
         run = stack.enter_context(data._open_run(rows, part, afresh=afresh, only_to_check=only_check))
         reasons = find_named(run.manifest, names, BY_NAME)
+        has_ended = False
         try:
             if not only_check:
                 with run.writing():
@@ -157,11 +158,12 @@ def batch(
                     run.make(thresholds, retries)
                     if prune:
                         pruning.prune(run.manifest)
+            has_ended = True
         finally:
             typer.echo(run.manifest.summary())
             if not only_check:
                 typer.echo(f"Review them in {data.folder / PAGE}")
-            if run.pending() and not only_check:
+            if not has_ended:
                 typer.echo(f"Run the same command again{', without what it rejects by id,' if names else ''} to go on.")
     has_bad_rows = table is not None and run.manifest.with_status("invalid", "blocked", "failed")
     if has_bad_rows or run.has_failures:

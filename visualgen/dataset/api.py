@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
+from visualgen.client.bodies import check_count
 from visualgen.client.results import Clip
 from visualgen.config.args import ConfigLike
 from visualgen.dataset.columns import as_data_frame
@@ -14,7 +15,7 @@ from visualgen.dataset.messages import progress, say
 from visualgen.dataset.pools import PoolSettings
 from visualgen.dataset.pruning import prune
 from visualgen.dataset.python_rows import read_python_rows
-from visualgen.dataset.rejecting import DEFAULT_RETRIES, Threshold, as_list, check_retries, find_named, parse_thresholds
+from visualgen.dataset.rejecting import DEFAULT_RETRIES, Threshold, as_list, find_named, parse_thresholds
 from visualgen.dataset.review import notebook_html
 from visualgen.dataset.row import BatchRow
 from visualgen.dataset.rows import read_rows
@@ -148,7 +149,7 @@ class DataSet:
         self._settings = settings
         self._scorers = scorers
         self._thresholds = thresholds
-        self._retries = check_retries(retries)
+        self._retries = check_count("retries", retries, least=0)
 
     def table(self) -> "pd.DataFrame":
         """Return a row for each row of the set: its id, status, prompt, seed, labels, scores, flags and file."""
@@ -178,7 +179,7 @@ class DataSet:
         if ids is None and where is None:
             raise RequestError('say what to reject: some ids, or a threshold such as where="match < 1"')
         thresholds = [*self._thresholds, *parse_thresholds(where)]
-        retries = self._retries if retries is None else check_retries(retries)
+        retries = self._retries if retries is None else check_count("retries", retries, least=0)
         with self._open_run() as run:
             reasons = find_named(run.manifest, ids, str(reason))
             with run.writing():

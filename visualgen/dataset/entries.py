@@ -15,7 +15,7 @@ from visualgen.errors import RequestError, quote
 
 RowStatus = Literal["done", "pending", "rejected", "invalid", "blocked", "failed"]
 Mode = Literal["image", "video", "continuation", "transfer", "forward_dynamics", "inverse_dynamics", "policy"]
-Scores = dict[str, float | None]  # None stands for a number that was not finite
+Scores = dict[str, float | None]  # None stands for a number that was NaN
 
 FROZEN_WARNING = "the clip is frozen"
 
@@ -48,7 +48,7 @@ class MediaShape(BaseModel):
 class ScorerRun(BaseModel):
     """Which scores a scorer gave, and when they can be used again."""
 
-    version: str  # a hash of the scorer, and of the row that it was shown
+    version: str  # a hash of the scorer, a dot, and a hash of the row that it was shown
     names: list[str]
     compares_rows: bool = False  # then they hold only while the rows keep their order
 
@@ -96,6 +96,7 @@ class ManifestEntry(BaseModel):
     shard: tuple[int, int] | None = None  # which part of the table this folder holds, and of how many
     history: list[Attempt] = []  # oldest first
     # The rest belong to a row that is done.
+    sha256: str | None = None  # of the file; None for a result of release 1
     shape: MediaShape | None = None  # None for the pt format, and until release 1's row is decoded
     actions_file: str | None = None
     scores: Scores = {}

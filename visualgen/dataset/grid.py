@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import numbers
 import re
 import string
 from collections.abc import Iterator, Mapping, Set
@@ -14,6 +15,8 @@ from visualgen.errors import RequestError, quote, suggest
 
 # Columns whose one value is a dict, which anywhere else is an axis.
 OBJECT_COLUMNS = ("extra_params", "labels", "stats")
+# Columns whose one value is a list of numbers, with how deeply it is nested.
+NUMBER_COLUMNS = {"actions": 2, "state": 1, "control_guidance_interval": 1, "condition_video_latent_indexes": 1}
 # The manifest and a table have these under their own names, so they need no label.
 SHOWN_COLUMNS = ("id", "seed", *ROLES)
 
@@ -83,9 +86,17 @@ def needs_label(name: str, choice: Choice) -> bool:
 def is_axis(name: str, value: Any) -> bool:
     if isinstance(value, Mapping):
         return name not in OBJECT_COLUMNS
+    if name in NUMBER_COLUMNS and isinstance(value, list | tuple) and is_nested_numbers(value, NUMBER_COLUMNS[name]):
+        return False
     if hasattr(value, "ndim"):  # an array of more dimensions is a picture, a clip or actions
         return value.ndim == 1
     return isinstance(value, list | tuple | range | Set | Iterator)
+
+
+def is_nested_numbers(value: Any, depth: int) -> bool:
+    if depth == 0:
+        return isinstance(value, numbers.Real)
+    return isinstance(value, list | tuple) and len(value) > 0 and is_nested_numbers(value[0], depth - 1)
 
 
 def read_axis(name: str, values: Any) -> list[Choice]:

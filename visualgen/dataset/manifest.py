@@ -1,6 +1,7 @@
 """A data set's manifest while it is being changed, kept true through any crash."""
 
 import contextlib
+import hashlib
 import os
 import threading
 from collections import Counter
@@ -101,6 +102,7 @@ class Manifest:
         keys = {entry.key for entry in self.entries}
         unlisted = (entry for key, entry in stored.by_key.items() if key not in keys)
         self.retired = [entry for entry in unlisted if entry.status == "done" or entry.history]
+        self.newly_retired = sum(entry.status == "done" and entry.key not in keys for entry in stored.listed)
 
     def _drop_outdated_scores(self, stored: StoredEntries) -> None:
         places = {(entry.row, entry.key) for entry in self.entries}
@@ -130,6 +132,7 @@ class Manifest:
         entry = self.entry(row.number).model_copy(update={"status": "done", "seed": row.fields["seed"]})
         entry.file = f"{FILES}/{row.file_name(result.format)}"
         entry.bytes = len(result.data)
+        entry.sha256 = hashlib.sha256(result.data).hexdigest()
         entry.model = model
         entry.receipt = result.receipt
         entry.shape = result.shape

@@ -45,7 +45,11 @@ def record_from_python(place: int, row: Any) -> Record:
         row = {"prompt": row}
     if not isinstance(row, Mapping):
         return Record(place, problem=f"a row must be a dict or a prompt (got {quote(row)})")
-    return record_from_json(place, {str(name): plain_cell(value) for name, value in row.items()})
+    record = record_from_json(place, {str(name): plain_cell(value) for name, value in row.items()})
+    name = record.cells.get("id")
+    if isinstance(name, float) and name.is_integer():  # one gap turns a DataFrame's whole column into floats
+        record.cells["id"] = int(name)
+    return record
 
 
 def plain_cell(value: Any) -> Any:

@@ -70,12 +70,6 @@ def parse_thresholds(given: str | Iterable[str] | None) -> list[Threshold]:
     return thresholds
 
 
-def check_retries(retries: Any) -> int:
-    if isinstance(retries, bool) or not isinstance(retries, int) or retries < 0:
-        raise RequestError(f"retries must be a whole number, 0 or more (got {quote(retries)})")
-    return retries
-
-
 def find_named(manifest: Manifest, names: Any, reason: str) -> Reasons:
     """Find rows by their ids or keys, or results by their files. A file that is rejected already is passed over."""
     if hasattr(names, "columns"):  # some rows of `table()`
@@ -98,7 +92,9 @@ def find_named(manifest: Manifest, names: Any, reason: str) -> Reasons:
         if name not in by_name and name not in earlier:
             unknown.append(str(given))
         reasons |= {entry.row: reason for entry in by_name.get(name, ()) if entry.status in ("done", "rejected")}
-    if unknown:
+    if unknown and any(entry.shard for entry in manifest.entries):  # every task of an array gets the same list
+        say(f"{len(unknown)} name(s) to reject are not in this shard, such as {quote(unknown[0])}")
+    elif unknown:
         raise RequestError(
             f"nothing was rejected, as {manifest.folder} has no row or file named {quote(unknown)}"
             f"{suggest(unknown[0], by_name)}"

@@ -111,6 +111,8 @@ class BatchRun:
         if len(bad) > SHOWN_PROBLEMS:
             say(f"And {len(bad) - SHOWN_PROBLEMS} more bad rows")
         self._warnings.report(found)
+        if self.manifest.newly_retired:
+            say(f"{self.manifest.newly_retired} result(s) are retired, as their rows have been changed or dropped")
 
     def _decode_unproved_results(self) -> None:
         """Decode the results of release 1, which could take half a file for a whole one."""

@@ -6,6 +6,7 @@ import importlib
 import inspect
 import re
 import runpy
+import sys
 from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
@@ -98,15 +99,22 @@ def find_by_name(text: str) -> Any:
         choices = f"{', '.join(shipped)}, or name your own as FILE.py:FUNCTION{suggest(text, shipped)}"
         raise RequestError(f"there is no scorer {quote(text)}: choose from {choices}")
     try:
-        if place.endswith(".py"):
-            names = runpy.run_path(str(Path(place).expanduser()))
-        else:
-            names = vars(importlib.import_module(place))
+        names = run_file(Path(place).expanduser()) if place.endswith(".py") else vars(importlib.import_module(place))
     except (FileNotFoundError, ModuleNotFoundError, TypeError) as error:
         raise RequestError(f"the scorer {quote(text)} cannot be loaded: {error}") from None
     if name not in names:
         raise RequestError(f"{place} has no {quote(name)}{suggest(name, names)}")
     return names[name]
+
+
+def run_file(path: Path) -> dict[str, Any]:
+    """Run a file as Python would, so that it can import the files beside it, and return its names."""
+    folder = str(path.absolute().parent)
+    sys.path.insert(0, folder)
+    try:
+        return runpy.run_path(str(path))
+    finally:
+        sys.path.remove(folder)
 
 
 def build(kind: Any, settings: dict[str, str]) -> Any:

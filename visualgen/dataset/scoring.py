@@ -24,6 +24,7 @@ from visualgen.files import write_atomically
 
 CACHE = ".cache"
 OWN_KEYS = ("prompt", "seed", "mode", "expect_still")
+LARGEST_SCORE = 1e30  # stands for infinity, which JSON lacks, and which a threshold must still catch
 TRIAL_ROWS = 10  # if a scorer fails on all of so many, it is broken, and not the rows
 
 
@@ -38,8 +39,8 @@ def row_for_scorers(folder: Path, entry: ManifestEntry) -> dict[str, Any]:
 
 def version_for(scorer: Scorer, entry: ManifestEntry) -> str:
     """Hash all that a score depends on, but for the result and the inputs, with which an entry never changes."""
-    described = strict_json([scorer.version, sorted(entry.labels.items()), entry.expect_still])
-    return hashlib.sha256(described.encode()).hexdigest()[:12]
+    described = strict_json([sorted(entry.labels.items()), entry.expect_still])
+    return f"{scorer.version}.{hashlib.sha256(described.encode()).hexdigest()[:12]}"
 
 
 def read_scores(returned: Any) -> Scores:
@@ -54,13 +55,13 @@ def read_scores(returned: Any) -> Scores:
             number = None
         if number is None or isinstance(value, str) or not isinstance(name, str):
             raise RequestError(f"a score is a number, named by text (got {quote(name)}: {quote(value)})")
-        scores[name] = number if math.isfinite(number) else None
+        scores[name] = None if math.isnan(number) else min(max(number, -LARGEST_SCORE), LARGEST_SCORE)
     return scores
 
 
 def result_name(entry: ManifestEntry) -> str:
-    """Name one result. A file that is deleted and made again keeps its name, but not its receipt."""
-    return f"{entry.file} {entry.bytes} {(entry.receipt or {}).get('id')}"
+    """Name one result. A file that is deleted and made again keeps its name, but may have other pixels."""
+    return f"{entry.file} {entry.sha256}"
 
 
 class Embeddings:
@@ -211,6 +212,10 @@ class Scoring:
                         "wrap one in a function that renames it"
                     )
                 entry.scorers[other] = ScorerRun(version="", names=[name for name in run.names if name not in shared])
+                if other not in self.superseded and BEFORE_VERSION not in other:
+                    say(
+                        f"Warning: {quote(sorted(shared))} now come from the scorer {scorer.name}, and not from {other}"
+                    )
                 self.superseded.add(other)
         entry.scores = entry.scores | scores
         entry.scorers[scorer.name] = ScorerRun(version=version_for(scorer, entry), names=list(scores))

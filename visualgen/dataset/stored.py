@@ -17,6 +17,21 @@ RETIRED = "retired.jsonl"  # results whose row the table no longer has
 JOURNAL = ".journal.jsonl"  # results since the manifest was last written
 PAGE = "index.html"
 SHEET = "contact_sheet.png"
+# The keys of an entry that describe its present result, or why it has none.
+RESULT_KEYS = {
+    "error",
+    "file",
+    "bytes",
+    "sha256",
+    "flags",
+    "model",
+    "receipt",
+    "shape",
+    "actions_file",
+    "scores",
+    "scorers",
+    "score_errors",
+}
 
 
 def inside(folder: Path, name: str) -> Path:
@@ -38,8 +53,7 @@ def has_result(folder: Path, entry: ManifestEntry) -> bool:
 
 def without_result(entry: ManifestEntry) -> ManifestEntry:
     """Copy an entry as pending, with its row and its history alone."""
-    of_result = {"error", "file", "bytes", "flags", "model", "receipt", "shape", "actions_file", "scores", "scorers"}
-    kept = ManifestEntry.model_fields.keys() - of_result - {"format", "score_errors"}
+    kept = ManifestEntry.model_fields.keys() - RESULT_KEYS - {"format"}
     return ManifestEntry(**{name: getattr(entry, name) for name in kept} | {"status": "pending"})
 
 

@@ -99,6 +99,17 @@ def require_libraries() -> None:
         raise RequestError(f'export cannot run without {" and ".join(missing)}: pip install "visualgen[data]"')
 
 
+def warn_of_uneven_scoring(samples: Sequence[Sample], warn: Callable[[str], None]) -> None:
+    """Point out rows that a scorer, and so a threshold, has not seen, and scores that do not compare."""
+    entries = [sample.entry for sample in samples]
+    for name in dict.fromkeys(name for entry in entries for name in (*entry.scorers, *entry.score_errors)):
+        if lacking := [entry.id for entry in entries if name not in entry.scorers]:
+            warn(f"the scorer {name} has not scored {counted(len(lacking), 'row')}: {some_of(lacking)}")
+        versions = {entry.scorers[name].version.partition(".")[0] for entry in entries if name in entry.scorers}
+        if len(versions - {""}) > 1:
+            warn(f"the rows were scored by different versions of {name}: score them again with one")
+
+
 def warn_of_contents(samples: Sequence[Sample], warn: Callable[[str], None]) -> None:
     """Point out what goes into the export, but may surprise whoever trains on it."""
     flagged = [sample for sample in samples if sample.entry.flags]
@@ -106,6 +117,8 @@ def warn_of_contents(samples: Sequence[Sample], warn: Callable[[str], None]) -> 
         flags = Counter(flag for sample in flagged for flag in sample.entry.flags or [])
         kinds = ", ".join(f"{count:,} {flag}" for flag, count in flags.most_common())
         warn(f"the export holds {counted(len(flagged), 'row')} with flags ({kinds}): see its column flags")
+
+    warn_of_uneven_scoring(samples, warn)
 
     models = {sample.model for sample in samples}
     if len(models) > 1:

@@ -66,6 +66,7 @@ def setups_in(entries: Iterable[ManifestEntry]) -> list[Setup]:
 def merge_rows(sets: Sets, warn: Callable[[str], None]) -> list[StoredRow]:
     """Return each row once, in its table's order. Of a row that is in several folders, the furthest along counts."""
     warn_of_missing_shards(sets, warn)
+    warn_of_unlike_tables(sets, warn)
     merged: dict[str, StoredRow] = {}
     made_twice: dict[str, str] = {}  # ids by key
     for folder, entries in sets.items():
@@ -80,6 +81,18 @@ def merge_rows(sets: Sets, warn: Callable[[str], None]) -> list[StoredRow]:
         names = some_of(list(made_twice.values()))
         warn(f"took one result each of {counted(len(made_twice), 'row')} that several folders hold: {names}")
     return sorted(merged.values(), key=lambda row: (row.entry.row, row.entry.key or ""))
+
+
+def warn_of_unlike_tables(sets: Sets, warn: Callable[[str], None]) -> None:
+    """Notice shards that disagree on a row, as when the table was edited and only some were run again."""
+    keys: dict[tuple[int, int], set[str | None]] = defaultdict(set)  # by the count of shards and the row's number
+    for entries in sets.values():
+        for entry in entries:
+            if entry.shard:
+                _, count = entry.shard
+                keys[count, entry.row].add(entry.key)
+    if disputed := sum(len(found) > 1 for found in keys.values()):
+        warn(f"the shards differ on {counted(disputed, 'row')} of their table. If it has changed, run them all again")
 
 
 def warn_of_missing_shards(sets: Sets, warn: Callable[[str], None]) -> None:

@@ -162,6 +162,8 @@ def why_unfit(sample: Sample, format: str) -> str | None:
 def read_sample(folder: Path, entry: ManifestEntry) -> Sample:
     """Describe a finished row. Raises RequestError if its files are damaged."""
     path = inside(folder, str(entry.file))
+    if entry.sha256 and sha256_of(path) != entry.sha256:
+        raise RequestError(f"{entry.file} has changed since it was made")
     shape = entry.shape or measure_whole(path.read_bytes(), format_of(path))  # release 1 never decoded its files
     assert shape is not None  # only the pt format has none
     return Sample(folder, entry, shape, read_actions(folder, entry))

@@ -78,15 +78,19 @@ def draw_splits(
     label: str | None,
     warn: Callable[[str], None],
 ) -> DrawnSplits:
-    """Give each sample its split. Of `rows`, even one that is left out may be the source of a sample."""
+    """Give each sample its split. Of `rows`, even one that is left out may be the source of a sample.
+
+    If every value of `label` is a split's name, the user has chosen the splits.
+    """
     lineage = Lineage(rows)
     sources = {sample: lineage.group_of(sample.entry) for sample in samples}
     groups = sources if label is None else sources | groups_by_label(samples, label, warn)
 
     by_split: dict[str, list[Sample]] = {name: [] for name in shares}
     splits_of_source: dict[str, set[str]] = defaultdict(set)
+    names_splits = {group.removeprefix("label:") for group in groups.values()} <= shares.keys()
     for sample in samples:
-        split = split_of(groups[sample], shares)
+        split = groups[sample].removeprefix("label:") if names_splits else split_of(groups[sample], shares)
         by_split[split].append(sample)
         splits_of_source[sources[sample]].add(split)
     parted = sum(len(splits) > 1 for splits in splits_of_source.values())
@@ -94,7 +98,8 @@ def draw_splits(
         warn(f"grouping by {quote(label)} puts the rows of {counted(parted, 'source')} in more than one split")
 
     drawn = DrawnSplits(shares, label, by_split, groups)
-    warn_of_uneven_splits(drawn, warn)
+    if not names_splits:
+        warn_of_uneven_splits(drawn, warn)
     return drawn
 
 
