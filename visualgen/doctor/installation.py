@@ -39,6 +39,7 @@ PACKAGES = {
     "scipy": "scipy",
     "tokenizers": "tokenizers",
     "torch": "torch",
+    "tqdm": "tqdm",
     "transformers": "transformers",
     "typer": "typer",
     "urllib3": "urllib3",
