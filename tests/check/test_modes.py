@@ -130,15 +130,15 @@ def test_measuring_commands_refuse_the_modes_by_name(command):
 
 
 @pytest.mark.slow
-def test_a_batch_keeps_sound_and_refuses_a_video_by_name(omni):
+def test_a_batch_keeps_sound_and_takes_a_request_files_video(omni):
     small = {"size": "96x64", "num_frames": 5, "num_inference_steps": 2}
     rows = [
         {"prompt": "a car", "extra_params": {"enable_audio": True}} | small,
-        {"prompt": write(vision_path="in.mp4")},
+        {"prompt": write(vision_path="in.mp4")} | small | {"num_frames": 9},
     ]
     Path("table.jsonl").write_text("\n".join(map(json.dumps, rows)))
     with vg.serve(omni["base"], config=QUICK) as server:
         run("batch", "table.jsonl", "--out", "out", "--url", server.url)
-    (made,) = Path("out/files").iterdir()
-    assert decode_extras(made.read_bytes(), "mp4").audio.any()
-    assert "has a 'video' input" in Path("out/manifest.jsonl").read_text()
+    with_sound, from_video = map(json.loads, Path("out/manifest.jsonl").read_text().splitlines())
+    assert decode_extras(Path("out", with_sound["file"]).read_bytes(), "mp4").audio.any()
+    assert from_video["receipt"]["request"]["continuation"]["keep"] == "first"  # as upstream reads such a file

@@ -89,7 +89,9 @@ class PromptFile:
         """
         others = [role for role in self.files.roles if role != "image"]
         if others:
-            raise RequestError(f"the request file has a {others[0]!r} input, which only `generate` and `check` take")
+            raise RequestError(
+                f"the request file has a {others[0]!r} input, which only `generate`, `batch` and `check` take"
+            )
         return self.files.under({"image": given} if given else {}).get("image")
 
     def under(self, given: dict[str, Any]) -> dict[str, Any]:
