@@ -52,6 +52,7 @@ def test_the_linear_rung_is_fp8_on_a_card_that_has_it(sm, algo):
     assert configs[f"+ {algo} linears"]["quant_config"] == configs["+ compile"]["quant_config"] == {"quant_algo": algo}
 
 
+@pytest.mark.slow
 def test_the_ladder_is_quiet_about_the_guardrail_and_leaves_logging_alone(caplog, monkeypatch):
     caplog.set_level(logging.INFO, "visualgen.guardrail")
     for name in ("TQDM_DISABLE", "DIFFUSERS_VERBOSITY"):

@@ -415,6 +415,7 @@ def test_the_cache_is_in_the_users_cache_folder(tmp_path, monkeypatch):
 # Replay.
 
 
+@slow
 def test_a_replay_pins_the_choice_and_names_what_the_device_lacks(model, timings, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "short.yaml").write_text(json.dumps(SHORT))

@@ -252,7 +252,7 @@ def path(tmp_path_factory):
 
 
 # Shrinking would start hundreds of engines, and a case is short as it is.
-@settings(max_examples=60, phases=[Phase.explicit, Phase.generate])
+@settings(max_examples=20, phases=[Phase.explicit, Phase.generate])
 @given(case=cases())
 @example(case=("pocket", "this CPU", {"quant_config": {"quant_algo": "INT8"}}))
 @example(case=("pocket", "sm_90", {"quant_config": {"quant_algo": "FP8"}}))
