@@ -12,9 +12,9 @@ from visualgen.client.results import Clip
 from visualgen.media.formats import encode
 from visualgen.media.images import encode_image
 from visualgen.pocket import world
+from visualgen.pocket.evaluate import WHEN
 
 RED_CAR = world.Scene("car", "red", "day", "right", x=44, ground=56, size=24, pace=0.5, horizon=35, hills=1.0, sun=70)
-WHEN = {"day": "by day", "sunset": "at sunset", "night": "at night"}
 DOES = {
     "right": "drives right",
     "left": "drives left",

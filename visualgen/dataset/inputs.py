@@ -14,7 +14,7 @@ from visualgen.client.bodies import image_bytes
 from visualgen.client.sources import open_source
 from visualgen.dataset.entries import InputFile
 from visualgen.dataset.python_rows import as_json
-from visualgen.dataset.stored import has_content, inside
+from visualgen.dataset.stored import INPUTS, has_content, inside
 from visualgen.errors import RequestError, quote
 from visualgen.files import read_bytes, write_atomically
 from visualgen.media.clips import open_clip, read_clip_file
@@ -24,7 +24,6 @@ from visualgen.request.action_rows import MAX_ACTION_BYTES, read_action_table
 from visualgen.request.action_stats import MAX_STATS_BYTES
 from visualgen.request.modes import HINT_KINDS
 
-INPUTS = "inputs"  # in the set's folder
 CLIP_ROLES = ("video", *HINT_KINDS)
 ROLES = ("image", *CLIP_ROLES, "actions", "stats")
 LIMITS = {"image": MAX_IMAGE_BYTES, "actions": MAX_ACTION_BYTES, "stats": MAX_STATS_BYTES}

@@ -20,16 +20,24 @@ from visualgen.dataset.entries import (
     to_json_lines,
     without_infinities,
 )
-from visualgen.dataset.inputs import INPUTS
 from visualgen.dataset.row import BatchRow
 from visualgen.dataset.shards import Shard, check_same_shard
-from visualgen.dataset.stored import JOURNAL, MANIFEST, PAGE, RETIRED, SHEET, StoredEntries, without_result
+from visualgen.dataset.stored import (
+    FILES,
+    INPUTS,
+    JOURNAL,
+    MANIFEST,
+    PAGE,
+    RETIRED,
+    SHEET,
+    StoredEntries,
+    without_result,
+)
 from visualgen.errors import RequestError
 from visualgen.files import remove_partial_files, write_atomically
 from visualgen.request.receipt import ReceiptJson
 
 LOCK = ".lock"
-FILES = "files"
 
 
 class RowResult(NamedTuple):

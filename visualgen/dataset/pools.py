@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -42,15 +42,15 @@ SERVE_DEFAULTS = {
 
 @dataclass(frozen=True)
 class PoolSettings:
-    model: PathLike | None = None
-    serve_options: dict[str, Any] = field(default_factory=lambda: dict(SERVE_DEFAULTS))
-    urls: Sequence[str] = ()
-    ray: str | None = None
-    actors: int | None = None
-    api_key: str | None = None
-    timeout: float | None = None
-    patience: float = 900  # seconds for which every worker may be down
-    allow_config_change: bool = False
+    model: PathLike | None
+    serve_options: dict[str, Any]  # with the keys of SERVE_DEFAULTS
+    urls: Sequence[str]
+    ray: str | None
+    actors: int | None
+    api_key: str | None
+    timeout: float | None
+    patience: float  # seconds for which every worker may be down
+    allow_config_change: bool
 
     def __post_init__(self) -> None:
         check_positive("patience", self.patience)

@@ -4,10 +4,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from visualgen.dataset.entries import ManifestEntry
-from visualgen.dataset.inputs import INPUTS
-from visualgen.dataset.manifest import FILES, Manifest
+from visualgen.dataset.manifest import Manifest
 from visualgen.dataset.messages import say
-from visualgen.dataset.stored import inside, without_result
+from visualgen.dataset.stored import FILES, INPUTS, inside, without_result
 
 
 def prune(manifest: Manifest) -> None:

@@ -8,10 +8,10 @@ from pathlib import PurePosixPath
 from typing import Any, NamedTuple
 
 from visualgen.dataset.entries import Attempt, ManifestEntry
-from visualgen.dataset.manifest import FILES, Manifest
+from visualgen.dataset.manifest import Manifest
 from visualgen.dataset.messages import say
 from visualgen.dataset.row import seed_after_rejections
-from visualgen.dataset.stored import without_result
+from visualgen.dataset.stored import FILES, without_result
 from visualgen.errors import RequestError, quote, suggest
 
 DEFAULT_RETRIES = 2

@@ -12,6 +12,8 @@ from visualgen.errors import RequestError, quote
 from visualgen.media.formats import format_of
 from visualgen.request.receipt import blank_receipt
 
+FILES = "files"
+INPUTS = "inputs"
 MANIFEST = "manifest.jsonl"
 RETIRED = "retired.jsonl"  # results whose row the table no longer has
 JOURNAL = ".journal.jsonl"  # results since the manifest was last written
@@ -121,7 +123,9 @@ def find_input(folder: Path, source: InputFile) -> Path | None:
 
 
 def has_content(path: Path, sha256: str) -> bool:
-    if not path.is_file():
-        return False
+    return path.is_file() and sha256_of(path) == sha256
+
+
+def sha256_of(path: Path) -> str:
     with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest() == sha256
+        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -7,9 +7,9 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from visualgen.dataset.entries import InputFile, strict_json
-from visualgen.dataset.export.samples import Sample, file_stem, sha256_of
+from visualgen.dataset.export.samples import Sample, file_stem
 from visualgen.dataset.export.words import counted, some_of, without_folders
-from visualgen.dataset.stored import find_input
+from visualgen.dataset.stored import find_input, sha256_of
 from visualgen.request.replay import find_receipt
 
 INPUTS = "inputs"  # outside the splits' folders, where loaders do not look for samples

@@ -16,7 +16,7 @@ from visualgen.dataset.entries import ManifestEntry, MediaShape
 from visualgen.dataset.export.merge import StoredRow
 from visualgen.dataset.export.words import counted, some_of, without_folders
 from visualgen.dataset.setups import Setup, setup_of
-from visualgen.dataset.stored import inside, open_result
+from visualgen.dataset.stored import inside, open_result, sha256_of
 from visualgen.dataset.whole import measure_whole
 from visualgen.errors import RequestError, quote
 from visualgen.media.formats import CLIPS, STILLS, decode, decode_extras, encode, format_of
@@ -106,11 +106,6 @@ def file_stem(digest: str) -> str:
     if re.fullmatch("[0-9a-f]{1,64}", digest):
         return digest[:16]
     return hashlib.sha256(digest.encode(errors="backslashreplace")).hexdigest()[:16]
-
-
-def sha256_of(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def select_samples(rows: Sequence[StoredRow], format: str | None, warn: Callable[[str], None]) -> Selection:

@@ -15,9 +15,9 @@ from pathlib import PurePath
 
 from visualgen.dataset.entries import InputFile, ManifestEntry
 from visualgen.dataset.export.merge import StoredRow
-from visualgen.dataset.export.samples import Sample, sha256_of
+from visualgen.dataset.export.samples import Sample
 from visualgen.dataset.export.words import as_text, counted, some_of
-from visualgen.dataset.stored import inside
+from visualgen.dataset.stored import inside, sha256_of
 from visualgen.errors import RequestError, quote, suggest
 
 # Hugging Face's loaders find no other names in a folder. Groups are dealt out in this order.
@@ -119,11 +119,11 @@ class Lineage:
 
     @cached_property
     def by_result(self) -> dict[str, ManifestEntry]:
-        """Each finished row, by its file's sha256. That reads every file, so it waits until a row has a source."""
+        """Each finished row, by its file's sha256. Release 1 stored none, so its files are read, if need be."""
         found: dict[str, ManifestEntry] = {}
         for folder, entry in self.rows:
             if entry.status == "done":
-                found.setdefault(sha256_of(inside(folder, str(entry.file))), entry)
+                found.setdefault(entry.sha256 or sha256_of(inside(folder, str(entry.file))), entry)
         return found
 
     def parent_of(self, entry: ManifestEntry) -> ManifestEntry | None:

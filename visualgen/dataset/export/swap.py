@@ -4,7 +4,6 @@ The work happens in a hidden folder next to `out`. It holds `new`, and for a mom
 process is killed there, the next export to the same place first finishes or undoes the swap.
 """
 
-import hashlib
 import json
 import os
 import shutil
@@ -17,11 +16,11 @@ from filelock import FileLock, Timeout
 from pydantic import BaseModel, ValidationError
 
 from visualgen import __version__
+from visualgen.dataset.stored import FILES, INPUTS, sha256_of
 from visualgen.errors import RequestError
 
 MARKER = ".visualgen-export.json"
 CARD = "README.md"
-SETS_OWN_FOLDERS = ("files", "inputs")
 
 
 class Marker(BaseModel):
@@ -48,7 +47,7 @@ def check_place(out: Path, sets: Sequence[Path]) -> None:
     for folder in sets:
         if folder.is_relative_to(out):
             raise RequestError(f"an export to {out} would replace the set in {folder}: choose another folder")
-        if any(out.is_relative_to(folder / name) for name in SETS_OWN_FOLDERS):
+        if any(out.is_relative_to(folder / name) for name in (FILES, INPUTS)):
             raise RequestError(f"{out} is among the files of the set in {folder}: choose another folder")
     if not out.exists():
         return
@@ -114,7 +113,7 @@ def write_marker(folder: Path) -> None:
 
 
 def card_digest(folder: Path) -> str:
-    return hashlib.sha256((folder / CARD).read_bytes()).hexdigest()
+    return sha256_of(folder / CARD)
 
 
 def find_added(export: Path) -> list[str]:

@@ -11,7 +11,7 @@ import numpy as np
 
 from visualgen.dataset.entries import ManifestEntry
 from visualgen.dataset.review.samples import UNREADABLE, open_frames
-from visualgen.dataset.stored import inside
+from visualgen.dataset.stored import FILES, INPUTS, inside
 from visualgen.files import remove_partial_files, write_atomically
 from visualgen.media.clips import FALLBACK_RATE
 from visualgen.media.formats import SoundAndActions, decode_extras, encode
@@ -22,7 +22,6 @@ NEEDS_PREVIEW = (".avi", ".safetensors", ".mkv", ".tif", ".tiff")  # only an inp
 VIDEOS = (".mp4", ".m4v", ".mov", ".webm")
 BROWSER_CODECS = ("h264", "vp8", "vp9", "av1")
 PREVIEW_SUFFIXES = (".mp4", ".png")
-SOURCE_FOLDERS = ("files", "inputs")
 
 
 class EvenFrames:
@@ -56,7 +55,7 @@ def update_previews(folder: Path, entries: Sequence[ManifestEntry]) -> None:
 
 def may_need_preview(file: str) -> bool:
     """Tell by a file's name. Our own MP4s always play, but a user's may hold anything."""
-    return file.endswith(NEEDS_PREVIEW) or (file.startswith("inputs/") and file.endswith(VIDEOS))
+    return file.endswith(NEEDS_PREVIEW) or (file.startswith(f"{INPUTS}/") and file.endswith(VIDEOS))
 
 
 def plays_in_browser(path: Path) -> bool:
@@ -110,5 +109,5 @@ def remove_orphans(folder: Path) -> None:
     remove_partial_files(folder / PREVIEWS)
     for preview in (folder / PREVIEWS).glob("*"):
         is_ours = preview.suffix in PREVIEW_SUFFIXES and preview.stem.endswith(NEEDS_PREVIEW + VIDEOS)
-        if is_ours and not any((folder / place / preview.stem).exists() for place in SOURCE_FOLDERS):
+        if is_ours and not any((folder / place / preview.stem).exists() for place in (FILES, INPUTS)):
             preview.unlink()
