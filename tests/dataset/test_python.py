@@ -56,6 +56,8 @@ def test_an_export_leaves_out_a_damaged_file_names_unscored_rows_and_takes_your_
     said = capsys.readouterr().err
     assert "left out 1 row as damaged" in said and "motion has not scored 1 row" in said
     assert pd.read_parquet("exported/test/metadata.parquet")["prompt"].tolist() == ["a car for test"] * 2
+    card = Path("exported/README.md").read_text()
+    assert "The label `split` names each row's split" in card and "follows a hash" not in card
 
 
 def test_shards_share_a_reject_list_and_an_export_notices_if_they_have_drifted_apart(make, fast):

@@ -179,6 +179,10 @@ def describe_contents(selection: Selection) -> Iterator[str]:
 
 
 def describe_splits(drawn: DrawnSplits) -> Iterator[str]:
+    if drawn.are_named:
+        yield f"The label {code(drawn.label)} names each row's split.\n"
+        yield from (f"- {split}: {counted(len(samples), 'row')}" for split, samples in drawn.by_split.items())
+        return
     yield "| Split | Share asked for | Rows | Groups |"
     yield "|---|---|---|---|"
     for split, samples in drawn.by_split.items():

@@ -65,7 +65,7 @@ def write_receipts(samples: Sequence[Sample], files: Sequence[str], stage: Path,
     if revealing:
         warn(
             f"the receipt inside {counted(len(revealing), 'file')} names a path on the machine that made it, and files "
-            f"are copied as they are: {some_of(revealing)}. A batch with --no_receipt embeds none"
+            f"are copied as they are: {some_of(revealing)}. A batch with --no_embed_receipt embeds none"
         )
 
 

@@ -34,6 +34,7 @@ class DrawnSplits:
     label: str | None  # the label that decides the groups, if any
     by_split: dict[str, list[Sample]]  # each in the table's order, and perhaps empty
     groups: dict[Sample, str]
+    are_named: bool  # by the label's values, so that no hash was drawn
 
     @cached_property
     def samples(self) -> list[Sample]:
@@ -97,7 +98,7 @@ def draw_splits(
     if parted:
         warn(f"grouping by {quote(label)} puts the rows of {counted(parted, 'source')} in more than one split")
 
-    drawn = DrawnSplits(shares, label, by_split, groups)
+    drawn = DrawnSplits(shares, label, by_split, groups, names_splits)
     if not names_splits:
         warn_of_uneven_splits(drawn, warn)
     return drawn
