@@ -7,7 +7,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from visualgen.guardrail.policy import make_policy
 from visualgen.request.service import open_service
-from visualgen.server.app import ServerMetrics
+from visualgen.server.metrics import ServerMetrics
 from visualgen.server.serving import Serving
 from visualgen.server.settings import Settings
 from visualgen.server.storage import Storage

@@ -40,6 +40,15 @@ def serve(
         list[Path] | None, typer.Option("--allow_path", help="Allow path replies, and references in this folder.")
     ] = None,
     urls: Annotated[list[str] | None, typer.Option("--allow_url", help="Allow references under this URL.")] = None,
+    root_path: Annotated[
+        str, typer.Option("--root_path", help="The path at which a reverse proxy shows the server, such as /video.")
+    ] = "",
+    drain_seconds: Annotated[
+        float, typer.Option("--drain_seconds", help="How long requests may take to finish after SIGTERM or Ctrl-C.")
+    ] = 600,
+    stall_seconds: Annotated[
+        float, typer.Option("--stall_seconds", help="Replace a worker that makes no progress for this long.")
+    ] = 900,
     no_receipt: NoReceipt = False,
     device: Device = None,
     dtype: Dtype = None,
@@ -76,6 +85,9 @@ def serve(
         allowed_paths=tuple(paths or ()),
         allowed_urls=tuple(urls or ()),
         embed_receipt=not no_receipt,
+        root_path=root_path,
+        drain_seconds=drain_seconds,
+        stall_seconds=stall_seconds,
     )
     policy = make_policy(guardrails, blocklist, networks)
     service = open_service(model, config, device, policy, emulate, dtype=dtype, fast=fast)

@@ -8,7 +8,6 @@ from dataclasses import replace
 from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Query, Request, Response
-from fastapi.concurrency import run_in_threadpool
 from pydantic import BaseModel
 
 from visualgen.errors import RequestError
@@ -32,8 +31,7 @@ from visualgen.server.replies import (
 )
 from visualgen.server.serving import Serving
 from visualgen.server.storage import new_id
-from visualgen.server.storage_format import StoredChunkCount, StoredSummary
-from visualgen.server.wire import JSON, MULTIPART, ImageBody, RequestBody, VideoBody, frames_to_seconds
+from visualgen.server.wire import JSON, MULTIPART, ImageBody, RequestBody, VideoBody
 
 JOBS_PER_QUERY = 100  # the database and the GIL are free between queries
 REF_TEMPLATE = "#/components/schemas/{model}"
@@ -139,22 +137,7 @@ def job_routes(serving: Serving) -> APIRouter:
     @router.post("", status_code=202, response_model=VideoJob, openapi_extra=describe_body(VideoBody))
     async def create_job(request: Request) -> Response:
         """Checks the request at once, and stores it as a job. An accepted job survives a restart."""
-        with serving.reserve_place() as hold:
-            body, worker_request = await serving.admit(request, VideoBody, hold)
-            plan = worker_request.plan
-            summary = StoredSummary(
-                model=body.model or serving.service.checkpoint.name,
-                prompt=body.prompt,
-                seed=plan.seed,
-                size=f"{plan.output_width}x{plan.height}",
-                fps=plan.frame_rate,
-                seconds=frames_to_seconds(plan.num_frames, plan.frame_rate),
-                duration=body.seconds,
-                response_format=body.response_format,
-                chunks=StoredChunkCount(done=0, total=plan.chunk_count) if plan.chunk_count > 1 else None,
-            )
-            job = await run_in_threadpool(jobs.create, worker_request, summary)
-        return json_reply(job, status=202)
+        return await serving.accept_job(request)
 
     @router.get("", response_model=JobList)
     def list_jobs(
@@ -236,5 +219,25 @@ def check_and_receipt_routes(serving: Serving) -> APIRouter:
     async def check_video_request(request: Request) -> Response:
         """Refuses what /v1/videos would, and makes nothing."""
         return await check(request, VideoBody)
+
+    return router
+
+
+def model_routes(serving: Serving) -> APIRouter:
+    """Return the routes that name the model."""
+    router = APIRouter(tags=["server"])
+    started = int(time.time())
+
+    @router.get("/v1/models")
+    async def models() -> Response:
+        model = {
+            "id": serving.service.checkpoint.name,
+            "object": "model",
+            "created": started,
+            "owned_by": "visualgen",
+            "fingerprint": serving.supervisor.fingerprint,
+            "runtime": serving.service.runtime(),
+        }
+        return json_reply({"object": "list", "data": [model]})
 
     return router

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TypeVar
 
-from fastapi import Request
+from fastapi import Request, Response
 from fastapi.concurrency import run_in_threadpool
 
 from visualgen.errors import GenerationError, RequestError
@@ -19,11 +19,12 @@ from visualgen.server.bodies import HoldBytes, read_fields
 from visualgen.server.inputs import BodyInput, find_inputs, read_input
 from visualgen.server.jobs import JobManager
 from visualgen.server.outputs import check_room, choose_format
-from visualgen.server.replies import QueueFullError
+from visualgen.server.replies import QueueFullError, json_reply
 from visualgen.server.settings import Settings, check_references
 from visualgen.server.storage import Storage, new_id
+from visualgen.server.storage_format import StoredChunkCount, StoredSummary
 from visualgen.server.supervisor import QueuedRequest, Supervisor
-from visualgen.server.wire import ImageBody, VideoBody, make_plan, validate
+from visualgen.server.wire import ImageBody, VideoBody, frames_to_seconds, make_plan, validate
 from visualgen.server.worker import StorageError, WorkerOutput, WorkerRequest
 
 log = logging.getLogger(__name__)
@@ -115,6 +116,25 @@ class Serving:
             raise type(error)(f"{kind} generation failed: {error}") from None
         finally:
             disconnect.cancel()
+
+    async def accept_job(self, request: Request) -> Response:
+        """Check a request and store it as a job."""
+        with self.reserve_place() as hold:
+            body, worker_request = await self.admit(request, VideoBody, hold)
+            plan = worker_request.plan
+            summary = StoredSummary(
+                model=body.model or self.service.checkpoint.name,
+                prompt=body.prompt,
+                seed=plan.seed,
+                size=f"{plan.output_width}x{plan.height}",
+                fps=plan.frame_rate,
+                seconds=frames_to_seconds(plan.num_frames, plan.frame_rate),
+                duration=body.seconds,
+                response_format=body.response_format,
+                chunks=StoredChunkCount(done=0, total=plan.chunk_count) if plan.chunk_count > 1 else None,
+            )
+            job = await run_in_threadpool(self.jobs.create, worker_request, summary)
+        return json_reply(job, status=202)
 
     async def save(self, owner: str, position: int, output: WorkerOutput, *, with_file: bool) -> Path | None:
         """Keep a result, and return its file's path. One that leaves in the reply is delivered even on a full disk."""

@@ -29,12 +29,19 @@ class Settings:
     allowed_paths: tuple[Path, ...] = ()
     allowed_urls: tuple[str, ...] = ()
     embed_receipt: bool = True
+    root_path: str = ""
+    drain_seconds: float = 600
+    stall_seconds: float = 900
 
     def __post_init__(self) -> None:
         if self.api_key is not None:  # an unset shell variable must not leave the server open
             check_key(self.api_key)
         if not 0 < self.retention_hours <= 1e6:
             raise ServerError(f"--retention_hours must be above 0, and a million at most (got {self.retention_hours})")
+        if not 0 <= self.drain_seconds <= 1e6:
+            raise ServerError(f"--drain_seconds must be from 0 to a million (got {self.drain_seconds})")
+        if not 1 <= self.stall_seconds <= 1e6:
+            raise ServerError(f"--stall_seconds must be from 1 to a million (got {self.stall_seconds})")
         if self.allowed_paths and os.environ.get(DISALLOW_PATHS_VARIABLE) == "1":
             raise ServerError(f"{DISALLOW_PATHS_VARIABLE} is 1, which conflicts with --allow_path")
         for folder in self.allowed_paths:
