@@ -5,6 +5,7 @@ import reprlib
 from collections.abc import Iterable
 
 LONGEST_QUOTE = 80  # characters
+LONGEST_MESSAGE = 4000
 
 _SHORT = reprlib.Repr()
 _SHORT.maxstring = LONGEST_QUOTE
@@ -78,3 +79,20 @@ def suggest(wrong: object, options: Iterable[str]) -> str:
 def printable(text: str) -> str:
     """Write control characters as escapes, so that a user's text cannot drive the terminal."""
     return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)
+
+
+def shorten(text: str) -> str:
+    """Make a whole message safe to show: escape all but its line breaks, and cut out the middle of a long one.
+
+    This is the last defence, where errors leave the program. A user's text is best cut where it enters a message.
+    """
+    lines = cut_middle(text, LONGEST_MESSAGE).split("\n")  # cut first, since escaping megabytes takes seconds
+    return cut_middle("\n".join(map(printable, lines)), LONGEST_MESSAGE)
+
+
+def cut_middle(text: str, limit: int) -> str:
+    """Return at most `limit` characters: the text's two ends, with three dots between them."""
+    if len(text) <= limit:
+        return text
+    kept = (limit - 3) // 2
+    return f"{text[:kept]}...{text[-kept:]}"
