@@ -121,7 +121,7 @@ class StubEngine:
             frames[0] = plan.image.pixels
         return SimpleNamespace(plan=plan, outputs=SimpleNamespace(video=frames, action=None))
 
-    def encode(self, generation, format, embed_receipt):
+    def encode(self, generation, format, embed_receipt, quality=95):
         plan = generation.plan
         frames = generation.outputs.video
         wait_at(plan.prompt, "encoding")
@@ -129,7 +129,7 @@ class StubEngine:
             os.kill(os.getpid(), signal.SIGKILL)
         if plan.prompt == "fail encoding":
             raise ValueError("the encoder refused")
-        data = encode(frames, format, plan.frame_rate if plan.output_type == "video" else None)
+        data = encode(frames, format, plan.frame_rate if plan.output_type == "video" else None, quality)
         return data, start_receipt(plan, self.checkpoint, self.fingerprint).to_json()
 
     def encode_to_file(self, generation, format, embed_receipt, path):

@@ -17,7 +17,8 @@ import visualgen as vg
 from tests.helpers import run_cli, wait_until
 from tests.server.stub import Process, first_image
 from visualgen.server import bodies
-from visualgen.server.settings import Settings, check_references
+from visualgen.server.allow_lists import check_references
+from visualgen.server.settings import Settings
 from visualgen.server.wire import VideoBody
 
 KEY = {"Authorization": "Bearer sesame"}

@@ -14,6 +14,7 @@ from visualgen.engine.chunks import finish_receipt
 from visualgen.engine.long_clip import LongClip
 from visualgen.engine.output import encode_outputs, write_outputs
 from visualgen.errors import WorkerLostError
+from visualgen.media.formats import DEFAULT_QUALITY
 from visualgen.media.output_check import check_output, check_sound
 from visualgen.models.outputs import OnStep, Outputs
 from visualgen.request.chunk import Chunk, cut_chunk
@@ -102,9 +103,11 @@ class Executor(ABC):
         check_generation(generation)
         return generation
 
-    def encode(self, generation: Generation, format: str, embed_receipt: bool) -> tuple[bytes, ReceiptJson]:
+    def encode(
+        self, generation: Generation, format: str, embed_receipt: bool, quality: int = DEFAULT_QUALITY
+    ) -> tuple[bytes, ReceiptJson]:
         """Check the outputs, and make their file. It needs no device, so another thread may generate meanwhile."""
-        return check_and_encode(generation, format, embed_receipt, encode_outputs)
+        return check_and_encode(generation, format, embed_receipt, partial(encode_outputs, quality=quality))
 
     def encode_to_file(self, generation: Generation, format: str, embed_receipt: bool, path: Path) -> ReceiptJson:
         """Do as `encode`, for a clip that may be too long to hold in memory."""

@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_map_only
 
 from visualgen.errors import GenerationError, RequestError
 from visualgen.files import PathLike, write_atomically
-from visualgen.media.formats import check_format, encode, format_of, tensors_of
+from visualgen.media.formats import DEFAULT_QUALITY, check_format, encode, format_of, tensors_of
 from visualgen.models.outputs import Outputs
 from visualgen.request.receipt import ReceiptJson, embedded_form
 
@@ -52,7 +52,7 @@ class VisualGenOutput:
         format: str | None = None,
         frame_rate: float | None = None,
         audio_sample_rate: int | None = None,
-        quality: int = 95,
+        quality: int = DEFAULT_QUALITY,
         embed_receipt: bool = True,
     ) -> Path | list[Path]:
         """Write the image or the clip, with any sound. The suffix picks the format, unless `format` does.
@@ -80,7 +80,7 @@ def as_array(tensor: Tensor | None) -> np.ndarray | None:
 
 
 def encode_outputs(
-    outputs: Outputs, format: str, frame_rate: float | None, receipt: ReceiptJson | None, quality: int = 95
+    outputs: Outputs, format: str, frame_rate: float | None, receipt: ReceiptJson | None, quality: int = DEFAULT_QUALITY
 ) -> bytes:
     """Make the file of a request's outputs. Without a `frame_rate`, they are one image."""
     audio = as_array(outputs.audio)

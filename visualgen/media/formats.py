@@ -20,6 +20,7 @@ RATE_DTYPES = {"frame_rate": np.float32, "audio_sample_rate": np.int64}
 TENSOR_DTYPES = {"U8": "u1", "I32": "<i4", "I64": "<i8", "BF16": "<u2", "F16": "<f2", "F32": "<f4", "F64": "<f8"}
 ACTION_LABELS = {"units": "action_units", "domain": "action_domain"}  # their keys in a safetensors header
 OTHER_NAMES = {"jpg": "jpeg", "auto": "mp4"}
+DEFAULT_QUALITY = 95  # of a JPEG or a WebP, out of 100
 
 
 class SoundAndActions(NamedTuple):
@@ -50,7 +51,7 @@ def encode(
     frames: Frames,
     format: str,
     frame_rate: float | None,
-    quality: int = 95,
+    quality: int = DEFAULT_QUALITY,
     note: str | None = None,
     *,
     audio: Waveform | None = None,

@@ -15,12 +15,13 @@ from fastapi.concurrency import run_in_threadpool
 
 from visualgen.errors import GenerationError, RequestError
 from visualgen.request.service import Service
+from visualgen.server.allow_lists import check_references
 from visualgen.server.bodies import HoldBytes, read_fields
 from visualgen.server.inputs import BodyInput, find_inputs, read_input
 from visualgen.server.jobs import JobManager
 from visualgen.server.outputs import check_room, choose_format
 from visualgen.server.replies import QueueFullError, json_reply
-from visualgen.server.settings import Settings, check_references
+from visualgen.server.settings import Settings
 from visualgen.server.storage import Storage, new_id
 from visualgen.server.storage_format import StoredChunkCount, StoredSummary
 from visualgen.server.supervisor import QueuedRequest, Supervisor
@@ -96,7 +97,7 @@ class Serving:
             plan = await run_in_threadpool(make_plan, body, self.service)
         format = choose_format(body, plan, request.headers.get("accept", ""))
         check_room(plan, format, self.storage.folder)
-        return body, WorkerRequest(plan, format, self.settings.embed_receipt)
+        return body, WorkerRequest(plan, format, self.settings.embed_receipt, quality=body.image_quality())
 
     async def generate(self, request: Request, worker_request: WorkerRequest) -> WorkerOutput:
         """Queue a synchronous request and wait for its file. The work stops if the caller hangs up."""

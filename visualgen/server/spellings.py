@@ -7,7 +7,7 @@ from visualgen.errors import RequestError, quote
 from visualgen.files import parse_json
 from visualgen.request.modes import HINT_KINDS
 from visualgen.request.params import MediaRef
-from visualgen.server.settings import MAX_PATH_LENGTH
+from visualgen.server.allow_lists import MAX_PATH_LENGTH
 
 FIELD_ALIASES = {"output_format": "format", "extra_args": "extra_params"}
 EXTRA_PARAM_ALIASES = {"guardrails": "use_guardrails", "generate_sound": "enable_audio"}

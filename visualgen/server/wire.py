@@ -9,6 +9,7 @@ from pydantic_core import ErrorDetails
 
 from visualgen.checkpoint.reader import Checkpoint
 from visualgen.errors import RequestError, quote, suggest
+from visualgen.media.formats import DEFAULT_QUALITY
 from visualgen.request.extras import SPECS
 from visualgen.request.limits import MAX_FRAMES
 from visualgen.request.mode_keys import MODE_KEYS, MOST_FRAMES
@@ -108,6 +109,10 @@ class RequestBody(Strict):
             "extra_params": extra_params,
         }
 
+    def image_quality(self) -> int:
+        """Return the quality at which a JPEG or a WebP is to be written, out of 100."""
+        return DEFAULT_QUALITY
+
     def warnings(self, checkpoint: Checkpoint, plan: Plan) -> Iterator[str]:
         """Yield a warning for each field that was sent but has no effect."""
         if self.model not in (None, checkpoint.name):
@@ -127,12 +132,23 @@ class ImageBody(RequestBody):
     n: Annotated[int, Field(ge=1, le=10)] = 1
     response_format: Literal["url", "b64_json", "path"] = "url"
     format: Literal["png", "webp", "jpeg", "safetensors", "pt"] = "png"
+    output_compression: Annotated[int, Field(ge=0, le=100)] | None = Field(
+        default=None, description=f"The quality of a jpeg or a webp: 100 is the best, and {DEFAULT_QUALITY} the default"
+    )
     quality: Literal["standard", "hd", "auto", "low", "medium", "high"] | None = None
     style: Literal["vivid", "natural"] | None = None
     user: str | None = None
 
     def params(self, checkpoint: Checkpoint) -> VisualGenParams:
+        if self.output_compression not in (None, 100) and self.format not in ("jpeg", "webp"):  # as OpenAI refuses it
+            raise RequestError(
+                f"output_compression is {self.output_compression}, but {self.format} is lossless: "
+                "set output_format to jpeg or webp, or leave output_compression out"
+            )
         return VisualGenParams(**self._shared_params("image", other_route="/v1/videos/sync"))
+
+    def image_quality(self) -> int:
+        return DEFAULT_QUALITY if self.output_compression is None else self.output_compression
 
     def warnings(self, checkpoint: Checkpoint, plan: Plan) -> Iterator[str]:
         yield from super().warnings(checkpoint, plan)

@@ -29,6 +29,7 @@ from visualgen.errors import (
     WorkerLostError,
 )
 from visualgen.logs import log_to_stderr
+from visualgen.media.formats import DEFAULT_QUALITY
 from visualgen.request.plan import Plan
 from visualgen.request.receipt import ReceiptJson
 from visualgen.request.service import Service
@@ -49,6 +50,7 @@ class WorkerRequest:
     format: str
     embed_receipt: bool
     folder: Path | None = None  # for the finished chunks of a plan that has several
+    quality: int = DEFAULT_QUALITY  # of a JPEG or a WebP
 
 
 @dataclass(frozen=True)
@@ -139,7 +141,7 @@ def encode_and_send(engine: "Executor", request: WorkerRequest, generation: "Gen
             receipt = engine.encode_to_file(generation, request.format, request.embed_receipt, path)
             outputs.send(OutputOnDisk(path, WorkerOutput(b"", request.format, receipt, action)))
         else:
-            data, receipt = engine.encode(generation, request.format, request.embed_receipt)
+            data, receipt = engine.encode(generation, request.format, request.embed_receipt, request.quality)
             outputs.send(WorkerOutput(data, request.format, receipt, action))
     except Exception as error:
         was_deleted = request.folder and not request.folder.exists()
