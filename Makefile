@@ -48,7 +48,7 @@ slow-packages: $(INSTALLED)
 	$(PIP) ".[gpu,site,test-slow]"
 
 slow-tools: $(INSTALLED)
-	@.ci/install-tools || echo "Tests will be skipped unless actionlint, chromium, aarch64-linux-gnu-g++ and qemu-aarch64 are installed."
+	@.ci/install-tools || echo "Tests will be skipped unless actionlint, nginx, promtool, chromium, aarch64-linux-gnu-g++ and qemu-aarch64 are installed."
 
 # It installs nothing and needs no network: it runs .venv's Python if there is one, or else the machine's.
 test-gpu:
