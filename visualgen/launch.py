@@ -4,6 +4,7 @@ import json
 import os
 import re
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
@@ -28,10 +29,12 @@ _running: set["Server"] = set()  # so that `vg.Client(vg.serve(...).url)` does n
 
 
 def _stop_process(process: subprocess.Popen[bytes], scratch: str) -> None:
-    """Ask a server to stop, kill it if it does not, and remove its temporary folder."""
+    """Ask a server to stop at once, kill it if it does not, and remove its temporary folder."""
     assert process.stdin
     process.stdin.close()
+    # A fork of this process may hold stdin open too. One signal would only drain, and two alike can merge.
     process.terminate()
+    process.send_signal(signal.SIGINT)
     try:
         process.wait(STOP_TIMEOUT_SECONDS)
     except subprocess.TimeoutExpired:

@@ -27,6 +27,7 @@ from visualgen.files import write_atomically
 from visualgen.media.formats import encode
 from visualgen.request.progress import PROGRESS_FILE, Progress, chunks_done
 from visualgen.request.receipt import start_receipt
+from visualgen.vitals import cpu_vitals
 
 STEP_SECONDS = 0.01
 
@@ -42,6 +43,16 @@ def wait_at(prompt, word):
         path = Path(prompt.removeprefix(f"{word} "))
         path.with_name(f"{path.name}.reached").touch()
         wait_until(lambda: not path.exists())
+
+
+def work_at(prompt):
+    """Keep a core busy for as long as the prompt's PATH exists."""
+    word, _, path = prompt.partition(" ")
+    if word == "compute":
+        while Path(path).exists():
+            pass
+    if word == "compile":
+        subprocess.run(["sh", "-c", 'while [ -e "$0" ]; do :; done', path], check=True)
 
 
 def first_image(reply):
@@ -70,6 +81,7 @@ class StubEngine:
     """Stands in for the engine, and fails on command.
 
     The prompts `crash`, `memory`, `damaged video` and `break the device` do that. `hold PATH` waits in step 2.
+    `compute PATH` works there instead, and `compile PATH` has another process work.
 
     Once the frames are made, `crash encoding`, `fail encoding` and `encoding PATH` do likewise.
 
@@ -88,6 +100,7 @@ class StubEngine:
             time.sleep(STEP_SECONDS)
             if number == 2 and chunk == min(plan.chunk_count, 3):
                 wait_at(plan.prompt, "hold")
+                work_at(plan.prompt)
             on_step(SimpleNamespace(number=(chunk - 1) * steps + number, total=plan.chunk_count * steps))
 
     def make_chunks(self, plan, on_step, folder):
@@ -130,12 +143,17 @@ class StubEngine:
         if plan.prompt == "fail encoding":
             raise ValueError("the encoder refused")
         data = encode(frames, format, plan.frame_rate if plan.output_type == "video" else None, quality)
-        return data, start_receipt(plan, self.checkpoint, self.fingerprint).to_json()
+        receipt = start_receipt(plan, self.checkpoint, self.fingerprint)
+        receipt.seconds["denoise"] = plan.num_inference_steps * STEP_SECONDS
+        return data, receipt.to_json()
 
     def encode_to_file(self, generation, format, embed_receipt, path):
         data, receipt = self.encode(generation, format, embed_receipt)
         path.write_bytes(data)
         return receipt
+
+    def vitals(self):
+        return cpu_vitals()
 
     def check_device(self, failure):
         if self.broken:
@@ -198,8 +216,15 @@ class Process:
     def files(self):
         return sorted(path.name for path in (self.storage / "files").iterdir())
 
-    def stop(self, number=signal.SIGTERM):
-        self.process.send_signal(number)
+    def stop(self, number=None):
+        """Send a signal, and wait for the end. Without one, stop it at once, as `vg.serve` does."""
+        if number:
+            self.process.send_signal(number)
+        else:
+            self.process.stdin.close()
+        return self.wait()
+
+    def wait(self):
         self.process.wait(60)
         self.process.stdin.close()
         self._reader.join(60)

@@ -166,7 +166,7 @@ def test_a_disk_with_no_room_at_all_fails_that_job_alone(server, denoising):
     assert [job.status for job in server.client.jobs()] == ["failed", "completed"]
 
 
-def test_sigterm_keeps_jobs_with_their_seeds_and_first_frames(server, denoising):
+def test_a_stop_keeps_jobs_with_their_seeds_and_first_frames(server, denoising):
     image = server.post("/v1/images/generations", seed=1)
     running = held_job(server, denoising, image=FIRST_FRAME, seed=7)
     unseeded = server.post("/v1/videos", **QUICK).json()
@@ -252,7 +252,8 @@ def test_a_second_server_on_the_same_storage_or_port_is_refused(server):
 
 
 @pytest.mark.slow
-def test_after_20_kills_every_accepted_job_completes(tmp_path):
+def test_after_20_kills_every_accepted_job_completes(tmp_path, monkeypatch):
+    monkeypatch.setattr("visualgen.client.retries.GAP_SECONDS", 0)  # a kill is to end each round's calls
     rng = random.Random(0)
     accepted = {}
 

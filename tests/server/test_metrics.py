@@ -1,7 +1,9 @@
 import contextlib
 import re
+import time
 
 import prometheus_client
+import psutil
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -23,7 +25,18 @@ TYPES = {
     "busy_seconds_total": "counter",
     "generations_total": "counter",
     "replies_total": "counter",
+    "draining": "gauge",
+    "worker_stalls_total": "counter",
+    "refusals_total": "counter",
+    "device_memory_bytes": "gauge",
 }
+LABELS = {"refusals_total": "cause", "device_memory_bytes": "kind"}
+
+
+def read_samples(server):
+    text = server.get("/metrics", headers={"accept": "text/plain"}).text
+    samples = [sample for family in text_string_to_metric_families(text) for sample in family.samples]
+    return {(sample.name.removeprefix("visualgen_"), *sample.labels.values()): sample.value for sample in samples}
 
 
 def test_the_text_has_the_names_and_figures_of_the_json(server):
@@ -33,18 +46,51 @@ def test_the_text_has_the_names_and_figures_of_the_json(server):
     figures = server.metrics()
     text = server.get("/metrics", headers={"accept": "text/plain"}).text
     assert list(figures) == list(TYPES)
-    assert re.findall(r"# TYPE visualgen_(\w+) (\w+)", text) == list(TYPES.items())
+    assert re.findall(r"# TYPE visualgen_(\w+) (\w+)", text)[: len(TYPES)] == list(TYPES.items())
     assert sum(len(family.samples) for family in text_string_to_metric_families(text)) > len(TYPES)
 
     figures["replies_total"]["200"] += 1  # the reply with the JSON
-    del figures["uptime_seconds"]
+    del figures["uptime_seconds"], figures["device_memory_bytes"]  # which move between the two replies
     wanted = []
     for name, value in figures.items():
         if isinstance(value, dict):
-            wanted += [f'visualgen_{name}{{status="{status}"}} {count}' for status, count in value.items()]
+            label = LABELS.get(name, "status")
+            wanted += [f'visualgen_{name}{{{label}="{key}"}} {count}' for key, count in value.items()]
         else:
             wanted.append(f"visualgen_{name} {value}".removesuffix(".0"))
-    assert [line for line in text.splitlines() if not line.startswith(("#", "visualgen_uptime"))] == wanted
+    lines = [line for line in text.splitlines() if not line.startswith(("#", "visualgen_uptime"))]
+    assert lines[: len(wanted)] == wanted
+
+
+def test_the_histograms_agree_with_the_receipts_and_the_wait(server, denoising):
+    before = read_samples(server)
+    first = server.client.submit(denoising.prompt, num_inference_steps=3)
+    second = server.client.submit("a car", num_inference_steps=3)
+    time.sleep(0.11)
+    denoising.open()
+    denoised = sum(job.result().receipt["seconds"]["denoise"] for job in (first, second))
+    grown = {key: value - before.get(key, 0) for key, value in read_samples(server).items()}
+    assert grown["queue_wait_seconds_count",] == 2
+    assert grown["queue_wait_seconds_bucket", "0.1"] <= 1
+    assert grown["stage_seconds_count", "denoise"] == 2
+    assert grown["stage_seconds_sum", "denoise"] == pytest.approx(denoised)
+
+
+def test_on_a_cpu_the_device_s_memory_is_the_worker_s(server):
+    memory = server.metrics()["device_memory_bytes"]
+    assert memory["used"] == pytest.approx(server.worker.memory_info().rss, rel=0.2)
+    assert memory["total"] == psutil.virtual_memory().total
+
+
+def test_refusals_are_counted_by_cause_and_failures_are_not(server):
+    server.post("/v1/videos", prompt="a decapitated man")
+    server.post("/v1/videos", sede=1)
+    server.post("/v1/videos", size="3x3")
+    server.get("/v1/nothing")
+    server.get("/version", headers={"origin": "http://elsewhere.example"})
+    server.post("/v1/videos/sync", prompt="memory")
+    counted = {cause: count for cause, count in server.counts("refusals_total").items() if count}
+    assert counted == {"guardrail": 1, "invalid": 2, "not_found": 1, "forbidden": 1}
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,10 @@
 """`visualgen serve`."""
 
 import atexit
+import logging
 import os
 import shutil
+import signal
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -20,7 +22,8 @@ from visualgen.cli.options import (
     Networks,
     NoReceipt,
 )
-from visualgen.logs import log_to_stderr
+from visualgen.errors import VisualGenError
+from visualgen.logs import LogFormat, log_to_stderr
 
 
 def serve(
@@ -29,7 +32,7 @@ def serve(
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
     api_key: Annotated[
-        str | None, typer.Option("--api_key", help="Every route but /health needs it. Default: VISUALGEN_API_KEY.")
+        str | None, typer.Option("--api_key", help="All but the probes and pages need it. Default: VISUALGEN_API_KEY.")
     ] = None,
     storage: Annotated[
         Path | None, typer.Option(help="Where jobs and results are kept. Default: ~/.local/state/visualgen/port-PORT.")
@@ -58,6 +61,7 @@ def serve(
     blocklist: Blocklist = None,
     networks: Networks = False,
     log_level: Annotated[Literal["debug", "info", "warning", "error"], typer.Option("--log_level")] = "info",
+    log_format: Annotated[LogFormat, typer.Option("--log_format", help="With json, each line is an object.")] = "text",
     # trtllm-serve needs this to pick VisualGen over its LLM server; here there is nothing else to pick.
     enable_visual_gen: Annotated[bool, typer.Option("--enable_visual_gen", hidden=True)] = False,
     tied_to_stdin: Annotated[bool, typer.Option("--tied_to_stdin", hidden=True)] = False,
@@ -72,7 +76,7 @@ def serve(
 
     if scratch:
         atexit.register(shutil.rmtree, scratch, ignore_errors=True)
-    log_to_stderr(log_level.upper())
+    log_to_stderr(log_level.upper(), log_format)
     if api_key is None:
         api_key = os.environ.get("VISUALGEN_API_KEY")
     settings = Settings(
@@ -92,7 +96,24 @@ def serve(
     policy = make_policy(guardrails, blocklist, networks)
     service = open_service(model, config, device, policy, emulate, dtype=dtype, fast=fast)
     if service.torchrun_rank not in (None, 0):  # rank 0 serves; this one only works for it
-        from visualgen.engine.start import start_engine
+        from visualgen.engine.start import start_rank
 
-        start_engine(service)
-    run_server(service, settings, tied_to_stdin=tied_to_stdin)
+        start_rank(service, warm_up=True, before_following=outlast_one_signal)
+    try:
+        run_server(service, settings, tied_to_stdin=tied_to_stdin)
+    except VisualGenError as error:
+        if log_format != "json":
+            raise
+        logging.getLogger(__name__).error("%s", error)
+        raise typer.Exit(1) from None
+
+
+def outlast_one_signal() -> None:
+    """Go on through one SIGTERM or Ctrl-C. torchrun signals every rank, and rank 0 needs the others while it drains."""
+
+    def end_at_the_next(*_: object) -> None:
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, signal.SIG_DFL)
+
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, end_at_the_next)

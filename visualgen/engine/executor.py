@@ -21,6 +21,7 @@ from visualgen.request.chunk import Chunk, cut_chunk
 from visualgen.request.plan import Plan
 from visualgen.request.receipt import Receipt, ReceiptJson, Stopwatch
 from visualgen.request.seams import seam_warnings
+from visualgen.vitals import Vitals, cpu_vitals
 
 Encoded = TypeVar("Encoded")
 Encoder = Callable[[Outputs, str, float | None, ReceiptJson | None], Encoded]  # as `encode_outputs`
@@ -113,6 +114,10 @@ class Executor(ABC):
         """Do as `encode`, for a clip that may be too long to hold in memory."""
         _, receipt = check_and_encode(generation, format, embed_receipt, partial(write_outputs, path))
         return receipt
+
+    def vitals(self) -> Vitals:
+        """Report on the device. Another thread may ask at any time."""
+        return cpu_vitals()
 
     def check_device(self, failure: Exception) -> None:
         """Raise WorkerLostError if `failure` has left the device unable to compute.

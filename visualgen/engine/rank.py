@@ -6,6 +6,8 @@ import pickle
 import shutil
 import sys
 import threading
+import time
+from contextlib import suppress
 from multiprocessing.connection import Client, Connection
 from pathlib import Path
 
@@ -14,11 +16,13 @@ from torch.utils._pytree import tree_map_only
 
 from visualgen.engine.runner import ModelRunner, as_out_of_memory
 from visualgen.engine.start import start_rank
-from visualgen.engine.torchrun import ARGUMENTS_FILE, ERROR_FILE, SOCKET_FILE, StepReport
+from visualgen.engine.torchrun import ARGUMENTS_FILE, ERROR_FILE, SOCKET_FILE, VITALS_FILE, StepReport
 from visualgen.errors import VisualGenError, WorkerLostError
 from visualgen.files import write_atomically
 from visualgen.logs import log_to_stderr
 from visualgen.models.outputs import Step
+
+VITALS_SECONDS = 0.25
 
 
 class StopRequested(Exception):
@@ -31,6 +35,20 @@ def exit_with_owner(folder: Path) -> None:
         pass
     shutil.rmtree(folder, ignore_errors=True)  # an owner that was killed could not tidy up
     os._exit(0)
+
+
+def report_vitals(runner: ModelRunner, folder: Path) -> None:
+    """Keep writing rank 0's vitals for the owner. The pipe will not do, as its two ends take turns."""
+    written = None
+    while True:
+        with suppress(OSError, RuntimeError):  # a broken disk or GPU is for a request to report
+            vitals = runner.vitals()
+            if vitals != written:
+                partial = folder / f"{VITALS_FILE}.partial"
+                partial.write_bytes(pickle.dumps(vitals))
+                partial.replace(folder / VITALS_FILE)
+                written = vitals
+        time.sleep(VITALS_SECONDS)
 
 
 def serve(runner: ModelRunner, pipe: Connection) -> None:
@@ -67,12 +85,13 @@ def main(folder: Path) -> None:
     watcher = threading.Thread(target=exit_with_owner, args=(folder,), daemon=True)
     watcher.start()
     try:
-        service, warm_up, log_level = pickle.loads((folder / ARGUMENTS_FILE).read_bytes())
+        service, warm_up, log_setup = pickle.loads((folder / ARGUMENTS_FILE).read_bytes())
         is_rank_0 = service.torchrun_rank == 0
-        log_to_stderr(log_level if is_rank_0 else logging.ERROR)
+        log_to_stderr(log_setup.level if is_rank_0 else logging.ERROR, log_setup.format)
         pipe = Client(str(folder / SOCKET_FILE)) if is_rank_0 else None
         runner = start_rank(service, warm_up)
         assert pipe
+        threading.Thread(target=report_vitals, args=(runner, folder), daemon=True).start()
         serve(runner, pipe)
     except Exception as error:
         watcher.join(1)  # if the owner is closing, this is no failure

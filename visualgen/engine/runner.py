@@ -40,6 +40,7 @@ from visualgen.request.plan import Plan
 from visualgen.request.receipt import KERNEL_REVISION, Receipt, RuntimeRecord, Stopwatch, start_receipt
 from visualgen.request.service import Service
 from visualgen.request.warm_up import plan_warm_up
+from visualgen.vitals import MoveCounter, Vitals
 
 log = logging.getLogger(__name__)
 
@@ -137,6 +138,7 @@ class ModelRunner(Executor):
         self.device = self.execution.device.type
         self.mesh = mesh or Mesh()
         self.observer: Observer | None = None
+        self.move_counter = MoveCounter()
         self.fingerprint = service.fingerprint()
         self.refuse_unlike_ranks(service)
         self.execution = self_test_attention(self.execution)
@@ -301,6 +303,12 @@ class ModelRunner(Executor):
             fast=execution.fast,
             kernel_revision=KERNEL_REVISION,
         )
+
+    def vitals(self) -> Vitals:
+        if self.device != "cuda":
+            return super().vitals()
+        total_bytes = torch.cuda.get_device_properties().total_memory
+        return Vitals(torch.cuda.memory_reserved(), total_bytes, on_gpu=True, moves=self.move_counter.look())
 
     def on_each_rank(self, function: Callable[["ModelRunner"], Result]) -> list[Result]:
         """Call a module's function with each rank's runner, between requests, and return what each returns."""

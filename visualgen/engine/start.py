@@ -9,11 +9,13 @@ from visualgen.parallel.mesh import join_ranks
 from visualgen.request.service import Service
 
 
-def start_rank(service: Service, warm_up: bool) -> ModelRunner:
+def start_rank(service: Service, warm_up: bool, before_following: Callable[[], object] | None = None) -> ModelRunner:
     """Join the other ranks and load the model. Only rank 0 returns: the others work for it, and then exit."""
     mesh = join_ranks(service.args.parallel_config, choose_device(service.device))
     runner = ModelRunner(service, warm_up=warm_up, mesh=mesh)
     if mesh.rank > 0:
+        if before_following:
+            before_following()
         runner.follow()
         raise SystemExit(0)
     return runner

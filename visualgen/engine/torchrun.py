@@ -5,7 +5,6 @@ This process sends rank 0 a `Plan` and a `Chunk`. After each step it gets a `Ste
 in /dev/shm.
 """
 
-import logging
 import os
 import pickle
 import socket
@@ -28,15 +27,18 @@ from torch.utils._pytree import tree_map_only
 from visualgen.engine.executor import Executor, Generation
 from visualgen.engine.runner import ModelRunner, Result
 from visualgen.errors import RequestError, WorkerLostError
+from visualgen.logs import LogSetup
 from visualgen.models.outputs import OnStep, Step
 from visualgen.request.chunk import Chunk
 from visualgen.request.plan import Plan
 from visualgen.request.service import Service
+from visualgen.vitals import Vitals
 
 # Files in a folder that only this user can read.
 ARGUMENTS_FILE = "arguments.pickle"
 SOCKET_FILE = "socket"
 ERROR_FILE = "error.pickle"
+VITALS_FILE = "vitals.pickle"  # rank 0 keeps it up to date
 
 
 class StepReport(NamedTuple):
@@ -83,8 +85,7 @@ class TorchrunExecutor(Executor):
         self.pipe: Connection | None = None
         self.scratch = tempfile.TemporaryDirectory(prefix="visualgen-")
         folder = Path(self.scratch.name)
-        log_level = logging.getLogger("visualgen").getEffectiveLevel()
-        (folder / ARGUMENTS_FILE).write_bytes(pickle.dumps((self.service, self.warm_up, log_level)))
+        (folder / ARGUMENTS_FILE).write_bytes(pickle.dumps((self.service, self.warm_up, LogSetup.of_this_process())))
         with socket.create_server(str(folder / SOCKET_FILE), family=socket.AF_UNIX) as listener:
             self.process = torchrun(self.service.args.parallel_config.ranks, folder, "visualgen.engine.rank")
             try:
@@ -165,6 +166,10 @@ class TorchrunExecutor(Executor):
                     self.show_step(on_step, reply)
                 reply = self.exchange("go")
         return tree_map_only(np.ndarray, torch.from_numpy, reply)
+
+    def vitals(self) -> Vitals:
+        """Pass on what rank 0 last wrote."""
+        return pickle.loads(Path(self.scratch.name, VITALS_FILE).read_bytes())
 
     def on_each_rank(self, function: Callable[[ModelRunner], Result]) -> list[Result]:
         """Pass the call on to `ModelRunner.on_each_rank`."""

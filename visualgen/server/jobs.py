@@ -8,35 +8,61 @@ import time
 from concurrent.futures import Future
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
-from visualgen.errors import CheckpointError, DiskError, OutOfMemoryError, RequestError, VisualGenError, WorkerLostError
+from visualgen.errors import (
+    CheckpointError,
+    DiskError,
+    OutOfMemoryError,
+    RequestError,
+    VisualGenError,
+    WorkerLostError,
+    shorten,
+)
 from visualgen.request.plan import Plan
 from visualgen.request.progress import chunks_done
 from visualgen.request.service import Service
+from visualgen.server.idempotency import SELECT_KEY, JobKey, find_keyed_job, insert_key
 from visualgen.server.replies import JobChunks, JobError, VideoJob
+from visualgen.server.request_queue import QueuedRequest
 from visualgen.server.settings import Settings
 from visualgen.server.storage import Storage, insert_result, new_id, not_found
 from visualgen.server.storage_format import StoredActionOutput, StoredPlan, StoredSummary, dump_plan, load_plan
-from visualgen.server.supervisor import QueuedRequest, Supervisor
-from visualgen.server.worker import RequestCancelledError, ShuttingDownError, StorageError, WorkerOutput, WorkerRequest
+from visualgen.server.stored_modes import JobMedia
+from visualgen.server.supervisor import Supervisor
+from visualgen.server.worker import (
+    RequestCancelledError,
+    ShuttingDownError,
+    StorageError,
+    WorkerOutput,
+    WorkerRequest,
+    WorkerStalledError,
+)
 
 log = logging.getLogger(__name__)
 
 MAX_WORKER_DEATHS = 3
+CHUNKS_LOST = "the clip's chunks were removed from the server's storage: send the request again"
 ERROR_CODES = {
     CheckpointError: "model_changed",
     WorkerLostError: "worker_died",
+    WorkerStalledError: "worker_stalled",
     OutOfMemoryError: "out_of_memory",
     StorageError: "storage_failed",
     DiskError: "storage_failed",
     RequestError: "invalid_input",
 }
+INSERT_JOB = "INSERT INTO jobs (id, created_at, fingerprint, format, summary, plan) VALUES (?, ?, ?, ?, ?, ?)"
 SELECT_JOBS = """SELECT id, status, jobs.created_at, completed_at, error, {summary} AS summary, receipt_id
                  FROM jobs LEFT JOIN results ON owner = id"""
 SELECT_JOB = SELECT_JOBS.format(summary="summary")
 # One job's actions can run to megabytes.
 SELECT_LISTED = SELECT_JOBS.format(summary="json_replace(summary, '$.action.data', NULL)")
+
+
+class AcceptedJob(NamedTuple):
+    job: VideoJob
+    is_repeat: bool  # an earlier request with the same key made it
 
 
 class JobManager:
@@ -66,23 +92,42 @@ class JobManager:
         for row in rows:
             self._enqueue(row["id"], exclusive=row["starts"] > 0)
 
-    def create(self, request: WorkerRequest, summary: StoredSummary) -> VideoJob:
+    def create(self, request: WorkerRequest, summary: StoredSummary, key: JobKey | None = None) -> AcceptedJob:
         """Store a job and queue it. Once this returns, the job and its media are on disk."""
         job_id = new_id("video")
         now = time.time()
         stored_plan, media = dump_plan(request.plan, self._flags)
-        self._storage.write_media(job_id, media)
+        self._storage.keep_in_place()
         try:
+            self._storage.write_media(job_id, media)
             with self._storage.transaction(durable=True) as connection:
-                connection.execute(
-                    "INSERT INTO jobs (id, created_at, fingerprint, format, summary, plan) VALUES (?, ?, ?, ?, ?, ?)",
-                    (job_id, now, self._fingerprint, request.format, summary.to_text(), stored_plan.to_text()),
-                )
-        except StorageError:
+                earlier_id = find_keyed_job(connection, key) if key else None  # two tries may arrive together
+                if earlier_id is None:
+                    connection.execute(
+                        INSERT_JOB,
+                        (job_id, now, self._fingerprint, request.format, summary.to_text(), stored_plan.to_text()),
+                    )
+                    if key:
+                        insert_key(connection, key, job_id)
+        except VisualGenError:
             self._storage.remove_media(job_id)
             raise
+        if earlier_id:
+            self._storage.remove_media(job_id)
+            return AcceptedJob(self.get(earlier_id), is_repeat=True)
+        self._confirm_stored(job_id, media)
+        log.info("Accepted job %s", job_id, extra={"fields": {"job_id": job_id}})
         self._enqueue(job_id)
-        return VideoJob(id=job_id, status="queued", created_at=int(now), **summary.model_dump())
+        job = VideoJob(id=job_id, status="queued", created_at=int(now), **summary.model_dump())
+        return AcceptedJob(job, is_repeat=False)
+
+    def knows_key(self, key: str) -> bool:
+        return self._storage.select_one(SELECT_KEY, key) is not None
+
+    def find_by_key(self, key: JobKey) -> VideoJob | None:
+        with self._storage.transaction() as connection:
+            job_id = find_keyed_job(connection, key)
+        return self.get(job_id) if job_id else None
 
     def get(self, job_id: str) -> VideoJob:
         # Progress is read first, so a job that ends meanwhile does not seem queued again.
@@ -123,6 +168,16 @@ class JobManager:
         """Save the failures that had to wait, and remove some expired results. Return whether there may be more."""
         self._save_failures()
         return self._storage.remove_expired(before=time.time() - self._settings.retention_seconds)
+
+    def _confirm_stored(self, job_id: str, media: JobMedia) -> None:
+        """Check that the folder did not go while a job was being written. If that cannot be mended, drop the job."""
+        try:
+            self._storage.keep_in_place()
+            if not self._storage.has_media(job_id, media):
+                self._storage.write_media(job_id, media)
+        except StorageError:
+            self._storage.remove(job_id)
+            raise
 
     def _describe(self, row: sqlite3.Row, progress: float | None) -> VideoJob:
         """Build the API's job object. `progress` is None unless this server has started the job."""
@@ -173,7 +228,7 @@ class JobManager:
             )
 
     def _enqueue(self, job_id: str, *, exclusive: bool = False) -> None:
-        queued = QueuedRequest(prepare=partial(self._prepare, job_id), exclusive=exclusive)
+        queued = QueuedRequest(prepare=partial(self._prepare, job_id), log_id=job_id, is_job=True, exclusive=exclusive)
         queued.future.add_done_callback(partial(self._on_done, job_id))
         self.unfinished[job_id] = queued
         self._queue.add(queued)
@@ -222,10 +277,14 @@ class JobManager:
                 if self._count_death(job_id) < MAX_WORKER_DEATHS:
                     self._enqueue(job_id, exclusive=True)
                     return
-                raise WorkerLostError(f"it ended the worker {MAX_WORKER_DEATHS} times. The last time, {error}")
+                raise type(error)(f"it ended the worker {MAX_WORKER_DEATHS} times. The last time, {error}")
             self._complete(job_id, future.result())
+            log.info("Job %s completed", job_id)
         except RequestCancelledError:
-            self._storage.remove_media(job_id)  # it is deleted
+            if self._storage.select_one("SELECT id FROM jobs WHERE id = ?", job_id):  # only its folder was deleted
+                self._fail(job_id, StorageError(CHUNKS_LOST))
+            else:
+                self._storage.remove_media(job_id)
         except ShuttingDownError:
             pass  # it stays queued for the next start, with its finished chunks
         except VisualGenError as failure:
@@ -268,7 +327,7 @@ class JobManager:
         self._unsaved_failures[job_id] = {
             "status": "failed",
             "completed_at": time.time(),
-            "error": json.dumps({"code": code, "message": str(error)}),
+            "error": json.dumps({"code": code, "message": shorten(str(error))}),
         }
         self._save_failures()
 

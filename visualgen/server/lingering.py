@@ -12,7 +12,8 @@ MAX_LINGER_SECONDS = 60
 class LingeringClose:
     """Reads and drops the rest of a refused upload, so that its sender gets the refusal and no broken pipe.
 
-    uvicorn does that itself on a connection that is kept alive, but urllib and many proxies ask it to close.
+    uvicorn does that itself on a connection that is kept alive, but urllib and many proxies ask it to close, and a
+    draining server closes them all.
     """
 
     def __init__(self, app: ASGIApp) -> None:
@@ -20,10 +21,11 @@ class LingeringClose:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         """Pass a request on, and hold back the end of its reply until its body has all arrived."""
-        if scope["type"] != "http" or scope["method"] != "POST" or not asks_to_close(scope):
+        if scope["type"] != "http" or scope["method"] != "POST":
             await self._app(scope, receive, send)
             return
         is_sending = True
+        will_close = asks_to_close(scope)
 
         async def receive_and_note() -> Message:
             nonlocal is_sending
@@ -32,7 +34,10 @@ class LingeringClose:
             return message
 
         async def send_and_linger(message: Message) -> None:
-            if is_sending and message["type"] == "http.response.body" and not message.get("more_body"):
+            nonlocal will_close
+            if (b"connection", b"close") in message.get("headers", ()):
+                will_close = True
+            if will_close and is_sending and message["type"] == "http.response.body" and not message.get("more_body"):
                 await send({**message, "more_body": True})  # its length is stated, so the caller can read it now
                 with contextlib.suppress(TimeoutError):
                     async with asyncio.timeout(MAX_LINGER_SECONDS):

@@ -56,7 +56,10 @@ def check_room(plan: Plan, format: str, folder: Path) -> None:
             f"{frames} as {format}, and the limit is {MAX_TENSOR_BYTES >> 30} GiB: ask for {mp4}, or send shorter "
             "requests"
         )
-    free = shutil.disk_usage(folder).free
+    try:
+        free = shutil.disk_usage(folder).free
+    except OSError as error:
+        raise StorageError(f"the server's storage failed: {error.strerror}") from None
     if needed > free:
         raise StorageError(
             f"{frames} until they are encoded, and the server's storage has {free / 2**30:,.1f} GiB free: "

@@ -14,16 +14,16 @@ from starlette.exceptions import HTTPException
 
 from visualgen import __version__
 from visualgen.checkpoint.reader import Checkpoint
-from visualgen.errors import DiskError, GuardrailError, OutOfMemoryError, RequestError, ServerError, printable
-from visualgen.media.formats import MEDIA_TYPES, format_of
+from visualgen.errors import DiskError, GuardrailError, OutOfMemoryError, RequestError, ServerError, shorten
+from visualgen.media.formats import MEDIA_TYPES
 from visualgen.request.receipt import RECEIPT_HEADER, ReceiptJson
 from visualgen.request.setups.actions import fitting_domains
-from visualgen.server.storage import StoredResult
 from visualgen.server.wire import JSON
 
 log = logging.getLogger(__name__)
 
 CHUNK_BYTES = 1 << 20
+ERROR_TYPE_KEY = "visualgen.error_type"  # in a request's scope, for the metrics
 WORKER_STAGES = ("text_guardrail", "generation", "face_blur", "output_check", "write_file")
 ERROR_TYPES = {
     401: "AuthenticationError",
@@ -58,7 +58,8 @@ class VideoPath(BaseModel):
 
 class JobError(BaseModel):
     code: str = Field(
-        description="model_changed, worker_died, out_of_memory, storage_failed, invalid_input or generation_failed"
+        description="model_changed, worker_died, worker_stalled, out_of_memory, storage_failed, invalid_input or "
+        "generation_failed"
     )
     message: str
 
@@ -124,6 +125,7 @@ class VersionResponse(BaseModel):
     version: str
     server: Literal["visualgen"] = "visualgen"
     features: list[str] = Field(default=["chunked"], description="The keys of extra_params that trtllm-serve lacks")
+    idempotent_jobs: bool = Field(default=True, description="POST /v1/videos honours Idempotency-Key")
     modes: list[str] = Field(description="What the model can do beyond stills and clips from text or an image")
     domains: list[str] = Field(description="The named robots and vehicles whose actions fit the model")
     frame_rate: float | None = Field(description="For a model that was trained at only one")
@@ -174,6 +176,12 @@ class QueueFullError(RequestError):
         self.retry_after = retry_after
 
 
+class DrainingError(ServerError):
+    """This server is about to stop, but its successor or another replica will take the same request."""
+
+    retry_after = 1
+
+
 def json_reply(body: Any, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
     """Answer with JSON in ASCII, so that no text of a user's can fail to encode."""
     if isinstance(body, BaseModel):
@@ -208,18 +216,6 @@ def data_reply(data: bytes | BinaryIO, format: str, headers: dict[str, str]) -> 
     return StreamingResponse(read_chunks(data), headers=headers | length, media_type=MEDIA_TYPES[format])
 
 
-def file_reply(result: StoredResult, *, as_attachment: bool) -> Response:
-    """Stream a stored file. It is opened now, so that deleting it cannot cut the download short."""
-    try:
-        file = result.path.open("rb")
-    except FileNotFoundError:
-        raise RequestError(f"{result.path.name} not found: it has been removed from the storage", status=404) from None
-    headers = result_headers([result.receipt])
-    if as_attachment:
-        headers |= attachment_header(result.path.name)
-    return data_reply(file, format_of(result.path), headers)
-
-
 def read_chunks(file: BinaryIO) -> Iterator[bytes]:
     with file:
         while chunk := file.read(CHUNK_BYTES):
@@ -244,9 +240,11 @@ def error_reply(request: Request, error: Exception) -> Response:
     else:
         status = 500
 
+    message = shorten(message)
+    request.scope[ERROR_TYPE_KEY] = type(error)
     if isinstance(error, GuardrailError):  # upstream reports a block in its log, so people look there
-        log.warning("%s", printable(" ".join(message.split())))
-    if isinstance(error, QueueFullError):
+        log.warning("%s", " ".join(message.split()))
+    if isinstance(error, QueueFullError | DrainingError):
         headers["Retry-After"] = str(error.retry_after)
     if status == 401:
         headers["WWW-Authenticate"] = "Bearer"

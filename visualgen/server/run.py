@@ -5,7 +5,6 @@ import errno
 import ipaddress
 import logging
 import os
-import re
 import signal
 import socket
 import sys
@@ -13,7 +12,6 @@ import tempfile
 import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from types import FrameType
 
 import uvicorn
 
@@ -28,19 +26,9 @@ log = logging.getLogger(__name__)
 
 CLEAN_UP_INTERVAL_SECONDS = 60
 CLEAN_UP_PAUSE_SECONDS = 0.01  # between batches, so that requests get their turn at the database
-# Lines of the access log that would drown out the rest.
-POLLING_LINE = re.compile(r'"GET (/health \S+|/(metrics|v1/videos/\w+) \S+" 200)')
-
-
-class UvicornServer(uvicorn.Server):
-    def __init__(self, config: uvicorn.Config, supervisor: Supervisor) -> None:
-        super().__init__(config)
-        self._supervisor = supervisor
-
-    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
-        """Stop the worker too, so waiting requests get a 503 at once: a clip can take minutes. Jobs stay on disk."""
-        self._supervisor.stop(wait=False)
-        self.should_exit = True
+STORAGE_CHECK_SECONDS = 1
+LAST_REPLIES_SECONDS = 2
+KEEP_ALIVE_SECONDS = 75  # longer than proxies keep an idle connection, or they would send on one that is closing
 
 
 def run_server(
@@ -51,17 +39,27 @@ def run_server(
         # FastAPI is slow to import, and the refusal of a busy port should not wait for it.
         from visualgen.server.app import create_app
         from visualgen.server.serving import Serving
+        from visualgen.server.shutdown import DrainingServer
 
-        supervisor = Supervisor(service, load, on_failure=lambda: signal.raise_signal(signal.SIGTERM))
+        supervisor = Supervisor(
+            service, load, on_failure=lambda: server.stop_now(), stall_seconds=settings.stall_seconds
+        )
         serving = Serving(service, settings, supervisor, storage)
         address, port, *_ = listener.getsockname()
         loopback = ipaddress.ip_address(address).is_loopback
-        config = uvicorn.Config(create_app(serving, loopback=loopback), log_config=None, timeout_graceful_shutdown=2)
-        server = UvicornServer(config, supervisor)
+        config = uvicorn.Config(
+            create_app(serving, loopback=loopback),
+            log_config=None,
+            access_log=False,
+            proxy_headers=False,  # the app runs uvicorn's code for them itself, in proxies.py
+            timeout_keep_alive=KEEP_ALIVE_SECONDS,
+            timeout_graceful_shutdown=LAST_REPLIES_SECONDS,
+        )
+        server = DrainingServer(config, serving)
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, server.handle_exit)
 
-        quieten_uvicorn()
+        logging.getLogger("uvicorn.error").setLevel(logging.WARNING)
         host = f"[{settings.host}]" if ":" in settings.host else settings.host
         log.info("Listening on http://%s:%d", host, port)
         if not loopback and not settings.api_key:
@@ -75,9 +73,9 @@ def run_server(
         supervisor.start()
         try:
             if tied_to_stdin:
-                threading.Thread(target=stop_when_stdin_closes, daemon=True).start()
+                threading.Thread(target=call_when_stdin_closes, args=(server.stop_now,), daemon=True).start()
             interval = min(CLEAN_UP_INTERVAL_SECONDS, settings.retention_seconds)
-            with cleaning_in_background(serving.jobs.clean_up, interval):
+            with cleaning_in_background(serving.jobs.clean_up, interval), watching_in_background(storage):
                 server.run([listener])
         finally:
             supervisor.stop()
@@ -113,16 +111,22 @@ def open_storage(settings: Settings) -> Iterator[Storage]:
         yield storage
 
 
-def quieten_uvicorn() -> None:
-    logging.getLogger("uvicorn.error").setLevel(logging.WARNING)
-    logging.getLogger("uvicorn.access").addFilter(lambda record: not POLLING_LINE.search(record.getMessage()))
-
-
-def stop_when_stdin_closes() -> None:
+def call_when_stdin_closes(stop: Callable[[], None]) -> None:
     """Stop the server at the end of its input. `vg.serve` holds the other end, so it goes when a kernel dies."""
     while os.read(sys.stdin.fileno(), 4096):
         pass
-    signal.raise_signal(signal.SIGTERM)
+    stop()
+
+
+def watching_in_background(storage: Storage) -> contextlib.AbstractContextManager[None]:
+    """Keep the storage in place, so that waiting jobs are saved and /health knows, even while no request comes."""
+
+    def check() -> bool:
+        with contextlib.suppress(StorageError):  # it has been logged, once
+            storage.keep_in_place()
+        return False
+
+    return cleaning_in_background(check, STORAGE_CHECK_SECONDS)
 
 
 @contextlib.contextmanager

@@ -8,25 +8,29 @@ import logging
 import math
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from fastapi import Request, Response
 from fastapi.concurrency import run_in_threadpool
 
 from visualgen.errors import GenerationError, RequestError
+from visualgen.logs import request_id
+from visualgen.request.plan import Plan
 from visualgen.request.service import Service
 from visualgen.server.allow_lists import check_references
 from visualgen.server.bodies import HoldBytes, read_fields
+from visualgen.server.idempotency import REPLAYED_HEADER, JobKey, digest_request, read_key
 from visualgen.server.inputs import BodyInput, find_inputs, read_input
-from visualgen.server.jobs import JobManager
+from visualgen.server.jobs import CHUNKS_LOST, AcceptedJob, JobManager
 from visualgen.server.outputs import check_room, choose_format
-from visualgen.server.replies import QueueFullError, json_reply
+from visualgen.server.replies import DrainingError, QueueFullError, json_reply
+from visualgen.server.request_queue import QueuedRequest
 from visualgen.server.settings import Settings
 from visualgen.server.storage import Storage, new_id
 from visualgen.server.storage_format import StoredChunkCount, StoredSummary
-from visualgen.server.supervisor import QueuedRequest, Supervisor
+from visualgen.server.supervisor import Supervisor
 from visualgen.server.wire import ImageBody, VideoBody, frames_to_seconds, make_plan, validate
-from visualgen.server.worker import StorageError, WorkerOutput, WorkerRequest
+from visualgen.server.worker import RequestCancelledError, ShuttingDownError, StorageError, WorkerOutput, WorkerRequest
 
 log = logging.getLogger(__name__)
 
@@ -38,6 +42,20 @@ MAX_RETRY_AFTER_SECONDS = 60
 GenerationBodyT = TypeVar("GenerationBodyT", bound=ImageBody | VideoBody)
 
 
+def summarize_job(body: VideoBody, plan: Plan, model: str) -> StoredSummary:
+    return StoredSummary(
+        model=body.model or model,
+        prompt=body.prompt,
+        seed=plan.seed,
+        size=f"{plan.output_width}x{plan.height}",
+        fps=plan.frame_rate,
+        seconds=frames_to_seconds(plan.num_frames, plan.frame_rate),
+        duration=body.seconds,
+        response_format=body.response_format,
+        chunks=StoredChunkCount(done=0, total=plan.chunk_count) if plan.chunk_count > 1 else None,
+    )
+
+
 class Serving:
     """What the routes share. Slow steps run on threads, so that /health always answers at once."""
 
@@ -47,18 +65,41 @@ class Serving:
         self.supervisor = supervisor
         self.storage = storage
         self.jobs = JobManager(storage, supervisor, service, settings)
+        self.drain_has_expired = False
         self._open_requests = 0
         self._held_bytes = 0
         self._dropped_bytes = 0
         self._check_slots = asyncio.Semaphore(MAX_CONCURRENT_CHECKS)
 
+    @property
+    def draining(self) -> bool:
+        return self.supervisor.queue.draining
+
+    def has_work(self) -> bool:
+        """Say whether anything is under way that a drain should wait for."""
+        return self._open_requests > 0 or self.supervisor.queue.has_work()
+
+    def why_not_ready(self) -> str | None:
+        """Say why a balancer should send requests elsewhere, or return None if it should not."""
+        if self.draining:
+            return "the server is shutting down"
+        if self.storage.problem:
+            return self.storage.problem
+        if not self.supervisor.ready:
+            return "the model is loading"
+        if self.supervisor.worker_is_frozen:
+            return "the worker makes no progress, and will be replaced after --stall_seconds"
+        return None
+
     @contextlib.contextmanager
-    def reserve_place(self) -> Iterator[HoldBytes]:
-        """Hold a place in the queue, or raise a 429. Routes take it before they read the body.
+    def reserve_place(self, *, adds_work: bool = True) -> Iterator[HoldBytes]:
+        """Hold a place in the queue, or raise a 429 or a 503. Routes take it before they read the body.
 
         It yields the function that counts the request's uploads against the room that all open requests share.
         """
-        if self._open_requests + len(self.jobs.unfinished) >= self.settings.max_queue:
+        if adds_work and self.draining:
+            raise DrainingError("the server is shutting down, and takes no new work: send the request again")
+        if adds_work and self._open_requests + len(self.jobs.unfinished) >= self.settings.max_queue:
             raise QueueFullError(f"{self.settings.max_queue} requests and jobs", self._retry_after())
         if self._dropped_bytes > MAX_DROPPED_BYTES:
             # Tracebacks and the form parser keep uploads in reference cycles, and the collector does not weigh them.
@@ -88,6 +129,11 @@ class Serving:
     ) -> tuple[GenerationBodyT, WorkerRequest]:
         """Read a request and make its plan, or refuse it."""
         fields = await read_fields(request, kind.CONTENT_TYPES, hold, self.storage.folder)
+        return await self._admit_fields(request, kind, fields, hold)
+
+    async def _admit_fields(
+        self, request: Request, kind: type[GenerationBodyT], fields: dict[str, Any], hold: HoldBytes
+    ) -> tuple[GenerationBodyT, WorkerRequest]:
         body = await run_in_threadpool(validate, kind, fields)
         await run_in_threadpool(self._check_allowed, body)
         if isinstance(body, VideoBody):
@@ -102,7 +148,7 @@ class Serving:
     async def generate(self, request: Request, worker_request: WorkerRequest) -> WorkerOutput:
         """Queue a synchronous request and wait for its file. The work stops if the caller hangs up."""
         queue = self.supervisor.queue
-        queued = QueuedRequest(prepare=lambda: worker_request)
+        queued = QueuedRequest(prepare=lambda: worker_request, log_id=request_id.get())
         if worker_request.plan.chunk_count > 1:
             owner = new_id("video")
             worker_request = dataclasses.replace(worker_request, folder=self.storage.chunk_folder(owner))
@@ -112,6 +158,16 @@ class Serving:
         disconnect.add_done_callback(lambda _: queue.cancel(queued))
         try:
             return await asyncio.wrap_future(queued.future)
+        except ShuttingDownError:
+            if self.drain_has_expired:
+                raise DrainingError(
+                    "the server is shutting down, and the request did not finish within --drain_seconds: send it again"
+                ) from None
+            raise
+        except RequestCancelledError:
+            if queued.cancelled:
+                raise
+            raise StorageError(CHUNKS_LOST) from None
         except GenerationError as error:
             kind = worker_request.plan.output_type.capitalize()
             raise type(error)(f"{kind} generation failed: {error}") from None
@@ -119,23 +175,24 @@ class Serving:
             disconnect.cancel()
 
     async def accept_job(self, request: Request) -> Response:
-        """Check a request and store it as a job."""
-        with self.reserve_place() as hold:
-            body, worker_request = await self.admit(request, VideoBody, hold)
-            plan = worker_request.plan
-            summary = StoredSummary(
-                model=body.model or self.service.checkpoint.name,
-                prompt=body.prompt,
-                seed=plan.seed,
-                size=f"{plan.output_width}x{plan.height}",
-                fps=plan.frame_rate,
-                seconds=frames_to_seconds(plan.num_frames, plan.frame_rate),
-                duration=body.seconds,
-                response_format=body.response_format,
-                chunks=StoredChunkCount(done=0, total=plan.chunk_count) if plan.chunk_count > 1 else None,
-            )
-            job = await run_in_threadpool(self.jobs.create, worker_request, summary)
-        return json_reply(job, status=202)
+        """Check a request and store it as a job. If its key has made a job already, answer with that one."""
+        key = read_key(request.headers)
+        is_known = key is not None and await run_in_threadpool(self.jobs.knows_key, key)
+        with self.reserve_place(adds_work=not is_known) as hold:
+            job, is_repeat = await self._find_or_create_job(request, key, hold)
+        return json_reply(job, status=202, headers={REPLAYED_HEADER: "true"} if is_repeat else None)
+
+    async def _find_or_create_job(self, request: Request, key: str | None, hold: HoldBytes) -> AcceptedJob:
+        fields = await read_fields(request, VideoBody.CONTENT_TYPES, hold, self.storage.folder)
+        job_key = None
+        if key is not None:
+            job_key = JobKey(key, await run_in_threadpool(digest_request, fields, request.headers.get("accept", "")))
+            # Before the checks: a URL may have expired since, or a word list have changed.
+            if earlier := await run_in_threadpool(self.jobs.find_by_key, job_key):
+                return AcceptedJob(earlier, is_repeat=True)
+        body, worker_request = await self._admit_fields(request, VideoBody, fields, hold)
+        summary = summarize_job(body, worker_request.plan, self.service.checkpoint.name)
+        return await run_in_threadpool(self.jobs.create, worker_request, summary, job_key)
 
     async def save(self, owner: str, position: int, output: WorkerOutput, *, with_file: bool) -> Path | None:
         """Keep a result, and return its file's path. One that leaves in the reply is delivered even on a full disk."""

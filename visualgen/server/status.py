@@ -10,16 +10,29 @@ from visualgen.server.wire import JSON
 TEXT = "text/plain"
 
 
+def probe_reply(problem: str | None) -> Response:
+    if problem is None:
+        return Response()
+    return Response(problem[0].upper() + problem[1:], status_code=503, media_type=TEXT)
+
+
 def status_routes(serving: Serving, server_metrics: ServerMetrics) -> APIRouter:
     """Return the routes that describe the server and make nothing."""
     router = APIRouter(tags=["server"])
 
+    @router.head("/health", include_in_schema=False)
     @router.get("/health", response_class=Response, responses={503: {"content": {TEXT: {}}}})
     async def health() -> Response:
-        """Answers 200 while a worker holds the model, and 503 while one is loading it. It needs no key."""
-        if serving.supervisor.ready:
-            return Response()
-        return Response("The model is loading", status_code=503, media_type=TEXT)
+        """Readiness: 200 if a request would be served now, or else 503 with the reason. It needs no key."""
+        return probe_reply(serving.why_not_ready())
+
+    @router.head("/health/live", include_in_schema=False)
+    @router.get("/health/live", response_class=Response, responses={503: {"content": {TEXT: {}}}})
+    async def liveness() -> Response:
+        """Liveness: 503 only if the server should be restarted, so 200 while it loads or drains. It needs no key."""
+        if not serving.supervisor.is_alive:
+            return probe_reply("the server starts no more workers")
+        return probe_reply(serving.storage.problem)
 
     @router.get("/version", response_model=VersionResponse)
     async def version() -> Response:

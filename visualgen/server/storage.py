@@ -24,7 +24,8 @@ import numpy as np
 from visualgen.errors import RequestError, quote
 from visualgen.files import remove_partial_files, write_atomically
 from visualgen.request.receipt import ReceiptJson
-from visualgen.server.storage_format import CREATE_TABLES, FORMAT, upgrade_from_format_1
+from visualgen.server.database_file import find_files, write_again
+from visualgen.server.storage_format import CREATE_KEYS_TABLE, CREATE_TABLES, FORMAT, upgrade_from_format_1
 from visualgen.server.stored_modes import CLIP_SUFFIX, JobMedia
 from visualgen.server.worker import StorageError, WorkerOutput
 
@@ -68,6 +69,18 @@ def move_aside_if_used(folder: Path, our_names: re.Pattern[str]) -> None:
         log.warning("The storage has files but no database, so they were moved to %s", aside)
 
 
+def connect_alone(database: Path) -> sqlite3.Connection:
+    """Open a database with a lock, which keeps a second server out and ends with this process however that ends."""
+    connection = sqlite3.connect(database, timeout=0, check_same_thread=False)
+    connection.row_factory = sqlite3.Row
+    try:
+        connection.executescript("PRAGMA locking_mode = EXCLUSIVE; BEGIN EXCLUSIVE; END")
+    except sqlite3.Error:
+        connection.close()
+        raise
+    return connection
+
+
 def media_file_name(name: str) -> str:
     return name if name.endswith(CLIP_SUFFIX) else f"{name}.npy"
 
@@ -87,12 +100,14 @@ class Storage:
         self._files = self.folder / "files"
         self._media = self.folder / "media"
         self._lock = threading.RLock()
+        self.problem: str | None = None  # why nothing can be stored, as `keep_in_place` last found
         with contextlib.ExitStack() as on_failure:
             try:
                 self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # prompts are private
-                self._connection = sqlite3.connect(self._database, timeout=0, check_same_thread=False)
+                self._connection = connect_alone(self._database)
                 on_failure.callback(self._connection.close)
                 self._open()
+                self._opened_files = find_files(self._database)
             except (OSError, sqlite3.Error) as error:
                 cause = "another server is using it" if "locked" in str(error) else error
                 raise StorageError(f"cannot open {self._database}: {cause}. Pass another --storage") from None
@@ -102,11 +117,39 @@ class Storage:
         with self._lock:
             self._connection.close()
 
+    def keep_in_place(self) -> None:
+        """Make sure that the next server will find the database: write it again if it has gone, or raise."""
+        with self._lock:
+            try:
+                if find_files(self._database) != self._opened_files:
+                    self._put_back()
+            except (OSError, sqlite3.Error, StorageError) as error:
+                cause = error.strerror if isinstance(error, OSError) else error
+                problem = f"the server's storage has gone, and cannot be made again: {cause}"
+                if problem != self.problem:
+                    log.error("No job is accepted, as %s (%s)", problem, self.folder)
+                self.problem = problem
+                raise StorageError(problem) from None
+            self.problem = None
+
+    def _put_back(self) -> None:
+        write_again(self._connection, self._database, self._opened_files)
+        deleted = self._connection
+        self._connection = connect_alone(self._database)
+        deleted.close()
+        self._opened_files = find_files(self._database)
+        self._make_folders()
+        log.warning(
+            "%s was deleted or moved, and has been written again. Files that went with it are lost", self._database
+        )
+
+    def _make_folders(self) -> None:
+        self._files.mkdir(mode=0o700, exist_ok=True)
+        self._media.mkdir(mode=0o700, exist_ok=True)
+        sync_folder(self.folder)
+
     def _open(self) -> None:
-        """Lock the database, and create it or upgrade it to the current format."""
-        self._connection.row_factory = sqlite3.Row
-        # The lock keeps a second server out, and ends with this process however that ends.
-        self._connection.executescript("PRAGMA locking_mode = EXCLUSIVE; BEGIN EXCLUSIVE; END")
+        """Create the tables, or upgrade them to the current format."""
         (found_format,) = self._connection.execute("PRAGMA user_version").fetchone()
         if found_format > FORMAT:
             raise StorageError(
@@ -119,11 +162,10 @@ class Storage:
             move_aside_if_used(self._files, RESULT_FILE_NAME)
             move_aside_if_used(self._media, MEDIA_FOLDER_NAME)
             self._connection.executescript(CREATE_TABLES)
-        self._files.mkdir(mode=0o700, exist_ok=True)
-        self._media.mkdir(mode=0o700, exist_ok=True)
-        sync_folder(self.folder)
+        self._make_folders()
         if found_format == 1:
             self._upgrade()
+        self._connection.execute(CREATE_KEYS_TABLE)
         self._remove_orphans()
 
     def _upgrade(self) -> None:
@@ -193,6 +235,9 @@ class Storage:
             self.remove_media(job_id)
             raise StorageError(f"the server's storage failed: {error.strerror}") from None
 
+    def has_media(self, job_id: str, media: JobMedia) -> bool:
+        return all((self._media / job_id / media_file_name(name)).exists() for name in media)
+
     def read_media(self, job_id: str, name: str) -> np.ndarray | bytes:
         path = self._media / job_id / media_file_name(name)
         try:
@@ -217,6 +262,7 @@ class Storage:
     def write_result_file(self, owner: str, position: int, output: WorkerOutput) -> Path:
         """Write a result's file. `owner` is the id of its job or request, and `position` counts a request's images."""
         try:
+            self.keep_in_place()
             return write_atomically(self._files / f"{owner}_{position}.{output.format}", output.data)
         except OSError as error:
             raise StorageError(f"the server's storage failed: {error.strerror}") from None
@@ -275,6 +321,7 @@ class Storage:
             (self._files / row["file"]).unlink(missing_ok=True)
         results = connection.execute("DELETE FROM results WHERE owner = ?", (owner,)).rowcount
         jobs = connection.execute("DELETE FROM jobs WHERE id = ?", (owner,)).rowcount
+        connection.execute("DELETE FROM job_keys WHERE job_id = ?", (owner,))
         return results + jobs > 0
 
 

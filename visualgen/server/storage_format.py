@@ -59,6 +59,14 @@ CREATE INDEX results_by_age ON results (created_at);
 PRAGMA user_version = {FORMAT};
 COMMIT;
 """
+# A server that does not know this table leaves it alone, so it is added to any storage with no change of format.
+CREATE_KEYS_TABLE = """
+CREATE TABLE IF NOT EXISTS job_keys (
+    key TEXT PRIMARY KEY,                   -- the Idempotency-Key that a job was created with
+    request TEXT NOT NULL,                  -- a digest of that request
+    job_id TEXT NOT NULL UNIQUE
+)
+"""
 
 
 class StoredChunkCount(StoredDocument):

@@ -1,4 +1,4 @@
-"""The worker, which is the process that holds the model, and `WorkerProcess`, the HTTP process's handle on it.
+"""The worker, which is the process that holds the model, and what it and the HTTP process send each other.
 
 Two pipes join them. The worker answers each request on the first: with None once the frames are made, or with a
 VisualGenError. Another thread then checks and encodes those frames and sends the file, or an error, down the second
@@ -13,12 +13,13 @@ import multiprocessing
 import os
 import signal
 import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, BinaryIO
+from typing import TYPE_CHECKING, BinaryIO
 
 from visualgen.errors import (
     GenerationError,
@@ -28,7 +29,7 @@ from visualgen.errors import (
     VisualGenError,
     WorkerLostError,
 )
-from visualgen.logs import log_to_stderr
+from visualgen.logs import LogSetup, log_to_stderr, request_id
 from visualgen.media.formats import DEFAULT_QUALITY
 from visualgen.request.plan import Plan
 from visualgen.request.receipt import ReceiptJson
@@ -40,7 +41,7 @@ if TYPE_CHECKING:  # the HTTP process imports this module too, and must not impo
 
 log = logging.getLogger(__name__)
 
-POLL_SECONDS = 0.1
+PULSE_SECONDS = 0.2
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
@@ -51,6 +52,7 @@ class WorkerRequest:
     embed_receipt: bool
     folder: Path | None = None  # for the finished chunks of a plan that has several
     quality: int = DEFAULT_QUALITY  # of a JPEG or a WebP
+    log_id: str | None = None  # the id of the request or the job
 
 
 @dataclass(frozen=True)
@@ -70,9 +72,19 @@ class OutputOnDisk:
 
 
 class SharedState(ctypes.Structure):
-    """Memory that both processes share while frames are made. Each field has one writer, so no lock is needed."""
+    """Memory that both processes share. Each field has one writer at a time, so no lock is needed."""
 
-    _fields_ = (("progress", ctypes.c_double), ("cancel", ctypes.c_bool))
+    _fields_ = (
+        ("progress", ctypes.c_double),  # of the request that has the device
+        ("cancel", ctypes.c_bool),
+        ("steps", ctypes.c_uint64),  # of all requests together
+        ("pulses", ctypes.c_uint64),  # it grows for as long as the worker is not frozen
+        # As in `Vitals`.
+        ("used_bytes", ctypes.c_uint64),
+        ("total_bytes", ctypes.c_uint64),
+        ("on_gpu", ctypes.c_bool),
+        ("moves", ctypes.c_uint64),
+    )
 
 
 EngineFactory = Callable[[Service], "Executor"]
@@ -91,6 +103,10 @@ class StorageError(ServerError):
     pass
 
 
+class WorkerStalledError(WorkerLostError):
+    """The watchdog has killed the worker."""
+
+
 def load_runner(service: Service) -> "Executor":
     """Start the real engine. If it loses a rank, the worker exits, so that the server starts all of them afresh."""
     from visualgen.engine.start import start_engine
@@ -104,6 +120,15 @@ def exit_with_parent() -> None:
     if parent:
         parent.join()
         os._exit(1)
+
+
+def keep_pulsing(engine: "Executor", shared: SharedState) -> None:
+    """Show that this process is alive, and pass on the engine's vitals."""
+    while True:
+        with contextlib.suppress(Exception):  # a broken device is for a request to report
+            shared.used_bytes, shared.total_bytes, shared.on_gpu, shared.moves = engine.vitals()
+        shared.pulses += 1
+        time.sleep(PULSE_SECONDS)
 
 
 def as_visualgen_error(error: Exception, fallback: type[GenerationError] = GenerationError) -> VisualGenError:
@@ -122,6 +147,7 @@ def generate(engine: "Executor", request: WorkerRequest, shared: SharedState) ->
     """Make the frames. After each step, report the progress, or stop if the request has been cancelled."""
 
     def on_step(step: "Step") -> None:
+        shared.steps += 1
         if shared.cancel:
             raise RequestCancelledError(f"it was cancelled after step {step.number} of {step.total}")
         shared.progress = step.number / (step.total + 1)  # decoding counts as one more
@@ -134,6 +160,7 @@ def generate(engine: "Executor", request: WorkerRequest, shared: SharedState) ->
 
 
 def encode_and_send(engine: "Executor", request: WorkerRequest, generation: "Generation", outputs: Connection) -> None:
+    request_id.set(request.log_id)
     try:
         action = None if generation.outputs.action is None else generation.outputs.action.tolist()
         if request.folder:
@@ -154,25 +181,27 @@ def worker_main(
     shared: SharedState,
     load: EngineFactory,
     service: Service,
-    log_level: int,
+    log_setup: LogSetup,
 ) -> None:
     """Load the model, send its fingerprint, and answer requests until their pipe closes."""
     for number in (signal.SIGINT, signal.SIGTERM):  # Ctrl-C and systemd reach the whole group; the server decides
         signal.signal(number, signal.SIG_IGN)
     threading.Thread(target=exit_with_parent, daemon=True).start()
-    log_to_stderr(log_level)
+    log_to_stderr(*log_setup)
     try:
         engine = load(service)
     except Exception as error:
         # A GPU may be busy for a moment, so an unexpected error is worth another worker.
         requests.send(as_visualgen_error(error, fallback=WorkerLostError))
         return
+    threading.Thread(target=keep_pulsing, args=(engine, shared), daemon=True).start()
     requests.send(engine.fingerprint)
 
     encoder = ThreadPoolExecutor(1, "encoder")
     while True:
         try:
             request = requests.recv()
+            request_id.set(request.log_id)
             generation = generate(engine, request, shared)
             encoder.submit(encode_and_send, engine, request, generation, outputs)
             del generation  # or the frames would stay in memory all through the next request
@@ -181,84 +210,3 @@ def worker_main(
             return
         except Exception as error:
             requests.send(as_visualgen_error(error))
-
-
-class WorkerProcess:
-    """Starts a worker and talks to it.
-
-    One thread may wait for frames while another waits for an output. Both give up once `is_stopping()` is true.
-    """
-
-    def __init__(
-        self, service: Service, load: EngineFactory, shared: SharedState, is_stopping: Callable[[], bool]
-    ) -> None:
-        self._is_stopping = is_stopping
-        self._reap_lock = threading.Lock()  # of two threads that ask how a process ended, one gets no answer
-        context = multiprocessing.get_context("spawn")
-        self._requests, child_requests = context.Pipe()
-        self._outputs, child_outputs = context.Pipe(duplex=False)
-        arguments = (child_requests, child_outputs, shared, load, service, log.getEffectiveLevel())
-        self._process = context.Process(target=worker_main, args=arguments)
-        self._process.start()
-        self.pid = self._process.pid
-        child_requests.close()
-        child_outputs.close()
-
-    def wait_until_loaded(self) -> str:
-        """Wait for the model to load, and return its fingerprint."""
-        return self._receive(self._requests)
-
-    def generate(self, request: WorkerRequest) -> None:
-        """Send a request, and wait until its frames are made and the device is free for the next."""
-        with contextlib.suppress(OSError):  # the worker has died, as the wait for its answer will say
-            self._requests.send(request)
-        self._receive(self._requests)
-
-    def wait_for_output(self) -> WorkerOutput:
-        """Wait for the next encoded file. They come in the order in which their frames were made."""
-        message = self._receive(self._outputs)
-        if not isinstance(message, OutputOnDisk):
-            return message
-        try:
-            return replace(message.output, data=message.path.open("rb"))
-        except FileNotFoundError:  # its job has been deleted
-            raise RequestCancelledError from None
-
-    def exit_code(self) -> int | None:
-        """Return the worker's exit code, or None while it is alive."""
-        with self._reap_lock:
-            return self._process.exitcode
-
-    def kill(self) -> None:
-        with self._reap_lock:
-            self._process.kill()
-            self._process.join()
-        self._requests.close()
-        self._outputs.close()
-
-    def _receive(self, pipe: Connection) -> Any:
-        """Return the worker's next message, or raise it if it is an error."""
-        try:
-            self._wait_until_readable(pipe)
-            message = pipe.recv()
-        except (EOFError, OSError):
-            raise WorkerLostError(self._describe_death()) from None
-        if isinstance(message, VisualGenError):
-            raise message
-        return message
-
-    def _wait_until_readable(self, pipe: Connection) -> None:
-        # `is_stopping` is asked first: once one wait has given up, its late reply must not answer the next.
-        while not self._is_stopping():
-            if pipe.poll(POLL_SECONDS):
-                return
-        raise ShuttingDownError("the server is shutting down")
-
-    def _describe_death(self) -> str:
-        with self._reap_lock:
-            self._process.join()
-        code = self.exit_code()
-        message = f"the worker died with exit code {code}"
-        if code == -signal.SIGKILL:
-            message += " (it was killed, most often for lack of memory)"
-        return message
