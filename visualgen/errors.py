@@ -2,14 +2,14 @@
 
 import difflib
 import reprlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 LONGEST_QUOTE = 80  # characters
+LONGEST_EXCERPT = 300  # room for any path that a person would type
+LONGEST_LINE = 1000
 LONGEST_MESSAGE = 4000
-
-_SHORT = reprlib.Repr()
-_SHORT.maxstring = LONGEST_QUOTE
-_SHORT.maxother = LONGEST_QUOTE
+MOST_DIGITS = 100  # of a whole number. Python takes quadratic time to read or write one, and gives up at 4,300
+MOST_NAMED = 10  # of the keys or the problems that one message lists
 
 
 class VisualGenError(Exception):
@@ -64,16 +64,52 @@ class ServerError(VisualGenError, RuntimeError):
     """A server could not be started or reached."""
 
 
+class _ShortRepr(reprlib.Repr):
+    """Unlike its base, it never writes out the whole of a long number or of a file's bytes."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.maxlevel = 3
+        self.maxstring = LONGEST_QUOTE
+        self.maxother = LONGEST_QUOTE
+
+    def repr_int(self, x: int, level: int) -> str:
+        return super().repr_int(x, level) if abs(x) < 10**MOST_DIGITS else f"a number of over {MOST_DIGITS} digits"
+
+    def repr_bytes(self, x: bytes, level: int) -> str:
+        return self.repr_instance(x[: 2 * LONGEST_QUOTE], level)
+
+
+_SHORT = _ShortRepr()
+
+
 def quote(value: object) -> str:
     """Show a user's value in a message: escaped, and cut short if it is long."""
-    return _SHORT.repr(value)
+    return excerpt(_SHORT.repr(value))
+
+
+def quote_some(values: Sequence[object]) -> str:
+    """Quote the first few values, and count the rest."""
+    named = ", ".join(map(quote, values[:MOST_NAMED]))
+    return named if len(values) <= MOST_NAMED else f"{named} and {len(values) - MOST_NAMED:,} more"
+
+
+def excerpt(text: object, limit: int = LONGEST_EXCERPT) -> str:
+    """Show a user's path or key, or another library's words about one, without quotes: escaped, and cut short."""
+    return cut_middle(printable(cut_middle(str(text), limit)), limit)
+
+
+def first_lines(problems: Sequence[str], most: int = 2 * MOST_NAMED) -> list[str]:
+    """Keep the first problems, each as one line of a sane length, and count the rest in a last line."""
+    lines = [excerpt(problem, LONGEST_LINE) for problem in problems[:most]]
+    return lines if len(problems) <= most else [*lines, f"and {len(problems) - most:,} more"]
 
 
 def suggest(wrong: object, options: Iterable[str]) -> str:
     """Return `; did you mean 'x'?` for the option that is nearest to `wrong`, or nothing if none is near."""
     by_spelling = {option.lower(): option for option in options}
     nearest = difflib.get_close_matches(str(wrong)[:LONGEST_QUOTE].lower(), by_spelling, n=1)
-    return f"; did you mean {by_spelling[nearest[0]]!r}?" if nearest else ""
+    return f"; did you mean {quote(by_spelling[nearest[0]])}?" if nearest else ""
 
 
 def printable(text: str) -> str:
@@ -81,13 +117,18 @@ def printable(text: str) -> str:
     return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)
 
 
-def shorten(text: str) -> str:
+def shorten(text: str, limit: int = LONGEST_MESSAGE) -> str:
     """Make a whole message safe to show: escape all but its line breaks, and cut out the middle of a long one.
 
     This is the last defence, where errors leave the program. A user's text is best cut where it enters a message.
     """
-    lines = cut_middle(text, LONGEST_MESSAGE).split("\n")  # cut first, since escaping megabytes takes seconds
-    return cut_middle("\n".join(map(printable, lines)), LONGEST_MESSAGE)
+    lines = cut_middle(text, limit).split("\n")  # cut first, since escaping megabytes takes seconds
+    return cut_middle("\n".join(map(printable, lines)), limit)
+
+
+def describe_error(error: Exception) -> str:
+    """Return an error's message as it may be shown. An OSError's is one line, and holds the whole of a file's name."""
+    return excerpt(error, 2 * LONGEST_EXCERPT) if isinstance(error, OSError) else shorten(str(error))
 
 
 def cut_middle(text: str, limit: int) -> str:

@@ -16,7 +16,7 @@ from typing import Any, BinaryIO, NamedTuple
 import charset_normalizer
 import yaml
 
-from visualgen.errors import quote, suggest
+from visualgen.errors import MOST_DIGITS, excerpt, quote, suggest
 
 MAX_TEXT_BYTES = 1 << 20
 MAX_DEPTH = 32
@@ -53,9 +53,9 @@ def read_bytes(path: PathLike, limit: int) -> bytes:
             data = file.read(limit + 1)
     except FileNotFoundError:
         neighbours = os.listdir(path.parent) if path.parent.is_dir() else []  # noqa: PTH208
-        raise ValueError(f"there is no file {path.absolute()}{suggest(path.name, neighbours)}") from None
+        raise ValueError(f"there is no file {excerpt(path.absolute())}{suggest(path.name, neighbours)}") from None
     except OSError as error:
-        raise ValueError(f"cannot read {path.absolute()}: {error.strerror}") from None
+        raise ValueError(f"cannot read {excerpt(path.absolute())}: {error.strerror}") from None
     if len(data) > limit:
         raise ValueError(f"the file is larger than the limit of {limit >> 20} MiB")
     return data
@@ -146,13 +146,19 @@ def compact(prompt: str | dict[str, Any]) -> str:
 def parse_json(text: str) -> Any:
     """Parse JSON. Refuses repeated keys and deep nesting, and names the usual mistakes."""
     try:
-        document = json.loads(text, object_pairs_hook=_refuse_repeated_keys)
+        document = json.loads(text, object_pairs_hook=_refuse_repeated_keys, parse_int=_read_whole_number)
     except RecursionError:
         raise ValueError(TOO_DEEP) from None
     except json.JSONDecodeError as error:
         raise ValueError(f"not valid JSON at line {error.lineno}, column {error.colno}: {_explain(error)}") from None
     _refuse_deep_nesting(document)
     return document
+
+
+def _read_whole_number(digits: str) -> int:
+    if len(digits) > MOST_DIGITS:
+        raise ValueError(f"the number {quote(digits)} has more than {MOST_DIGITS} digits")
+    return int(digits)
 
 
 def _refuse_repeated_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -246,11 +252,12 @@ def parse_yaml(text: str) -> Any:
         return yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
         line = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
+        context = excerpt(error.context or "not valid YAML")
         advice = ""
         if "\\t" in str(error.problem):
             advice = "; indent with spaces, not tabs"
         elif "\N{NO-BREAK SPACE}" in text:
             advice = "; the file holds no-break spaces"
-        raise ValueError(f"{line}{error.context or 'not valid YAML'}: {error.problem}{advice}") from None
+        raise ValueError(f"{line}{context}: {excerpt(error.problem)}{advice}") from None
     except (yaml.YAMLError, LookupError, AttributeError) as error:  # the last two, from a !!tag on the wrong value
-        raise ValueError(f"not valid YAML: {error}") from None
+        raise ValueError(f"not valid YAML: {excerpt(error)}") from None

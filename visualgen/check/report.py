@@ -8,6 +8,8 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from visualgen.errors import LONGEST_LINE, excerpt
+
 FORMAT = 1
 # The command's exit codes.
 CLEAN = 0
@@ -145,8 +147,8 @@ class CheckResult(BaseModel):
         details += [f"note: {note}" for note in self.notes]
         details += [f"finding: {finding.message}" for finding in self.findings]
         details += [f"could not tell: {reason}" for reason in self.unknown]
-        indented = [f"  {line}" for detail in details for line in detail.split("\n")]
-        return [f"{self.name} ({self.kind}): {self.verdict}", *indented, *self.diff.splitlines()]
+        indented = [f"  {excerpt(line, LONGEST_LINE)}" for detail in details for line in detail.split("\n")]
+        return [f"{excerpt(self.name)} ({self.kind}): {self.verdict}", *indented, *self.diff.splitlines()]
 
 
 def report_as_json(results: list[CheckResult]) -> dict[str, Any]:

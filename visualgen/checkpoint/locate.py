@@ -30,7 +30,7 @@ from visualgen.checkpoint.index import (
     weighted_parts,
 )
 from visualgen.checkpoint.weight_files import WeightSet, rank_sets
-from visualgen.errors import CheckpointError, quote, suggest
+from visualgen.errors import CheckpointError, excerpt, quote, suggest
 from visualgen.files import PathLike
 
 if TYPE_CHECKING:
@@ -89,7 +89,7 @@ def locate(model: PathLike, revision: str | None = None) -> Location:
         snapshot = fetch_small_files(name, revision)
         return Location(name, snapshot, commit=snapshot.name)
     raise CheckpointError(
-        f"{quote(name)} is not a model: there is no folder {folder}, and it is neither a Hub id (owner/name) "
+        f"{quote(name)} is not a model: there is no folder {excerpt(folder)}, and it is neither a Hub id (owner/name) "
         f"nor one of {', '.join(BUNDLED)}{suggest(name, BUNDLED)}"
     )
 

@@ -1,9 +1,12 @@
 """The `visualgen` command. Each subcommand imports what it needs only when it runs."""
 
+import contextlib
 import sys
-from typing import Annotated
+from collections.abc import Iterator
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
 from visualgen import __version__
 from visualgen.cli.batch import batch
@@ -17,9 +20,35 @@ from visualgen.cli.init import init
 from visualgen.cli.serve import serve
 from visualgen.cli.tune import tune
 from visualgen.cli.upsample import upsample
-from visualgen.errors import VisualGenError
+from visualgen.errors import LONGEST_LINE, VisualGenError, describe_error, shorten
+
+
+@contextlib.contextmanager
+def short_usage_errors() -> Iterator[None]:
+    """Escape and cut the message of a usage error, in which typer repeats an argument whole."""
+    try:
+        yield
+    except Exception as error:
+        # Known by its method, since its class is click's in older versions of typer, and typer's own in newer ones.
+        if hasattr(error, "format_message") and hasattr(error, "message"):
+            error.message = shorten(error.message, LONGEST_LINE)
+        raise
+
+
+class Commands(TyperGroup):
+    """The group of all commands. Its two methods are where arguments are parsed: the group's own, then a command's."""
+
+    def make_context(self, *arguments: Any, **options: Any) -> Any:
+        with short_usage_errors():
+            return super().make_context(*arguments, **options)
+
+    def invoke(self, ctx: Any) -> Any:
+        with short_usage_errors():
+            return super().invoke(ctx)
+
 
 app = typer.Typer(
+    cls=Commands,
     help="Fast image and video generation. Flags take _ or -.",
     no_args_is_help=True,
     add_completion=False,
@@ -53,4 +82,4 @@ def main() -> None:
     try:
         app()
     except (VisualGenError, OSError) as error:
-        sys.exit(f"error: {error}")
+        sys.exit(f"error: {describe_error(error)}")

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
-from visualgen.cli.common import refuse_beside_url
+from visualgen.cli.common import refuse_beside_url, say
 from visualgen.cli.options import (
     MODEL_HELP,
     Blocklist,
@@ -160,9 +160,9 @@ def batch(
                         pruning.prune(run.manifest)
             has_ended = True
         finally:
-            typer.echo(run.manifest.summary())
+            say(run.manifest.summary())
             if not only_check:
-                typer.echo(f"Review them in {data.folder / PAGE}")
+                say(f"Review them in {data.folder / PAGE}")
             if not has_ended:
                 typer.echo(f"Run the same command again{', without what it rejects by id,' if names else ''} to go on.")
     has_bad_rows = table is not None and run.manifest.with_status("invalid", "blocked", "failed")

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
-from visualgen.cli.common import progress_bar, prompt_from
+from visualgen.cli.common import progress_bar, prompt_from, say
 from visualgen.cli.options import Config, Device, Dtype, Json, NumFrames, Size, parse_size
 from visualgen.config.args import load_config
 
@@ -140,7 +140,7 @@ def bench(
 
     def show(*lines: str) -> None:
         if lines and not as_json:
-            typer.echo("\n".join(lines))
+            say(*"\n".join(lines).split("\n"))
 
     torch.set_num_threads(threads or torch.get_num_threads())
     report: dict[str, Any] = {"machine": kernel.describe_machine()}

@@ -40,7 +40,7 @@ def check(
     from visualgen.check.report import WRONG_USE, exit_code, report_as_json
     from visualgen.check.run import check_files, kind_of
     from visualgen.checkpoint.reader import open_checkpoint
-    from visualgen.errors import printable
+    from visualgen.errors import describe_error, printable
     from visualgen.execution.devices import Gpu, find_gpu
     from visualgen.execution.dtypes import check_dtype
     from visualgen.request.params import VisualGenParams
@@ -73,7 +73,7 @@ def check(
         checkpoint = open_checkpoint(model) if model else None
         results = check_files(kinds, checkpoint, card, params, options, ranks, flags)
     except (ValueError, OSError) as error:
-        typer.echo(f"error: {error}", err=True)
+        typer.echo(f"error: {describe_error(error)}", err=True)
         raise typer.Exit(WRONG_USE) from None
     if as_json:
         typer.echo(json.dumps(report_as_json(results), indent=2))

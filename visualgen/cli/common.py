@@ -10,15 +10,20 @@ import typer
 from rich.console import Console
 from rich.progress import BarColumn, Progress, ProgressColumn, TaskProgressColumn, TextColumn, TimeElapsedColumn
 
-from visualgen.errors import RequestError, printable
+from visualgen.errors import LONGEST_LINE, RequestError, excerpt
 
 if TYPE_CHECKING:
     from visualgen.request.prompt_files import PromptFile
 
 
+def say(*lines: str, err: bool = False) -> None:
+    """Print lines that may hold a user's text, such as a file's name: escaped, and cut if they are very long."""
+    for line in lines:
+        typer.echo(excerpt(line, LONGEST_LINE), err=err)
+
+
 def warn(warnings: Iterable[str]) -> None:
-    for warning in warnings:
-        typer.echo(f"warning: {printable(warning)}", err=True)
+    say(*(f"warning: {warning}" for warning in warnings), err=True)
 
 
 def prompt_from(argument: str, role: str = "prompt") -> str:
@@ -56,7 +61,9 @@ def check_writable(output: Path) -> None:
     """Refuse an output that could not be written, before the work of making it. Its folder need not exist yet."""
     folder = next(parent for parent in output.absolute().parents if parent.exists())
     if output.is_dir() or not folder.is_dir() or not os.access(folder, os.W_OK):
-        raise RequestError(f"cannot write {output}: it is a folder, or {folder} is not a writable one")
+        raise RequestError(
+            f"cannot write {excerpt(output)}: it is a folder, or {excerpt(folder)} is not a writable one"
+        )
 
 
 def refuse_beside_url(*model_flags: object) -> None:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from rich.markup import escape
 
-from visualgen.cli.common import check_writable, progress_bar, prompt_from, request_from
+from visualgen.cli.common import check_writable, progress_bar, prompt_from, request_from, say
 from visualgen.cli.generate import DEFAULT_MODEL
 from visualgen.cli.options import (
     MODEL_HELP,
@@ -25,7 +25,7 @@ from visualgen.cli.options import (
     parse_size,
 )
 from visualgen.cli.prompts import params_for
-from visualgen.errors import RequestError, printable
+from visualgen.errors import RequestError, excerpt
 
 if TYPE_CHECKING:
     from visualgen.compare.report import CompareReport
@@ -68,7 +68,7 @@ def measure(
         task = bar.add_task("Starting", total=runs_in_all)
 
         def on_activity(doing: str, finished_runs: int) -> None:
-            bar.update(task, description=escape(printable(doing)), advance=finished_runs)
+            bar.update(task, description=escape(excerpt(doing)), advance=finished_runs)
 
         survey, all_runs = time_sides(sides, repeats, scratch, on_activity, one_at_a_time=one_at_a_time)
         bar.update(task, description="Timing", completed=runs_in_all)
@@ -174,10 +174,10 @@ def compare(
         if as_json:
             typer.echo(json.dumps(report.model_dump(), indent=2))
         else:
-            typer.echo("\n".join(printable(line) for line in describe_report(report)))
+            say(*describe_report(report))
         page = render_page(report, all_runs)
     output = output or unused_page()  # only now, as another comparison may have finished meanwhile
     write_atomically(output, page)
-    typer.echo(f"Wrote {output}", err=as_json)
+    say(f"Wrote {output}", err=as_json)
     if any(side.failure for side in report.sides):
         raise typer.Exit(1)

@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from visualgen.cli.common import say
 from visualgen.errors import quote
 
 FORMAT_HELP = "videofolder, imagefolder or lerobot. Default: imagefolder if all rows are stills, or else videofolder."
@@ -41,11 +42,11 @@ def export(
     """Export a batch's finished rows for training, with splits and a data card."""
     from visualgen.dataset.export import export_sets
 
-    def say(line: str) -> None:
-        typer.echo(line, err=line.startswith("Warning:"))
+    def show(line: str) -> None:
+        say(line, err=line.startswith("Warning:"))
 
     for folder in folders:
         if "=" in folder.name and not folder.exists():
             raise typer.BadParameter(f"{quote(str(folder))} is no folder: give each split its own --split")
     shares = parse_splits(splits) if splits else None
-    export_sets(folders, out, format=format, splits=shares, group=group, allow_mixed=allow_mixed, say=say)
+    export_sets(folders, out, format=format, splits=shares, group=group, allow_mixed=allow_mixed, say=show)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
-from visualgen.cli.common import check_writable, progress_bar, refuse_beside_url, warn
+from visualgen.cli.common import check_writable, progress_bar, refuse_beside_url, say, warn
 from visualgen.cli.options import (
     MODEL_HELP,
     Blocklist,
@@ -85,11 +85,11 @@ def write_beside(output: Path, finished: "FinishedFile", action_mode: str | None
             write_json(
                 path, {"units": units["units"], "domain": units.get("domain"), "action": finished.actions.tolist()}
             )
-        typer.echo(f"The {len(finished.actions)} predicted actions are in {path}, in {units['units']} units")
+        say(f"The {len(finished.actions)} predicted actions are in {path}, in {units['units']} units")
     if needs_receipt and format != "mp4":
         path = output.with_name(output.name + RECEIPT_SUFFIX)
         write_json(path, finished.receipt, indent=2)
-        typer.echo(f"The receipt, which --replay takes, is in {path}")
+        say(f"The receipt, which --replay takes, is in {path}")
 
 
 def generate(
@@ -223,5 +223,5 @@ def generate(
     if original:
         warn(original.differences(receipt))
     if fast:
-        typer.echo(f"fast chose {FastChoice.model_validate(receipt['runtime']['fast'])}", err=True)
-    typer.echo(f"Wrote {output} (seed {receipt['request']['seed']})")
+        say(f"fast chose {FastChoice.model_validate(receipt['runtime']['fast'])}", err=True)
+    say(f"Wrote {output} (seed {receipt['request']['seed']})")

@@ -6,6 +6,8 @@ from typing import Annotated, Any, Literal
 
 import typer
 
+from visualgen.errors import quote
+
 MODEL_HELP = "pocket, pocket-4step, pocket-omni, a folder or a Hub id."
 
 Config = Annotated[
@@ -43,6 +45,6 @@ def parse_size(size: str | None) -> dict[str, Any]:
     if size is None:
         return {}
     if not re.fullmatch(r"[1-9][0-9]{0,8}x[1-9][0-9]{0,8}", size):
-        raise typer.BadParameter(f"--size must be WIDTHxHEIGHT, such as 96x64 (got {size!r})")
+        raise typer.BadParameter(f"--size must be WIDTHxHEIGHT, such as 96x64 (got {quote(size)})")
     width, height = size.split("x")
     return {"width": int(width), "height": int(height)}

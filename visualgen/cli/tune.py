@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
-from visualgen.cli.common import check_writable, progress_bar, request_from, warn
+from visualgen.cli.common import check_writable, progress_bar, request_from, say, warn
 from visualgen.cli.options import MODEL_HELP, Blocklist, Config, Device, Dtype, Guardrails, NumFrames, Size, parse_size
 from visualgen.cli.prompts import params_for
-from visualgen.errors import ConfigError, printable
+from visualgen.errors import ConfigError, describe_error, excerpt, printable
 
 if TYPE_CHECKING:
     from visualgen.request.plan import Plan
@@ -170,7 +170,7 @@ def tune(
     written = report.written
     assert written
     passed_over = [f"Passed over {label}: the whole config {outcome}" for label, outcome in written.passed_over.items()]
-    typer.echo("\n".join([report.setting, "", *report.table(), "", *passed_over, report.verdict]))
+    say(report.setting, "", *report.table(), "", *passed_over, report.verdict)
     warn(dict.fromkeys([*report.warnings, *written.warnings]))
 
     tuned_keys = written.config
@@ -179,11 +179,13 @@ def tune(
         refuse_unsupported(tuned, service.device or "cuda")
         refuse_incompatible(tuned, service.checkpoint)
     except ConfigError as error:
-        typer.echo(f"warning: a server would refuse {output}, so edit it first: {error}", err=True)
+        typer.echo(
+            f"warning: a server would refuse {excerpt(output)}, so edit it first: {describe_error(error)}", err=True
+        )
     write_atomically(output, as_yaml(tuned_keys, f"From visualgen tune: {report.setting}. {report.verdict}"))
     if report_path:
         write_atomically(report_path, json.dumps(report.model_dump(), indent=2).encode())
     if config_text(tuned_keys) == config_text(dense_keys):
-        typer.echo(f"Wrote {output}")
+        say(f"Wrote {output}")
     else:
-        typer.echo(f"Wrote {output}. To learn if trtllm-serve honours it too, use visualgen check --gpu.")
+        say(f"Wrote {output}. To learn if trtllm-serve honours it too, use visualgen check --gpu.")

@@ -8,7 +8,7 @@ from typing import Annotated, Literal
 import typer
 from rich.progress import MofNCompleteColumn
 
-from visualgen.cli.common import check_writable, progress_bar, prompt_from
+from visualgen.cli.common import check_writable, progress_bar, prompt_from, say
 from visualgen.cli.options import Blocklist
 
 TEXT_HELP = 'What to show or, with --from, what to change: "at night", or "night instead of sunset". Or a .txt file.'
@@ -59,4 +59,4 @@ def upsample(
         )
     prompt_json = json.dumps(prompt, indent=2, ensure_ascii=False)
     write_atomically(output, f"{prompt_json}\n".encode())
-    typer.echo(f"Wrote {output}")
+    say(f"Wrote {output}")

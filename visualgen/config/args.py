@@ -1,5 +1,6 @@
 """The whole config: how it is loaded, the rules that span its sections, and how its mistakes are put into words."""
 
+import itertools
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Annotated, Any, Self, get_args
@@ -23,8 +24,10 @@ from visualgen.config.sections import (
     TorchCompileConfig,
     VAEConfig,
 )
-from visualgen.errors import ConfigError, quote, suggest
+from visualgen.errors import ConfigError, excerpt, quote, suggest
 from visualgen.files import PathLike, parse_yaml, read_text
+
+MOST_EXPLAINED = 15  # of a config's mistakes
 
 Location = tuple[str | int, ...]  # the keys and indexes that lead to a value, as pydantic reports them
 
@@ -68,7 +71,7 @@ class VisualGenArgs(Section):
                 raise ValueError(f"expected `key: value` lines, but it holds {quote(document)}")
             return cls.from_dict({**(document or {}), **overrides})
         except ValueError as error:
-            raise ConfigError(f"{path}: {error}") from None
+            raise ConfigError(f"{excerpt(path)}: {error}") from None
 
     @classmethod
     def from_dict(cls, document: Mapping[str, Any]) -> Self:
@@ -135,12 +138,18 @@ def changed_keys(section: Section) -> dict[str, Any]:
 def explain(error: ValidationError, root: type[BaseModel], document: Any) -> str:
     """Turn pydantic's errors into one line for each bad key of the document."""
     known = dict(sections(root))
-    problems: dict[str, str] = {}
-    for problem in error.errors():
+    problems: dict[str, ErrorDetails] = {}
+    for problem in error.errors(include_url=False):
         if problem["type"] == "extra_forbidden" and problem["loc"][:-1] not in known:
             continue  # it comes from an arm of a union that the user did not mean
-        problems.setdefault(path_in(document, problem), describe(problem, known))
-    return "\n".join(f"{path}: {text}" if path else text for path, text in problems.items())
+        problems.setdefault(path_in(document, problem), problem)
+    lines = []
+    for path, problem in itertools.islice(problems.items(), MOST_EXPLAINED):
+        text = describe(problem, known)
+        lines.append(f"{excerpt(path)}: {text}" if path else text)
+    if len(problems) > len(lines):
+        lines.append(f"and {len(problems) - len(lines):,} more")
+    return "\n".join(lines)
 
 
 def sections(annotation: Any, location: Location = ()) -> Iterator[tuple[Location, type[BaseModel]]]:

@@ -10,7 +10,7 @@ from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
 from visualgen.config.sections import QuantConfig
-from visualgen.errors import CheckpointError, ConfigError, quote, suggest
+from visualgen.errors import CheckpointError, ConfigError, excerpt, quote, suggest
 
 BYTES_PER_WEIGHT = {
     "FP8": 1.0,
@@ -162,7 +162,7 @@ def refuse_unread_keys(keys: Mapping[str, Any]) -> None:
         if key in READ:
             continue
         if key not in QuantConfig.model_fields:
-            raise ValueError(f"{key}: unknown key; it takes {', '.join(READ)}{suggest(key, READ)}")
+            raise ValueError(f"{excerpt(key)}: unknown key; it takes {', '.join(READ)}{suggest(key, READ)}")
         if value != QuantConfig.model_fields[key].default:
             raise ValueError(f"{key}: not built: it is for language models")
 

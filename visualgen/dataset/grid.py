@@ -12,6 +12,7 @@ from visualgen.dataset.inputs import ROLES
 from visualgen.dataset.rows import COLUMNS
 from visualgen.dataset.table import MAX_ROWS
 from visualgen.errors import RequestError, quote, suggest
+from visualgen.request.field_names import suggest_field
 
 # Columns whose one value is a dict, which anywhere else is an axis.
 OBJECT_COLUMNS = ("extra_params", "labels", "stats")
@@ -131,7 +132,7 @@ def check_names(templated: set[str], choices: dict[str, list[Choice]], fixed: di
     may_be_read = choices.keys() if any(map(callable, fixed.values())) else ()
     for name in [*choices, *fixed]:
         if name not in templated and name not in COLUMNS and name not in may_be_read:
-            advice = suggest(name, COLUMNS) or f": write {{{name}}} in the prompt, or put it in labels={{...}}"
+            advice = suggest_field(name, COLUMNS) or f": write {{{name}}} in the prompt, or put it in labels={{...}}"
             raise RequestError(f"grid: {name} is in no template, and is not a column{advice}")
 
 

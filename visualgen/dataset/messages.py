@@ -7,9 +7,10 @@ from typing import Any
 
 from tqdm import tqdm
 
-from visualgen.errors import printable
+from visualgen.errors import first_lines
 
 SHOWN_PROBLEMS = 20
+SHOWN_LINES = 50  # of one message
 QUICK_SECONDS = 0.5
 
 
@@ -24,8 +25,8 @@ def is_watched() -> bool:
 
 
 def say(text: str) -> None:
-    """Print above any progress bar, with control characters escaped and later lines indented."""
-    lines = [printable(line) for line in text.split("\n")]
+    """Print above any progress bar, with control characters escaped, long lines cut and later ones indented."""
+    lines = first_lines(text.split("\n"), SHOWN_LINES)
     tqdm.write("\n    ".join(lines), file=sys.stdout if in_notebook() else sys.stderr)
 
 

@@ -27,6 +27,7 @@ from visualgen.errors import LONGEST_QUOTE, RequestError, printable, quote, sugg
 from visualgen.files import compact
 from visualgen.media.formats import CLIPS, check_format
 from visualgen.request import extras
+from visualgen.request.field_names import suggest_field
 from visualgen.request.modes import HINT_KINDS
 from visualgen.request.named_files import NamedFiles
 from visualgen.request.prompt_files import PromptFile, read_prompt_file, read_text_only, unused_warning
@@ -69,7 +70,7 @@ def check_columns(table: ParsedTable, labels: set[str]) -> None:
 
 def describe_unknown_columns(unknown: list[str], first_lines: dict[str, int]) -> str:
     named = unknown[:MOST_NAMED_COLUMNS]
-    lines = [f"line {first_lines[name]}: unknown column {quote(name)}{suggest(name, COLUMNS)}" for name in named]
+    lines = [f"line {first_lines[name]}: unknown column {quote(name)}{suggest_field(name, COLUMNS)}" for name in named]
     if len(unknown) > len(named):
         lines.append(f"and {len(unknown) - len(named):,} more")
     flags = " ".join(f"--label {shlex.quote(printable(name[:LONGEST_QUOTE]))}" for name in named)

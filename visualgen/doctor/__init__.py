@@ -10,6 +10,7 @@ from pathlib import Path
 
 from visualgen.doctor import installation, trials
 from visualgen.doctor.checks import Check, Diagnosis, run_checks
+from visualgen.errors import printable
 
 PICTURE = Path("visualgen-doctor.png")
 SECRET_NAME = re.compile("TOKEN|KEY|SECRET|PASSW|CREDENTIAL", re.IGNORECASE)
@@ -49,7 +50,7 @@ def redact(text: str) -> str:
 
 def format_line(diagnosis: Diagnosis) -> str:
     text = " ".join(redact(diagnosis.text).split())[:LONGEST_TEXT]
-    return f"{diagnosis.status:5} {diagnosis.name:34} {text}"
+    return f"{diagnosis.status:5} {diagnosis.name:34} {printable(text)}"
 
 
 def print_report(device: str | None, picture: Path) -> int:

@@ -19,7 +19,7 @@ from visualgen.config import (
 )
 from visualgen.config.quantization import asked_scheme, vae_scheme
 from visualgen.config.sections import Section
-from visualgen.errors import ConfigError, quote, suggest
+from visualgen.errors import ConfigError, excerpt, first_lines, quote, suggest
 
 MASK_POLICIES = ("slow", "medium", "fast", "ultra")
 LOW_NOISE_CACHE_DIT = {"max_warmup_steps": 2, "max_cached_steps": 20}  # for Wan 2.2's second transformer, as upstream
@@ -136,7 +136,7 @@ def lora_problems(args: VisualGenArgs, checkpoint: Checkpoint) -> Iterator[str]:
         return
     path = Path(lora.path).expanduser()
     if not adapter_files(path):
-        yield f"runtime_lora_config: there is no .safetensors file at {path.absolute()}"
+        yield f"runtime_lora_config: there is no .safetensors file at {excerpt(path.absolute())}"
     denoisers = checkpoint.files.denoisers
     if len(denoisers) > 1 and not lora.target_components:
         yield f"runtime_lora_config.target_components: name {' or '.join(denoisers)}, or both"
@@ -153,10 +153,11 @@ def model_problems(args: VisualGenArgs, checkpoint: Checkpoint) -> Iterator[str]
     layers = sum(checkpoint.layers)
     sparse = args.attention_config.sparse_attention_config
     cache = args.cache_config
-    for key in args.pipeline_config:
-        if key not in family.pipeline_config:
-            known = ", ".join(family.pipeline_config) or "none"
-            yield f"pipeline_config.{key}: unknown key; {family.name} takes {known}"
+    known = ", ".join(family.pipeline_config) or "none"
+    unknown = [key for key in args.pipeline_config if key not in family.pipeline_config]
+    yield from first_lines(
+        [f"pipeline_config.{excerpt(key)}: unknown key; {family.name} takes {known}" for key in unknown]
+    )
     yield from layout_problems(args.parallel_config, checkpoint)
     if args.parallel_config.ranks > 1 and not checkpoint.is_cosmos3 and (sparse or isinstance(cache, CacheDiTConfig)):
         yield f"parallel_config: on several ranks, {family.name} takes neither sparse attention nor cache_dit"

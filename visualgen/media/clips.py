@@ -16,7 +16,7 @@ from weakref import WeakKeyDictionary
 
 from PIL import UnidentifiedImageError
 
-from visualgen.errors import RequestError
+from visualgen.errors import RequestError, excerpt
 from visualgen.files import PathLike
 from visualgen.media.images import read_header
 from visualgen.media.readers.base import MAX_CLIP_BYTES as MAX_CLIP_BYTES
@@ -139,9 +139,9 @@ def read_clip_file(path: PathLike) -> bytes:
             raise RequestError("it is neither a file nor a folder")
         return path.read_bytes()
     except OSError as error:
-        raise RequestError(f"cannot read {error.filename or path}: {error.strerror}") from None
+        raise RequestError(f"cannot read {excerpt(error.filename or path)}: {error.strerror}") from None
     except RequestError as error:
-        raise RequestError(f"{path}: {error}", status=error.status) from None
+        raise RequestError(f"{excerpt(path)}: {error}", status=error.status) from None
 
 
 def array_as_clip(array: Any, frame_rate: float | None = None) -> bytes:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import safetensors.numpy
 
-from visualgen.errors import RequestError, quote
+from visualgen.errors import RequestError, excerpt, quote
 from visualgen.files import PathLike
 from visualgen.media.frames import Frames, Waveform, as_array
 from visualgen.media.images import encode_image, open_image
@@ -43,7 +43,7 @@ def format_of(path: PathLike) -> str:
     """Return the format that a file's suffix names."""
     suffix = Path(path).suffix
     if not suffix:
-        raise RequestError(f"{path} needs a suffix that picks the format: .{', .'.join(MEDIA_TYPES)}")
+        raise RequestError(f"{excerpt(path)} needs a suffix that picks the format: .{', .'.join(MEDIA_TYPES)}")
     return check_format(suffix.removeprefix("."))
 
 

@@ -12,8 +12,10 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from visualgen.checkpoint.reader import Checkpoint
-from visualgen.errors import quote, suggest
+from visualgen.errors import quote
+from visualgen.request.field_names import suggest_extra
 from visualgen.request.mode_keys import MODE_KEYS, MODE_TYPES, ModeKeys, asks_for_nothing, find_value_problems
+from visualgen.request.params import VisualGenParams
 
 
 class Extras(BaseModel):
@@ -66,6 +68,7 @@ SPECS = {key: spec_from_schema(field) for key, field in Extras.model_json_schema
 MODE_SPECS = {
     key: ExtraParam(MODE_TYPES[key], None, field.description or "") for key, field in ModeKeys.model_fields.items()
 }
+EXTRA_KEYS = (*SPECS, *sorted(MODE_KEYS))
 
 
 def specs_for(checkpoint: Checkpoint) -> dict[str, ExtraParam]:
@@ -118,7 +121,8 @@ def find_problems(extras: Mapping[str, Any], checkpoint: Checkpoint | None = Non
     unknown = [key for key in extras if key not in SPECS and key not in MODE_KEYS]
     if unknown:
         known = all_specs_for(checkpoint) if checkpoint else SPECS | MODE_SPECS
-        yield f"Unknown extra_params {quote(unknown)}. Supported: {sorted(known)}{suggest(unknown[0], known)}"
+        advice = suggest_extra(unknown[0], known, VisualGenParams.model_fields.keys() - {"extra_params"})
+        yield f"Unknown extra_params {quote(unknown)}. Supported: {sorted(known)}{advice}"
     has_modes = checkpoint is None or checkpoint.is_cosmos3
     if has_modes:
         yield from find_value_problems(extras)

@@ -17,11 +17,11 @@ from pydantic import (
 )
 from pydantic_core import ErrorDetails
 
-from visualgen.errors import quote, suggest
+from visualgen.errors import MOST_DIGITS, excerpt, quote, suggest
 from visualgen.media.hints import PRESETS
 from visualgen.request.mode_prompts import VIEW_POINTS
 from visualgen.request.modes import COMPUTED_HINTS, HINT_KINDS, ActionMode
-from visualgen.request.params import MediaRef, array_as_reference
+from visualgen.request.params import MediaRef, array_as_reference, with_few_unknown_keys
 
 MOST_FRAMES = 100_000  # in a clip that is made in chunks
 OLDER_NAMES = {"condition_frame_indexes_vision": "condition_video_latent_indexes"}  # vLLM-Omni still uses it
@@ -42,7 +42,7 @@ def as_rows(value: Any) -> Any:
 
 
 def as_tier(value: Any) -> Any:
-    return int(value) if isinstance(value, str) and value.isdecimal() else value
+    return int(value) if isinstance(value, str) and len(value) <= MOST_DIGITS and value.isdecimal() else value
 
 
 def in_order(interval: tuple[float, float]) -> tuple[float, float]:
@@ -70,7 +70,8 @@ def as_hint_object(value: Any) -> Any:
         raise ValueError("a hint is true, a clip, or an object with its preset or its control")
     if value.get("control_path") is not None:
         raise ValueError("control_path is not accepted: send the clip itself as control, in base64")
-    return {key: item for key, item in value.items() if item is not None}
+    given = {key: item for key, item in value.items() if item is not None}
+    return with_few_unknown_keys(given, HintKeys.model_fields)
 
 
 Number = Annotated[float, Field(strict=True, allow_inf_nan=False), BeforeValidator(as_plain)]
@@ -217,7 +218,7 @@ def read_mode_keys(extras: Mapping[str, Any]) -> ModeKeys | None:
 
 def describe(problem: ErrorDetails) -> str:
     """Put one of pydantic's errors into our words."""
-    place = ".".join(map(str, problem["loc"]))
+    place = excerpt(".".join(map(str, problem["loc"])))
     if problem["type"] == "extra_forbidden":
         return f"extra_params.{place} is unknown{suggest(problem['loc'][-1], HintKeys.model_fields)}"
     return f"extra_params.{place}: {problem['msg'].removeprefix('Value error, ')} (got {quote(problem['input'])})"

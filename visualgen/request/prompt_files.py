@@ -11,7 +11,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from visualgen.errors import RequestError, quote
+from visualgen.errors import RequestError, excerpt, quote, quote_some
 from visualgen.files import PathLike, compact
 from visualgen.request import extras
 from visualgen.request.modes import HINT_KINDS
@@ -111,7 +111,7 @@ def unused_warning(path: PathLike, keys: Sequence[str]) -> list[str]:
     """Warn that these keys of a request file have no effect. The list is empty if there are none."""
     if not keys:
         return []
-    return [f"{path} is a request, and these keys of it have no effect here: {', '.join(map(quote, keys))}"]
+    return [f"{path} is a request, and these keys of it have no effect here: {quote_some(keys)}"]
 
 
 def text_in(body: dict[str, Any], key: str, path: Path) -> Text | None:
@@ -171,7 +171,7 @@ def respell(body: dict[str, Any]) -> dict[str, Any]:
             continue
         name = SPELLINGS.get(key, key)
         if name in keys and keys[name] != value:
-            raise ValueError(f"it gives {name} twice, as {quote(keys[name])} and {quote(value)}")
+            raise ValueError(f"it gives {excerpt(name)} twice, as {quote(keys[name])} and {quote(value)}")
         keys[name] = value
     return keys
 

@@ -9,7 +9,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from visualgen.errors import RequestError, quote
+from visualgen.errors import RequestError, excerpt, quote
 from visualgen.files import PathLike, compact, parse_json, read_text
 
 MAX_PROMPT_CHARACTERS = 100_000
@@ -64,7 +64,7 @@ def read_prompt(path: PathLike) -> str:
             raise ValueError("a JSON prompt must be one object in {braces}")
         return compact(document)
     except ValueError as error:
-        raise RequestError(f"{path}: {error}") from None
+        raise RequestError(f"{excerpt(path)}: {error}") from None
 
 
 @cache

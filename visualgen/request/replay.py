@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from pydantic import ValidationError
 
-from visualgen.errors import RequestError, quote
+from visualgen.errors import RequestError, excerpt, quote
 from visualgen.files import decode, parse_json, read_bytes
 from visualgen.media.images import MAX_IMAGE_BYTES, NOTE_KEY, is_video, open_image, portable_image
 from visualgen.media.readers.containers import find_container
@@ -234,12 +234,12 @@ def read_original(path: Path) -> Original:
         return Original.model_validate(receipt)
     except ValidationError as error:
         problem = error.errors()[0]
-        key = ".".join(map(str, problem["loc"]))
+        key = excerpt(".".join(map(str, problem["loc"])))
         if problem["type"] == "missing":
             raise RequestError(f"cannot replay {path}: its receipt lacks {key}") from None
         raise RequestError(f"cannot replay {path}: {key}: {problem['msg']}") from None
     except ValueError as error:
-        raise RequestError(f"cannot replay {path}: {error}") from None
+        raise RequestError(f"cannot replay {excerpt(path)}: {error}") from None
 
 
 def find_receipt(data: bytes) -> ReceiptJson:

@@ -8,12 +8,14 @@ from urllib.parse import unquote
 
 from pydantic import BaseModel
 
-from visualgen.errors import RequestError, printable, quote
+from visualgen.errors import RequestError, excerpt, quote
 from visualgen.request.params import MediaRef
 from visualgen.server.settings import Settings
 
 MAX_PATH_LENGTH = 4096
+MAX_URL_LENGTH = 16_384  # signed ones run to thousands
 MAX_SHOWN_FIELD_LENGTH = 120
+PLAIN = (str, int, float, type(None))  # passed over without a call, since a body may hold 250,000 of them
 
 
 def check_references(request: BaseModel, settings: Settings) -> None:
@@ -24,13 +26,15 @@ def check_references(request: BaseModel, settings: Settings) -> None:
             rule = "no local paths without --allow_path"
             if settings.allowed_paths:
                 rule = "only files in its --allow_path folders"
+        elif reference.format == "url" and len(target) > MAX_URL_LENGTH:  # decoding megabytes of one takes seconds
+            rule = f"no URL of more than {MAX_URL_LENGTH:,} characters"
         elif reference.format == "url" and not is_allowed_url(target, settings.allowed_urls):
             rule = "no URLs without --allow_url"
             if settings.allowed_urls:
                 rule = "only URLs under its --allow_url prefixes"
         else:
             continue
-        name = printable(".".join(location)[:MAX_SHOWN_FIELD_LENGTH])  # the keys of extra_params are a user's text
+        name = excerpt(".".join(location), MAX_SHOWN_FIELD_LENGTH)  # the keys of extra_params are a user's text
         raise RequestError(f"{name} {quote(target)}: this server reads {rule}. Upload the file, or send base64")
 
 
@@ -47,10 +51,12 @@ def find_references(value: object, location: tuple[str, ...] = ()) -> Iterator[t
         if value.get("format") in ("path", "url") and isinstance(value.get("content"), str | bytes):
             yield location, MediaRef(value["content"], value["format"])
         for key, child in value.items():
-            yield from find_references(child, (*location, str(key)))
+            if not isinstance(child, PLAIN):
+                yield from find_references(child, (*location, str(key)))
     elif isinstance(value, list | tuple | set):
         for child in value:
-            yield from find_references(child, location)
+            if not isinstance(child, PLAIN):
+                yield from find_references(child, location)
     elif dataclasses.is_dataclass(value):
         fields = {each.name: getattr(value, each.name) for each in dataclasses.fields(value)}
         yield from find_references(fields, location)

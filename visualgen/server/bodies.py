@@ -1,6 +1,7 @@
 """Receives a request's body within the limits, and parses it into plain fields."""
 
 import asyncio
+import contextlib
 import io
 import itertools
 import tempfile
@@ -13,7 +14,7 @@ from fastapi.concurrency import run_in_threadpool
 from python_multipart.multipart import Field, File, FormParser, parse_options_header
 from starlette.requests import ClientDisconnect
 
-from visualgen.errors import RequestError, quote
+from visualgen.errors import RequestError, excerpt, quote
 from visualgen.files import decode, parse_json
 from visualgen.request.limits import MAX_FORM_BYTES, MAX_JSON_VALUES, MAX_TEXT_BYTES
 from visualgen.request.params import MediaRef
@@ -24,6 +25,7 @@ MAX_BYTES_IN_MEMORY = 16 << 20  # a longer body waits on disk until all of it ha
 MAX_PARTS = 100
 MAX_SILENCE_SECONDS = 60  # a stalled upload must not keep its place in the queue
 PIECE_BYTES = 1 << 20  # what is parsed at a time, so that other threads get their turn
+VALUE_MARKS = (b",", b"[", b"{")
 UPLOAD_ADVICE = "send a large video as a file in a form, as video_reference or control_reference"
 BODY_LIMITS = {JSON: MAX_TEXT_BYTES, MULTIPART: MAX_FORM_BYTES}
 
@@ -76,12 +78,14 @@ async def read_body(request: Request, content_type: str, body: IO[bytes], hold: 
 
 def parse_json_body(body: IO[bytes]) -> dict[str, Any]:
     body.seek(0)
-    return parse_json_object(body.read(), "the body must be a JSON object")
+    data = body.read()
+    requirement = "the body must be a JSON object"
+    check_value_count(count_values(data), requirement)
+    return parse_json_object(data, requirement)
 
 
 def parse_json_object(data: bytes, requirement: str) -> dict[str, Any]:
     """Parse a JSON object. A refusal starts with `requirement`."""
-    check_value_count(data, requirement)
     try:
         document = parse_json(decode(data))
     except ValueError as error:
@@ -91,18 +95,24 @@ def parse_json_object(data: bytes, requirement: str) -> dict[str, Any]:
     return document
 
 
-def check_value_count(data: bytes, requirement: str) -> None:
-    """Refuse JSON that has too many values to be parsed quickly."""
+def count_values(data: bytes) -> int:
+    """Count the values in JSON without parsing it, by its commas and brackets. It stops once past the limit."""
     values = 0
     for start in range(0, len(data), PIECE_BYTES):
-        stop = start + PIECE_BYTES
-        values += data.count(b",", start, stop) + data.count(b"[", start, stop)
+        values += sum(data.count(mark, start, start + PIECE_BYTES) for mark in VALUE_MARKS)
         if values > MAX_JSON_VALUES:
-            raise RequestError(
-                f"{requirement} of {MAX_JSON_VALUES:,} values at most. Each row of extra_params.action counts, and "
-                "each number in it: send a longer rollout in several requests",
-                status=413,
-            )
+            break
+    return values
+
+
+def check_value_count(values: int, requirement: str) -> None:
+    """Refuse a request that has too many values to be parsed quickly."""
+    if values > MAX_JSON_VALUES:
+        raise RequestError(
+            f"{requirement} of {MAX_JSON_VALUES:,} values at most. Each row of extra_params.action counts, and "
+            "each number in it: send a longer rollout in several requests",
+            status=413,
+        )
 
 
 def parse_multipart(body: IO[bytes], boundary: bytes) -> dict[str, Any]:
@@ -113,6 +123,7 @@ def parse_multipart(body: IO[bytes], boundary: bytes) -> dict[str, Any]:
         raise RequestError("the multipart body is cut short, or its boundary is not the one in the content type")
     fields: dict[str, Any] = {}
     part_numbers = itertools.count(1)
+    values = 0
 
     def name_next_part(part: Field | File) -> str:
         if next(part_numbers) > MAX_PARTS:
@@ -120,9 +131,14 @@ def parse_multipart(body: IO[bytes], boundary: bytes) -> dict[str, Any]:
         return (part.field_name or b"").decode(errors="replace")
 
     def on_field(part: Field) -> None:
+        nonlocal values
         name = name_next_part(part)
-        if part.value:
-            fields[name] = parse_text_part(name, part.value)
+        if not part.value:
+            return
+        if not name.endswith("prompt"):  # any other part may be read as JSON, and the limit is for all together
+            values += count_values(part.value)
+            check_value_count(values, f"with {quote(name)}, the form must be text")
+        fields[name] = parse_text_part(name, part.value)
 
     def on_file(part: File) -> None:
         name = name_next_part(part)
@@ -142,7 +158,7 @@ def parse_multipart(body: IO[bytes], boundary: bytes) -> dict[str, Any]:
     except RequestError:  # it is a ValueError too, but has its message already
         raise
     except ValueError as error:
-        raise RequestError(f"the multipart body cannot be read: {error}") from None
+        raise RequestError(f"the multipart body cannot be read: {excerpt(error)}") from None
     return fields
 
 
@@ -153,12 +169,13 @@ def parse_text_part(name: str, data: bytes) -> Any:
         raise RequestError(f"{quote(name)} is larger than {limit}: {UPLOAD_ADVICE}", status=413)
     if name in ("extra_params", "extra_args"):
         return parse_json_object(data, f"{name!r} must be a JSON object string")
-    if not name.endswith("prompt"):  # it may be read as JSON
-        check_value_count(data, f"{quote(name)} must be text")
     try:
         text = decode(data)
         if name.endswith("_reference") and text.lstrip().startswith(("{", "[")):
             return parse_json(text)
+        if name.startswith(("extra_params[", "extra_args[")) and text.startswith(("{", "[")):
+            with contextlib.suppress(ValueError):  # then it is text, and the key's own check says if that will do
+                return parse_json(text)
         return text
     except ValueError as error:
         raise RequestError(f"{quote(name)} cannot be read: {error}") from None

@@ -1,7 +1,7 @@
 """Puts the spellings of OpenAI, vLLM-Omni and SGLang into trtllm-serve's."""
 
 import re
-from typing import Any
+from typing import Any, NamedTuple
 
 from visualgen.errors import RequestError, quote
 from visualgen.files import parse_json
@@ -13,12 +13,19 @@ FIELD_ALIASES = {"output_format": "format", "extra_args": "extra_params"}
 EXTRA_PARAM_ALIASES = {"guardrails": "use_guardrails", "generate_sound": "enable_audio"}
 TOP_LEVEL_EXTRA_PARAMS = {"flow_shift": "flow_shift", "generate_sound": "enable_audio"}
 REFERENCE_FIELDS = ("image_reference", "video_reference", "input_reference")
-# OpenAI's options, at the values that ask for nothing. At any other they stay unknown fields.
-IGNORED_VALUES = {
-    "stream": (None, False),
-    "background": (None, "auto", "opaque"),
-    "moderation": (None, "auto"),
-    "partial_images": (None, 0),
+LONGEST_SPELLED_VALUE = 200  # characters. A form's longer lists and objects were parsed as it was read
+
+
+class UnbuiltOption(NamedTuple):
+    harmless: tuple[Any, ...]  # the values that ask for nothing
+    reason: str  # for refusing any other
+
+
+OPENAI_OPTIONS = {
+    "stream": UnbuiltOption((None, False), "images are sent whole, once they are finished"),
+    "partial_images": UnbuiltOption((None, 0), "images are sent whole, once they are finished"),
+    "background": UnbuiltOption((None, "auto", "opaque"), "the models make opaque images"),
+    "moderation": UnbuiltOption((None, "auto"), "the guardrail has no levels; see extra_params.use_guardrails"),
 }
 
 
@@ -27,7 +34,8 @@ def translate_spellings(sent: dict[str, Any]) -> dict[str, Any]:
     fields: dict[str, Any] = {}
     extra_params: dict[str, Any] = {}
     for name, value in sent.items():
-        if name in IGNORED_VALUES and value in IGNORED_VALUES[name]:
+        if name in OPENAI_OPTIONS:
+            check_openai_option(name, value)
             continue
         field, key = split_form_name(name)
         is_extra_params = field in ("extra_params", "extra_args")
@@ -52,9 +60,16 @@ def translate_spellings(sent: dict[str, Any]) -> dict[str, Any]:
     return fields
 
 
+def check_openai_option(name: str, value: Any) -> None:
+    """Refuse one of OpenAI's options unless its value asks for nothing."""
+    option = OPENAI_OPTIONS[name]
+    if value not in option.harmless:
+        raise RequestError(f"{name!r}: {quote(value)} is not supported, as {option.reason}", status=422)
+
+
 def split_form_name(name: str) -> tuple[str, str]:
     """Split `field[key]`, which is how the openai SDK puts an object in a form. A plain name's key is ""."""
-    match = re.fullmatch(r"(?P<field>\w+)\[(?P<key>\w+)\]", name)
+    match = re.fullmatch(r"(?P<field>\w{1,100})\[(?P<key>\w{1,100})\]", name)
     if match:
         return match["field"], match["key"]
     return name, ""
@@ -76,7 +91,7 @@ def set_extra_param(extra_params: dict[str, Any], name: str, value: Any) -> None
 
 def parse_form_value(value: Any) -> Any:
     """Read text such as "True" or "3.0" as what it spells: a form has only text, but extra_params have types."""
-    if not isinstance(value, str):
+    if not isinstance(value, str) or len(value) > LONGEST_SPELLED_VALUE:
         return value
     is_container = value.startswith(("{", "["))  # whose strings must keep their case
     try:
@@ -89,6 +104,8 @@ def translate_url(reference: Any) -> Any:
     """Turn `{"image_url": ...}` or `{"video_url": ...}` into a reference, and leave anything else as it is."""
     if not isinstance(reference, dict) or len(reference) != 1:
         return reference
+    if "file_id" in reference:
+        raise RequestError("file_id: this server keeps no files to refer to: upload the image itself", status=422)
     url = reference.get("image_url", reference.get("video_url"))
     if not isinstance(url, str):
         return reference

@@ -8,13 +8,22 @@ from pydantic import BeforeValidator, Field, PositiveInt, ValidationError, model
 from pydantic_core import ErrorDetails
 
 from visualgen.checkpoint.reader import Checkpoint
-from visualgen.errors import RequestError, quote, suggest
+from visualgen.errors import MOST_NAMED, RequestError, excerpt, quote
 from visualgen.media.formats import DEFAULT_QUALITY
-from visualgen.request.extras import SPECS
+from visualgen.request.extras import EXTRA_KEYS
+from visualgen.request.field_names import suggest_field
 from visualgen.request.limits import MAX_FRAMES
-from visualgen.request.mode_keys import MODE_KEYS, MOST_FRAMES
+from visualgen.request.mode_keys import MOST_FRAMES
 from visualgen.request.modes import HINT_KINDS
-from visualgen.request.params import MediaRef, Positive, Seed, Strict, VisualGenParams
+from visualgen.request.params import (
+    MediaRef,
+    Positive,
+    Seed,
+    Strict,
+    VisualGenParams,
+    refuse_long_list,
+    with_few_unknown_keys,
+)
 from visualgen.request.plan import Plan
 from visualgen.request.resolve import resolve
 from visualgen.request.service import Service
@@ -24,7 +33,6 @@ JSON = "application/json"
 MULTIPART = "multipart/form-data"
 
 MAX_SECONDS = 10 * MOST_FRAMES  # that many frames at the lowest rate, so that any job's length can be asked for again
-MAX_REPORTED_PROBLEMS = 10
 METADATA_MODES = ("same", "inverse", "none")
 
 
@@ -51,7 +59,7 @@ def as_reference_list(value: Any) -> Any:
             'send an upload, or an object such as {"content": "...", "format": "base64"}, not a bare string'
         )
     if isinstance(value, list):
-        return value
+        return refuse_long_list(value)
     return [value]
 
 
@@ -135,9 +143,11 @@ class ImageBody(RequestBody):
     output_compression: Annotated[int, Field(ge=0, le=100)] | None = Field(
         default=None, description=f"The quality of a jpeg or a webp: 100 is the best, and {DEFAULT_QUALITY} the default"
     )
-    quality: Literal["standard", "hd", "auto", "low", "medium", "high"] | None = None
+    quality: Literal["standard", "hd", "auto", "low", "medium", "high", "xhigh", "max"] | None = None
+    complexity: Literal["low", "medium", "high"] | None = None
     style: Literal["vivid", "natural"] | None = None
     user: str | None = None
+    safety_identifier: str | None = None  # OpenAI's newer name for `user`
 
     def params(self, checkpoint: Checkpoint) -> VisualGenParams:
         if self.output_compression not in (None, 100) and self.format not in ("jpeg", "webp"):  # as OpenAI refuses it
@@ -154,6 +164,8 @@ class ImageBody(RequestBody):
         yield from super().warnings(checkpoint, plan)
         if self.quality:
             yield f"quality has no effect on {checkpoint.family.name}"
+        if self.complexity:
+            yield f"complexity has no effect on {checkpoint.family.name}"
         if self.style:
             yield f"style has no effect on {checkpoint.family.name}"
 
@@ -262,21 +274,25 @@ def validate(kind: type[BodyT], sent: dict[str, Any]) -> BodyT:
     fields = translate_spellings(sent)
     if kind is ImageBody and "extra_args" in sent:  # scripts for vLLM-Omni read b64_json without asking for it
         fields.setdefault("response_format", "b64_json")
+    known = kind.model_fields
     # Null means absent, but an unknown field is unknown even then.
-    given = {name: value for name, value in fields.items() if value is not None or name not in kind.model_fields}
+    given = {name: value for name, value in fields.items() if value is not None or name not in known}
     try:
-        return kind.model_validate(given)
+        return kind.model_validate(with_few_unknown_keys(given, known))
     except ValidationError as error:
-        problems = error.errors()[:MAX_REPORTED_PROBLEMS]
+        problems = error.errors()[:MOST_NAMED]
         message = "; ".join(describe_problem(problem, kind) for problem in problems)
+        if any(problem["type"] == "extra_forbidden" for problem in problems):
+            message += " (model-specific settings go in extra_params)"
         raise RequestError(message, status=422) from None
 
 
 def describe_problem(problem: ErrorDetails, kind: type[RequestBody]) -> str:
     name = ".".join(map(str, problem["loc"]))
     if problem["type"] == "extra_forbidden":
-        is_extra = name in SPECS or name in MODE_KEYS
-        hint = "; it belongs in extra_params" if is_extra else suggest(name, kind.model_fields)
-        return f"Unknown request field {quote(name)}{hint} (model-specific settings go in extra_params)"
+        hint = suggest_field(name, kind.model_fields, EXTRA_KEYS)
+        return f"Unknown request field {quote(name)}{hint}"
+    if problem["type"] == "unexpected_keyword_argument":
+        return f"{excerpt(name)} is unknown: a reference has content, format and role"
     text = problem["msg"].removeprefix("Value error, ")
-    return f"{name}: {text}" if name else text
+    return f"{excerpt(name)}: {text}" if name else text

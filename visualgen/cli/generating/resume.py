@@ -8,8 +8,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-import typer
-
+from visualgen.cli.common import say
 from visualgen.files import write_atomically
 from visualgen.request.plan import Plan
 from visualgen.request.receipt import start_receipt
@@ -39,7 +38,7 @@ def kept_chunks(output: Path, plan: Plan, service: Service, *, is_seeded: bool) 
     chunks = folder / "finished"
     if seed_file.exists():
         plan = replace(plan, seed=int(seed_file.read_text()))
-        typer.echo(f"Going on from the chunks in {folder}", err=True)
+        say(f"Going on from the chunks in {folder}", err=True)
     write_atomically(seed_file, str(plan.seed).encode())
     chunks.mkdir(exist_ok=True)
 
@@ -51,7 +50,7 @@ def kept_chunks(output: Path, plan: Plan, service: Service, *, is_seeded: bool) 
         raise
     finally:
         if is_worth_keeping:
-            typer.echo(f"The finished chunks are in {folder}: run the same command to go on, or delete them", err=True)
+            say(f"The finished chunks are in {folder}: run the same command to go on, or delete them", err=True)
         else:
             shutil.rmtree(folder)
             with contextlib.suppress(OSError):  # another command's chunks are still there
