@@ -2,6 +2,7 @@
 
 It has no receipts, refuses unknown fields, calls running jobs `generating`, and answers a guardrail
 block with a bare 500. Only the pixels come from our engine, and in the modes of stand_in_modes.py not even those.
+Without an engine they are grey. Its `family` decides which `extra_params` it takes, and what it makes.
 """
 
 import base64
@@ -12,6 +13,8 @@ import re
 import threading
 import uuid
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import numpy as np
 
 import visualgen as vg
 from tests.client import stand_in_modes as modes
@@ -36,6 +39,8 @@ FIELDS = {
 RESPONSE_FORMATS = {"image": ("url", "b64_json", "path"), "video": ("file", "path")}
 EXTRAS = {"output_type", "flow_shift", "enable_audio", "use_guardrails", "use_system_prompt"}
 EXTRAS |= {"use_duration_template", "use_resolution_template"} | modes.KEYS
+FAMILY_EXTRAS = {"cosmos3": EXTRAS, "flux": set(), "qwen-image": set(), "wan": {"guidance_scale_2", "boundary_ratio"}}
+FAMILY_MAKES = {"flux": "image", "qwen-image": "image", "wan": "video"}  # Cosmos3 goes by output_type
 LIMITS = {"num_frames": 7200, "seconds": 60, "fps": 120, "frame_rate": 120}
 
 
@@ -48,6 +53,8 @@ class Handler(BaseHTTPRequestHandler):
         self.send_response(status)
         self.send_header("content-type", kind if isinstance(body, bytes) else "application/json")
         self.send_header("content-length", str(len(data)))
+        if status == 200 and (self.command == "POST" or self.path.endswith("/content")):
+            self.send_header("server-timing", "generation;dur=12.500000, denoise;dur=10.000000, total;dur=14.000000")
         self.end_headers()
         self.wfile.write(data)
 
@@ -75,8 +82,10 @@ class Handler(BaseHTTPRequestHandler):
         for name in fields.keys() & LIMITS:
             if not 0 < fields[name] <= LIMITS[name] or (name == "num_frames" and type(fields[name]) is not int):
                 raise Refusal(422, f"{name}: it is out of range, or of another type")
-        if unknown := fields.get("extra_params", {}).keys() - EXTRAS:
-            raise Refusal(400, f"Parameter validation failed: Unknown extra_params {sorted(unknown)}")
+        supported = FAMILY_EXTRAS[self.server.family]
+        if unknown := fields.get("extra_params", {}).keys() - supported:
+            problem = f"Unknown extra_params {sorted(unknown)}. Supported: {sorted(supported)}"
+            raise Refusal(400, f"Parameter validation failed:\n  - {problem}")
         return fields
 
     def make(self, kind, fields):
@@ -88,12 +97,16 @@ class Handler(BaseHTTPRequestHandler):
             raise Refusal(400, "not a recognized image")
         if fields.get("guidance_scale", 1.0) != 1.0:
             raise Refusal(400, "distilled Cosmos3 checkpoint: guidance_scale must be 1.0 or left unset")
-        if "bleeding" in fields["prompt"] or extras.get("output_type", "video") != kind:
+        made = FAMILY_MAKES.get(self.server.family) or extras.get("output_type", "video")
+        if "bleeding" in fields["prompt"] or made != kind:
             raise Refusal(500, f"{kind.capitalize()} generation failed")
         if fields.get("format") == "mp4" and not self.server.has_ffmpeg:
             raise Refusal(400, "MP4 format requires ffmpeg to be installed")
         if kind == "video" and modes.asks_for_a_mode(fields):
             return modes.make(fields, image, self.server)
+        if self.server.engine is None:
+            grey = np.full((5, 32, 48, 3), 128, np.uint8)
+            return encode(grey[:1], "png", None) if kind == "image" else encode(grey, "mp4", 24)
         settings = {name: value for name, value in fields.items() if name in (*SAMPLING, "num_frames")}
         params = vg.VisualGenParams(
             **settings, extra_params=extras, image_reference=image and vg.MediaRef(image, "bytes")
@@ -169,9 +182,10 @@ class Handler(BaseHTTPRequestHandler):
 
 
 class StandIn(ThreadingHTTPServer):
-    def __init__(self, engine=None):
+    def __init__(self, engine=None, family="cosmos3"):
         super().__init__(("127.0.0.1", 0), Handler)
         self.engine = engine
+        self.family = family
         self.jobs = {}
         self.seen = []
         self.has_ffmpeg = True

@@ -32,7 +32,8 @@ def test_the_client_keeps_its_own_receipt(server):
     assert (clip.format, len(clip.frames)) == ("avi", 5) and client.health() and client.models()
 
 
-def test_its_errors(server):
+def test_its_errors(server, monkeypatch):
+    monkeypatch.setattr("visualgen.client.retries.GAP_SECONDS", 0)
     client = vg.Client(server.url)
     with pytest.raises(vg.GenerationError, match="guardrail"):
         client.image("colour bleeding")

@@ -7,6 +7,7 @@ import pytest
 
 import visualgen as vg
 from tests.client.stand_in import StandIn
+from visualgen.client.retries import TurnedAwayError
 from visualgen.dataset import dispatch
 from visualgen.dataset import run as run_module
 from visualgen.dataset.checking import RemoteChecker
@@ -151,6 +152,22 @@ def test_the_manifest_is_saved_while_rows_are_under_way(run, tmp_path, monkeypat
     said = []
     run(Slow(), say=lambda text: (said.append(text), saved.set()))
     assert said[0] == "2 rows: 2 pending"
+
+
+def test_a_row_that_a_draining_server_turns_away_uses_up_no_tries(run):
+    class Draining(FakeEndpoint):
+        def make(self, row):
+            self.error = TurnedAwayError("draining") if len(self.asked) < 5 else None
+            return super().make(row)
+
+    endpoint = Draining()
+    assert run(endpoint) == [("done", None)] * 2
+    assert endpoint.asked == [1] * 6 + [2]
+
+
+def test_a_server_that_is_ready_and_turns_all_away_does_not_hold_up_the_end(run, monkeypatch):
+    monkeypatch.setattr(dispatch, "LONGEST_PAUSE_SECONDS", 0)
+    assert run(FakeEndpoint(TurnedAwayError("draining"))) == [("failed", "draining")] * 2
 
 
 def test_trtllm_serve_is_known_by_name_and_checks_no_rows(rows):

@@ -5,7 +5,6 @@ import json
 import math
 import numbers
 import os
-import secrets
 from collections.abc import Mapping
 from typing import Any
 
@@ -17,6 +16,7 @@ from visualgen.client.transport import Form
 from visualgen.errors import RequestError, quote
 from visualgen.files import PathLike, compact, read_bytes
 from visualgen.media.images import MAX_IMAGE_BYTES, portable_image
+from visualgen.request.params import draw_seed
 
 LARGEST_JSON_VIDEO = 32 << 20  # bytes; larger clips go as files in a form
 
@@ -44,7 +44,7 @@ def make_body(prompt: Prompt, seed: int | None, fields: dict[str, Any], **fixed:
     if "response_format" in fields:
         raise RequestError("the client sets response_format itself, as it always fetches the file")
     if seed is None:
-        seed = secrets.randbits(63)  # drawn here, since trtllm-serve does not say which one it drew
+        seed = draw_seed()  # drawn here, since trtllm-serve does not say which one it drew
     given = {"prompt": prompt, "seed": seed, **fields, **fixed}
     body = {}
     for name, value in given.items():
@@ -96,6 +96,16 @@ def with_extras(body: Body, **settings: Any) -> Body:
     return body | {"extra_params": extras}
 
 
+def without_output_type(body: Body, kind: str) -> Body:
+    """Leave `extra_params.output_type` out of a body, if it is `kind`. Any other is for the server to refuse."""
+    extras = body.get("extra_params")
+    if not isinstance(extras, Mapping) or extras.get("output_type") != kind:
+        return body
+    others = {key: value for key, value in extras.items() if key != "output_type"}
+    fields = {name: value for name, value in body.items() if name != "extra_params"}
+    return fields | {"extra_params": others} if others else fields
+
+
 def refuse_fields(body: Body, call: str, *names: str) -> None:
     for name in names:
         if name in body:
@@ -144,6 +154,7 @@ def as_reference(data: bytes) -> dict[str, str]:
 
 def to_wire(body: Body, *, takes_hint_file: bool = False) -> Body | Form:
     """Put a body's clips into base64. If they are large, make a form, with the video and the largest hint as files."""
+    body = without_output_type(body, "video")  # the default, which trtllm-serve refuses for all but Cosmos3
     wire = dict(body)
     extras = dict(body["extra_params"]) if isinstance(body.get("extra_params"), Mapping) else {}
     hints = supplied_hints(body) if takes_hint_file else {}

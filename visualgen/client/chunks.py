@@ -10,9 +10,10 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from visualgen.client.bodies import Body
-from visualgen.client.jobs import MAX_OUTAGE_SECONDS, MAX_POLL_SECONDS, OnProgress, make_clip
+from visualgen.client.jobs import MAX_POLL_SECONDS, OnProgress, make_clip
 from visualgen.client.receipts import Notes, own_receipt
 from visualgen.client.results import Clip
+from visualgen.client.retries import MAX_OUTAGE_SECONDS
 from visualgen.client.spool import Spool
 from visualgen.client.transport import Transport
 from visualgen.errors import GenerationError, ServerError, VisualGenError

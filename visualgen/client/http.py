@@ -6,20 +6,20 @@ from visualgen.client.actions import UnitChoice, act, infer_actions, simulate
 from visualgen.client.bodies import ImageLike, Prompt, image_body, video_body, with_extras
 from visualgen.client.extend import extend_clip
 from visualgen.client.jobs import Job, OnProgress, Waiting, job_route, make_clip, start_job
-from visualgen.client.results import Clip, Picture, read_picture
+from visualgen.client.results import Clip, Picture
 from visualgen.client.sources import ClipLike
+from visualgen.client.stills import make_picture
 from visualgen.client.transfer import Control, transfer_clip
-from visualgen.client.transport import Transport
+from visualgen.client.transport import JOBS, Transport
 from visualgen.errors import ServerError
 from visualgen.request.action_stats import StatsLike
-
-IMAGES = "/v1/images/generations"
 
 
 class Client:
     """Makes stills and clips on a running server, ours or trtllm-serve.
 
-    `url` may end in /v1. `api_key` defaults to VISUALGEN_API_KEY. `timeout` is the wait for a reply, in seconds.
+    `url` may have a path, and may end in /v1. `api_key` defaults to VISUALGEN_API_KEY. `timeout` is the wait for a
+    reply, in seconds, and also bounds the wait for a full queue or a restart.
     """
 
     def __init__(self, url: str, *, api_key: str | None = None, timeout: float | None = None) -> None:
@@ -40,9 +40,7 @@ class Client:
 
     def image(self, prompt: Prompt, *, seed: int | None = None, **fields: Any) -> Picture:
         """Make a still. `fields` are the route's own: size, negative_prompt, extra_params and so on."""
-        body = image_body(prompt, seed, fields)
-        reply = self._transport.call("POST", IMAGES, body, slow=True)
-        return read_picture(self._transport, reply, body)
+        return make_picture(self._transport, image_body(prompt, seed, fields))
 
     def video(
         self,
@@ -173,7 +171,7 @@ class Client:
 
     def jobs(self) -> list[Job]:
         """List every job on the server, oldest first."""
-        listing = self._get("/v1/videos", required_key="data")
+        listing = self._get(JOBS, required_key="data")
         return [Job(self._transport, state) for state in listing["data"]]
 
     def _get(self, route: str, required_key: str) -> dict[str, Any]:

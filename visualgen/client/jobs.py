@@ -8,16 +8,16 @@ from typing import Any, Self
 from urllib.parse import quote as quote_url
 
 from visualgen.client.bodies import Body, supplied_hints, to_wire
+from visualgen.client.failures import explain_failure
 from visualgen.client.receipts import NO_NOTES, Notes
 from visualgen.client.results import Clip, read_clip
-from visualgen.client.transport import Form, Transport, explain_failure
+from visualgen.client.retries import MAX_OUTAGE_SECONDS, TurnedAwayError
+from visualgen.client.transport import JOBS, SYNC, Form, Transport
 from visualgen.errors import GenerationError, RequestError, ServerError, VisualGenError
 
-SYNC = "/v1/videos/sync"
 UPSTREAM_STATES = {"generating": "in_progress", "postprocessing": "in_progress"}
 MIN_POLL_SECONDS = 0.05
 MAX_POLL_SECONDS = 2.0
-MAX_OUTAGE_SECONDS = 300  # how long a job is waited for while its server does not answer
 
 OnProgress = Callable[[Any], object]  # gets a Job, or what stands for one while the client makes the chunks
 
@@ -81,13 +81,14 @@ class Job:
             time.sleep(min(max(pause, MIN_POLL_SECONDS), MAX_POLL_SECONDS))
 
     def _poll(self) -> Clip | None:
-        """Return the clip, or None if it is not ready yet."""
-        self.refresh()
+        """Return the clip, or None if it is not ready yet. `result` does the waiting, and reports meanwhile."""
+        reply = self._transport.call("GET", job_route(self.id), waits=False)
+        self._update(self._transport.document(reply, "status"))
         if self.status in ("queued", "in_progress"):
             return None
         if self.status != "completed":
             raise GenerationError(explain_failure(self.error or f"the job is {self.status}"))
-        reply = self._transport.call("GET", f"{job_route(self.id)}/content")
+        reply = self._transport.call("GET", f"{job_route(self.id)}/content", waits=False)
         return read_clip(self._transport, reply, self._body, self._notes)
 
     def cancel(self) -> None:
@@ -108,7 +109,7 @@ class Job:
 
 
 def job_route(id: str) -> str:
-    return f"/v1/videos/{quote_url(id, safe='')}"
+    return f"{JOBS}/{quote_url(id, safe='')}"
 
 
 def wire_form(transport: Transport, body: Body) -> Body | Form:
@@ -123,7 +124,7 @@ def make_clip(transport: Transport, body: Body, notes: Notes = NO_NOTES) -> Clip
 
 
 def start_job(transport: Transport, body: Body, notes: Notes = NO_NOTES, *, accept: str = "*/*") -> Job:
-    reply = transport.call("POST", "/v1/videos", wire_form(transport, body), slow=True, accept=accept)
+    reply = transport.call("POST", JOBS, wire_form(transport, body), slow=True, accept=accept)
     return Job(transport, transport.document(reply, "status"), body, notes)
 
 
@@ -147,6 +148,8 @@ class Waiting:
         except KeyboardInterrupt:
             with contextlib.suppress(VisualGenError):
                 job.cancel()
+            raise
+        except TurnedAwayError:  # from a batch's `on_progress`
             raise
         except ServerError as error:
             raise ServerError(f"{error} Once it is back, client.job({job.id!r}).result() waits again") from error

@@ -10,7 +10,7 @@ from urllib.parse import quote as quote_url
 
 import requests
 
-from visualgen.client.transport import Transport
+from visualgen.client.transport import QUICK_SECONDS, Transport
 from visualgen.client.uploads import Uploads
 from visualgen.errors import ServerError
 from visualgen.media.clips import InputClip
@@ -59,7 +59,7 @@ def find_receipt(transport: Transport, reply: requests.Response, body: dict[str,
     receipt_id = reply.headers.get(RECEIPT_HEADER)
     if receipt_id:
         with contextlib.suppress(ServerError, ValueError):
-            found = transport.send("GET", f"/v1/receipts/{quote_url(receipt_id, safe='')}")
+            found = transport.persist("GET", f"/v1/receipts/{quote_url(receipt_id, safe='')}", timeout=QUICK_SECONDS)
             if found.status_code == 200:
                 return completed(found.json(), own)
         own["warnings"].append("the server's receipt could not be fetched, or was not one")

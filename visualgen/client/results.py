@@ -12,9 +12,10 @@ from typing import Any
 import numpy as np
 import requests
 
+from visualgen.client.failures import describe_body
 from visualgen.client.receipts import NO_NOTES, Notes, find_receipt
 from visualgen.client.transport import Transport
-from visualgen.errors import ServerError, quote
+from visualgen.errors import ServerError
 from visualgen.files import PathLike, write_atomically
 from visualgen.media.formats import (
     CLIPS,
@@ -221,7 +222,7 @@ def read_picture(transport: Transport, reply: requests.Response, body: dict[str,
         data = base64.b64decode(item["b64_json"], validate=True)
     format = detect_format(data)
     if format is None:
-        raise ServerError(f"{transport.url} answered with no image: {quote(reply.text)}")
+        raise ServerError(f"{transport.url} answered with no image: {describe_body(reply)}")
     return Picture(data, format, find_receipt(transport, reply, body))
 
 
@@ -229,7 +230,7 @@ def read_clip(transport: Transport, reply: requests.Response, body: dict[str, An
     """Take the clip out of a video route's reply. `body` is the request, for a server without receipts."""
     format = detect_format(reply.content)
     if format is None:
-        raise ServerError(f"{transport.url} answered with no video: {quote(reply.content[:200])}")
+        raise ServerError(f"{transport.url} answered with no video: {describe_body(reply)}")
     clip = Clip(reply.content, format, notes.added_to(find_receipt(transport, reply, body)))
     extras = body.get("extra_params")
     if format == "avi" and isinstance(extras, dict) and extras.get("enable_audio") and clip.audio is None:

@@ -11,8 +11,9 @@ from typing import Any, NoReturn
 import requests
 
 from visualgen.client import Client
+from visualgen.client.failures import raise_for_error
 from visualgen.client.file_calls import call_for_clip
-from visualgen.client.transport import CALL_SECONDS, Form, ServerFacts, Transport, raise_for_error
+from visualgen.client.transport import CALL_SECONDS, Form, ServerFacts, Transport
 from visualgen.dataset.modes import file_request
 from visualgen.dataset.row import BatchRow
 from visualgen.errors import RequestError
@@ -31,6 +32,8 @@ class Checked(Exception):  # not an error: it leaves the client's call once its 
 class RemoteChecker(Transport):
     """Asks a running server. trtllm-serve cannot say."""
 
+    hands_back_work = True
+
     def check_row(self, row: BatchRow) -> list[str] | None:
         """Return the row's warnings, or None if there is no telling. Raises RequestError for a bad row."""
         if row.is_plain:
@@ -46,14 +49,15 @@ class RemoteChecker(Transport):
         return None
 
     def check_body(self, body: Any, *, is_still: bool = False, accept: str = "*/*") -> list[str] | None:
-        reply = self.send("POST", "/v1/check/image" if is_still else "/v1/check/video", body, CALL_SECONDS, accept)
+        route = "/v1/check/image" if is_still else "/v1/check/video"
+        reply = self.send("POST", route, body, CALL_SECONDS, {"Accept": accept})
         if reply.status_code not in VERDICTS:
             return None
         raise_for_error(reply)
         return self.document(reply, "warnings")["warnings"]
 
     def call(
-        self, method: str, route: str, body: Any = None, *, slow: bool = False, accept: str = "*/*"
+        self, method: str, route: str, body: Any = None, *, slow: bool = False, accept: str = "*/*", waits: bool = True
     ) -> requests.Response:
         raise Checked(self.check_body(body, accept=accept))
 

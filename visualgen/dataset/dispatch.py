@@ -1,8 +1,9 @@
 """Sends rows to servers, a row at a time for each, and carries on when one of the servers fails."""
 
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from concurrent.futures import Future, wait
 
+from visualgen.client.retries import TurnedAwayError
 from visualgen.dataset.endpoints import Endpoint
 from visualgen.dataset.manifest import RowResult
 from visualgen.dataset.outcomes import TRIES, Outcomes, in_background, refusal_status
@@ -14,6 +15,7 @@ PING_SECONDS = 10
 MISSED_PINGS = 3
 PAUSE_SECONDS = 0.25
 LONGEST_PAUSE_SECONDS = 30
+FREE_RETURNS = 20  # of one row, so that a server which says that it is ready and takes nothing cannot hold up the end
 
 
 def make_while_alive(endpoint: Endpoint, row: BatchRow) -> RowResult:
@@ -54,6 +56,7 @@ class Dispatcher:
         self._outcomes = outcomes
         self._waiting = deque(rows)
         self._failed_on: dict[int, list[Endpoint]] = defaultdict(list)  # by the row's number
+        self._returns: Counter[int] = Counter()  # likewise
         self._ready = ready
         self._changed = outcomes.changed
 
@@ -113,11 +116,24 @@ class Dispatcher:
         except RequestError as error:
             self._outcomes.give_up(row, refusal_status(error), error)
             return True
+        except TurnedAwayError as error:
+            self._put_back(endpoint, row, error)
+            return False
         except (ServerError, GenerationError) as error:
             self._retry(endpoint, row, error)
             return False
         self._outcomes.finish(row, result, endpoint.url)
         return True
+
+    def _put_back(self, endpoint: Endpoint, row: BatchRow, error: TurnedAwayError) -> None:
+        """Offer a row that a draining server did not take to the next that is free. That is not one of its tries."""
+        with self._changed:
+            self._returns[row.number] += 1
+            if self._returns[row.number] <= FREE_RETURNS:
+                self._waiting.appendleft(row)
+                self._changed.notify_all()
+                return
+        self._retry(endpoint, row, error)
 
     def _retry(self, endpoint: Endpoint, row: BatchRow, error: Exception) -> None:
         with self._changed:

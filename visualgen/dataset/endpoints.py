@@ -12,9 +12,10 @@ from pydantic import ValidationError
 from visualgen import launch
 from visualgen.client import Client
 from visualgen.client.file_calls import call_for_clip
-from visualgen.client.http import IMAGES
 from visualgen.client.jobs import Job, make_clip
-from visualgen.client.results import Clip, MediaResult, read_picture
+from visualgen.client.results import Clip, MediaResult
+from visualgen.client.retries import TurnedAwayError
+from visualgen.client.stills import make_picture
 from visualgen.dataset.entries import ModelIdentity
 from visualgen.dataset.manifest import RowResult
 from visualgen.dataset.modes import file_request
@@ -25,7 +26,7 @@ from visualgen.errors import RequestError, ServerError, VisualGenError
 from visualgen.media.formats import CLIPS, decode
 from visualgen.media.output_check import check_output
 
-NOT_THE_ROWS_FAULT = (401, 403, 404, 405)
+NOT_THE_ROWS_FAULT = (401, 403, 404, 405, 407)
 NO_FFMPEG = "requires ffmpeg"  # in trtllm-serve's refusal of an MP4
 ENCODED_HERE = "the server has no ffmpeg, so it sent the exact frames, and the MP4 was encoded by the batch"
 
@@ -35,9 +36,16 @@ class ServedModel(NamedTuple):
     setup: Setup | None  # trtllm-serve does not say, and nor does our first release
 
 
+def connect(url: str, api_key: str | None, timeout: float | None) -> Client:
+    """Return a client that raises TurnedAwayError where another would wait for its server to restart."""
+    client = Client(url, api_key=api_key, timeout=timeout)
+    client._transport.hands_back_work = True
+    return client
+
+
 class Endpoint:
     def __init__(self, url: str, api_key: str | None, timeout: float | None) -> None:
-        self._client = Client(url, api_key=api_key, timeout=timeout)
+        self._client = connect(url, api_key, timeout)
         self._timeout = timeout
         self._lacks_ffmpeg = False
 
@@ -48,6 +56,12 @@ class Endpoint:
     def ping(self) -> bool:
         """Ask whether the server is ready. Raises ServerError if it does not answer at all."""
         return self._client._transport.send("GET", "/health").status_code == 200
+
+    def _is_draining(self) -> bool:
+        try:
+            return bool(self._client._transport.send("GET", "/metrics").json()["draining"])
+        except (ServerError, ValueError, LookupError, TypeError):  # it is down, or it is our first release
+            return False
 
     def model(self) -> ServedModel:
         try:
@@ -92,7 +106,7 @@ class Endpoint:
             return self._call_for_clip(row)
         body = row.body()
         if row.is_still:
-            return read_picture(transport, transport.call("POST", IMAGES, body, slow=True), body)
+            return make_picture(transport, body)
         return make_clip(transport, body)
 
     def _call_for_clip(self, row: BatchRow) -> Clip:
@@ -102,6 +116,8 @@ class Endpoint:
 
         def watch(job: Job) -> None:
             jobs.add(job)
+            if job.status == "queued" and not job.progress and self._is_draining():  # it would wait for the restart
+                raise TurnedAwayError(f"{self.url} is draining")
             if self._timeout and job.status != "completed" and time.monotonic() - started > self._timeout:
                 raise ServerError(f"{self.url} did not finish within {self._timeout:g} s.")
 
@@ -134,7 +150,7 @@ class ChildEndpoint(Endpoint):
                 raise ServerError(f"ours has ended, and is being started again. Its log ends:\n{log_end}")
             self._child = self._start()
             self._end_reported = False
-            self._client = Client(self._child.url, api_key=self._api_key, timeout=self._timeout)
+            self._client = connect(self._child.url, self._api_key, self._timeout)
         return super().ping()
 
     def close(self) -> None:

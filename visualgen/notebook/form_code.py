@@ -5,6 +5,7 @@ import shlex
 from pathlib import Path
 from typing import Any
 
+from visualgen.client.addresses import is_this_machine
 from visualgen.client.extend import OPENING_FRAMES
 from visualgen.client.sources import fits_any_model
 from visualgen.client.transport import ServerFacts
@@ -53,15 +54,23 @@ def as_python(url: str, request: FormRequest, *, keyed: bool) -> str:
     return f"import visualgen as vg\n\n{connect}\n{generate}\n"
 
 
-def as_curl(url: str, request: FormRequest, *, keyed: bool, facts: ServerFacts | None = None) -> str:
-    """Write a shell command that saves the result, or else prints the server's message and fails."""
+def as_curl(
+    url: str, request: FormRequest, *, keyed: bool, facts: ServerFacts | None = None, output_type: bool = True
+) -> str:
+    """Write a shell command that saves the result, or else prints the server's message and fails.
+
+    `output_type` is False for a server that has refused that key.
+    """
     is_still = request.method == "image"
     route = "images/generations" if is_still else "videos/sync"
     lines = [f"curl -sS --fail-with-body {shlex.quote(f'{url}/v1/{route}')}"]
+    if is_this_machine(url):
+        lines[0] += " --noproxy '*'"
     if keyed:
         lines.append(KEY_HEADER)
     if is_still:
-        return SAVE_IMAGE.format(curl=" \\\n    ".join(lines + image_options(request)), name=output_name(request))
+        lines += image_options(request, output_type=output_type)
+        return SAVE_IMAGE.format(curl=" \\\n    ".join(lines), name=output_name(request))
 
     fields, extras = wire_fields(request, facts or ServerFacts())
     # -F would read a prompt that starts with @ or < as a file's name, and cut it at a semicolon.
@@ -79,13 +88,10 @@ def as_curl(url: str, request: FormRequest, *, keyed: bool, facts: ServerFacts |
     return SAVE_CLIP.format(curl=" \\\n    ".join(lines), name=output_name(request))
 
 
-def image_options(request: FormRequest) -> list[str]:
-    body = {
-        "prompt": request.prompt,
-        "seed": request.seed,
-        "response_format": "b64_json",
-        "extra_params": {"output_type": "image"},
-    }
+def image_options(request: FormRequest, *, output_type: bool) -> list[str]:
+    body: dict[str, Any] = {"prompt": request.prompt, "seed": request.seed, "response_format": "b64_json"}
+    if output_type:
+        body["extra_params"] = {"output_type": "image"}
     return ["-H 'Content-Type: application/json'", f"--data-raw {shlex.quote(json.dumps(body, ensure_ascii=False))}"]
 
 

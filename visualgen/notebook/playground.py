@@ -208,7 +208,8 @@ class Playground:
             return
         keyed = bool(self.client._transport.key)
         self.python.value = as_python(self.client.url, request, keyed=keyed)
-        self.curl.value = as_curl(self.client.url, request, keyed=keyed, facts=self._facts)
+        output_type = not self.client._transport.refuses_output_type
+        self.curl.value = as_curl(self.client.url, request, keyed=keyed, facts=self._facts, output_type=output_type)
 
     def _reuse_result(self, button: object) -> None:
         """Make the last result the input: the clip itself, or else its last frame."""

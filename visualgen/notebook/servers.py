@@ -13,6 +13,7 @@ from urllib.parse import urlsplit
 from visualgen.checkpoint.locate import BUNDLED
 from visualgen.checkpoint.reader import open_checkpoint
 from visualgen.client import Client
+from visualgen.client.addresses import exempt_from_proxy
 from visualgen.config.args import ConfigLike, changed_keys, load_config
 from visualgen.files import MAX_TEXT_BYTES, PathLike
 from visualgen.launch import Server, serve
@@ -102,6 +103,7 @@ class KernelServer:
         self.setup = setup
         self._server = serve(setup["model"], config=setup["config"], **setup["options"])
         self.url = self._server.url
+        exempt_from_proxy(self.url)  # cells call `requests` on it, with the key
         self.headers = key_headers(setup["options"].get("api_key"))
 
     @property
@@ -126,6 +128,7 @@ class ExternalServer:
 
     def __init__(self, url: str, api_key: str | None) -> None:
         self.url = Client(url).url
+        exempt_from_proxy(self.url)
         self.headers = key_headers(api_key)
         self.logs = f"The log of {self.url} is wherever that server was started."
 
@@ -211,6 +214,7 @@ class Target:
         if not self.url:
             self._server = serve(self.model, config=self.config, **options)
             self.url = self._server.url
+        exempt_from_proxy(self.url)
         return self.url
 
     def stop(self) -> None:
