@@ -2,49 +2,82 @@
 
 import hashlib
 import json
-import logging
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
-from visualgen.errors import ConfigError, suggest
-from visualgen.files import PathLike, read_text
+from visualgen.errors import ConfigError, printable, quote
+from visualgen.files import PathLike
+from visualgen.guardrail.entries import Objection, entry_of, find_objections
+from visualgen.guardrail.folders import find_root, list_files, read_lines, refusal, warn
+from visualgen.guardrail.words import allowed_spellings, spell
 
-log = logging.getLogger(__name__)
-
-PARTS = ("custom", "exact_match", "whitelist")
 DEFAULT = Path(__file__).with_name("default_lists")
 GATED = "NVIDIA's own are in the gated Hub repository nvidia/Cosmos-1.0-Guardrail"
-LITTER = ("thumbs.db", "desktop.ini")  # Windows leaves these in folders
+SHOWN_LINES = 5  # of one file's objections
+
+
+class Entries(NamedTuple):
+    """The entries of each folder, each once."""
+
+    custom: list[str]
+    exact: list[str]
+    allowed: list[str]
 
 
 @dataclass(frozen=True)
 class WordLists:
-    """Each line is trimmed. Blank ones are kept, because NVIDIA's matcher trips over them."""
+    """The lines as NVIDIA's matcher reads them: trimmed, with blank ones and comments kept. Ours takes `entries`."""
 
     folder: Path
     custom: tuple[str, ...]  # matched with plurals and stand-in letters
     exact: tuple[str, ...]
     allowed: tuple[str, ...]
-    categories: Mapping[str, str]  # for each entry of `custom` and `exact`
+    categories: Mapping[str, str]  # for each line and entry of `custom` and `exact`
 
     @property
     def name(self) -> str:
         return "default" if self.folder == DEFAULT else str(self.folder)
 
+    @cached_property
+    def entries(self) -> Entries:
+        return Entries(entries_of(self.custom), entries_of(self.exact), entries_of(self.allowed))
+
+    @cached_property
+    def in_force(self) -> Entries:
+        """Leave out what the whitelist cancels, and count an entry that is in both other folders under custom/."""
+        allowed = allowed_spellings(self.entries.allowed)
+        custom = [entry for entry in self.entries.custom if spell(entry) not in allowed]
+        in_custom = set(custom)
+        exact = [entry for entry in self.entries.exact if entry not in in_custom and spell(entry) not in allowed]
+        return Entries(custom, exact, [entry for entry in self.entries.allowed if spell(entry)])
+
     @property
     def size(self) -> int:
-        return len({*self.custom, *self.exact} - {""})
+        """How many entries block a prompt."""
+        return len(self.in_force.custom) + len(self.in_force.exact)
 
     @property
     def sha256(self) -> str:
         return hashlib.sha256(json.dumps([self.custom, self.exact, self.allowed]).encode()).hexdigest()
 
+    def describe(self) -> str:
+        """Say how many entries of each kind are in force."""
+        custom, exact, allowed = map(len, self.in_force)
+        source = "the default lists" if self.folder == DEFAULT else printable(self.name)
+        entries = "1 entry" if self.size == 1 else f"{self.size} entries"
+        return f"{entries} in force from {source} ({custom} custom, {exact} exact_match), and {allowed} in whitelist"
+
 
 class Line(NamedTuple):
     entry: str
     category: str  # its file's name, without ".txt"
+
+
+def entries_of(lines: Iterable[str]) -> list[str]:
+    return [entry for entry in dict.fromkeys(map(entry_of, lines)) if entry]
 
 
 def gather(folder: Path, custom: list[Line], exact: list[Line], allowed: list[Line]) -> WordLists:
@@ -54,6 +87,8 @@ def gather(folder: Path, custom: list[Line], exact: list[Line], allowed: list[Li
     custom_entries = [line for line in custom if line.entry]
     for line in custom_entries + exact:
         categories.setdefault(line.entry, line.category)
+        if entry := entry_of(line.entry):
+            categories.setdefault(entry, line.category)
     return WordLists(
         folder,
         custom=tuple(line.entry for line in custom),
@@ -63,38 +98,45 @@ def gather(folder: Path, custom: list[Line], exact: list[Line], allowed: list[Li
     )
 
 
-def read_lines(folder: Path) -> list[Line]:
-    """Read every file of one of the three folders, which need not exist."""
-    if not folder.exists() and not folder.is_symlink():
-        return []
-    lines: list[Line] = []
-    path = folder
-    try:
-        for path in sorted(folder.iterdir()):
-            if path.name.startswith(".") or path.name.lower() in LITTER:
-                continue
-            if path.is_dir():
-                log.warning("blocklist: %s is not read: as in NVIDIA's layout, lists have no sub-folders", path)
-                continue
-            text = read_text(path)  # a dangling link raises here
-            if text.startswith("version https://git-lfs") or "\0" in text:
-                raise ValueError("it is not a word list, but a binary file or a Git LFS pointer")
-            category = path.name.removesuffix(".txt")
-            lines += [Line(line.strip(), category) for line in text.splitlines()]
-    except (OSError, ValueError) as error:
-        raise ConfigError(f"blocklist: {path}: {error}") from None
-    return lines
+def read_folder(folder: Path, allowed: set[str] | None) -> list[Line]:
+    """Read and check every list of one folder. `allowed` is what the whitelist spells, or None for the whitelist."""
+    all_lines: list[Line] = []
+    for path in list_files(folder):
+        lines = read_lines(path)
+        objections = find_objections(lines, is_table=path.suffix.lower() in (".csv", ".tsv"))
+        entries = {number: entry for number, text in lines if (entry := entry_of(text))}
+        for number, entry in entries.items():
+            if allowed is None and not spell(entry):
+                says = "allows nothing, as it starts or ends with a symbol: remove the symbol"
+                objections.append(Objection(number, f"{quote(entry)} {says}", refuses=False))
+            elif allowed and spell(entry) in allowed:
+                says = "is not in force, as the whitelist has it too"
+                objections.append(Objection(number, f"{quote(entry)} {says}", refuses=False))
+        report(path, objections)
+        if not entries and allowed is not None:
+            warn(path, " holds no entries")
+        all_lines += [Line(line.text, path.name.removesuffix(".txt")) for line in lines]
+    return all_lines
 
 
-def refuse_strays(root: Path) -> None:
-    """Raise ConfigError for a misnamed folder or a loose list, which would otherwise be skipped in silence."""
-    for path in root.iterdir():
-        if path.name in PARTS:
-            continue
-        hint = suggest(path.name, PARTS)
-        is_list = path.suffix == ".txt" and not path.name.upper().startswith(("README", "LICEN", "NOTICE"))
-        if hint or is_list:
-            raise ConfigError(f"blocklist: {path} would not be read: lists belong in {', '.join(PARTS)}{hint}")
+def report(path: Path, objections: list[Objection]) -> None:
+    """Raise ConfigError for the first line that is refused. If none is, log the first few warnings."""
+    refused = [objection for objection in objections if objection.refuses]
+    if refused:
+        first, *others = refused
+        more = f". Also refused: {name_lines(others)}" if others else ""
+        raise refusal(path, f": line {first.number}: {first.message}{more}")
+    for objection in objections[:SHOWN_LINES]:
+        warn(path, f": line {objection.number}: {objection.message}")
+    if others := objections[SHOWN_LINES:]:
+        warn(path, f": look also at {name_lines(others)}")
+
+
+def name_lines(objections: list[Objection]) -> str:
+    numbers = ", ".join(str(objection.number) for objection in objections[:SHOWN_LINES])
+    if len(objections) > SHOWN_LINES:
+        numbers += f" and {len(objections) - SHOWN_LINES:,} more"
+    return f"line {numbers}" if len(objections) == 1 else f"lines {numbers}"
 
 
 def load_lists(folder: PathLike | None) -> WordLists:
@@ -102,20 +144,23 @@ def load_lists(folder: PathLike | None) -> WordLists:
     if folder == "":  # Path would take it for the current folder
         raise ConfigError(f"blocklist: there is no folder ''. {GATED}")
     root = DEFAULT if folder is None else Path(folder).expanduser().absolute()
+    if root.is_file():
+        raise refusal(root, " is a file: put it in a folder called custom, and pass the folder that holds that one")
     if not root.is_dir():
-        raise ConfigError(f"blocklist: there is no folder {root}. {GATED}")
-    if (root / "blocklist").is_dir():
-        root /= "blocklist"
-    refuse_strays(root)
-    lists = gather(
-        root,
-        custom=read_lines(root / "custom"),
-        exact=read_lines(root / "exact_match"),
-        allowed=read_lines(root / "whitelist"),
-    )
+        raise ConfigError(printable(f"blocklist: there is no folder {root}. {GATED}"))
+    try:
+        root = find_root(root)
+        whitelist = read_folder(root / "whitelist", allowed=None)
+        allowed = allowed_spellings(entries_of(line.entry for line in whitelist))
+        custom = read_folder(root / "custom", allowed)
+        exact = read_folder(root / "exact_match", allowed)
+    except OSError as error:
+        raise refusal(Path(error.filename or root), f" cannot be read as a folder: {error.strerror}") from None
+    lists = gather(root, custom=custom, exact=exact, allowed=whitelist)
     if not lists.size:
-        raise ConfigError(
-            f"blocklist: {root} holds no entries. Put files with one word or phrase a line in its "
-            f"custom/ or exact_match/ folder. {GATED}"
+        raise refusal(
+            root,
+            " holds no entries that are in force. Put files with one word or phrase a line in its "
+            f"custom/ or exact_match/ folder. {GATED}",
         )
     return lists

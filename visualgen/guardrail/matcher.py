@@ -4,14 +4,12 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from visualgen.errors import ConfigError, quote
 from visualgen.files import PathLike, compact
 from visualgen.guardrail.findings import Finding, Hit, Report, split_fields
 from visualgen.guardrail.lists import WordLists, load_lists
 from visualgen.guardrail.rewording import explain
-from visualgen.guardrail.words import SKELETON, FoldedWord, Spellings, readings, split_words
+from visualgen.guardrail.words import LETTER, SKELETON, FoldedWord, Spellings, plural, readings, spell, split_words
 
-MAX_ENTRY_CHARACTERS = 200
 # Only digits and symbols: letting one letter stand for another confuses real words.
 STAND_INS = {"a": "@4*", "e": "3*", "i": "1*", "l": "1", "o": "0@*", "s": "$5", "t": "7", "u": "*"}
 
@@ -39,20 +37,15 @@ class Guardrail:
 
 class Matcher:
     def __init__(self, lists: WordLists) -> None:
-        entries = (*lists.custom, *lists.exact)
-        for entry in entries:
-            if len(entry) > MAX_ENTRY_CHARACTERS:
-                raise ConfigError(
-                    f"blocklist: {quote(entry)} is too long for an entry: write one word or phrase a line"
-                )
+        custom, exact, allowed = lists.entries
         self._categories = lists.categories
-        self._blocked = (Phrases(lists.custom, loose=True), Phrases(lists.exact, loose=False))
-        allowed_plurals = [plural(entry) for entry in lists.allowed if " " in entry]
-        self._allowed = Phrases([*lists.allowed, *allowed_plurals], loose=False)
+        self._blocked = (Phrases(custom, loose=True), Phrases(exact, loose=False))
+        allowed_plurals = [plural(entry) for entry in allowed if " " in entry]
+        self._allowed = Phrases([*allowed, *allowed_plurals], loose=False)
 
         # Entries such as "18+" are not words, so they are matched as they are written.
-        literals = sorted({entry for entry in entries if entry and not spell(entry)})
-        self._literals = {entry: re.compile(re.escape(entry), re.IGNORECASE) for entry in literals}
+        literals = sorted({entry for entry in custom + exact if not spell(entry)})
+        self._literals = {entry: re.compile(literal_pattern(entry), re.IGNORECASE) for entry in literals}
         self._any_literal = re.compile("|".join(map(literal_pattern, literals)), re.IGNORECASE)
 
     def findings(self, source: str, name: str) -> list[Finding]:
@@ -97,9 +90,12 @@ class Phrases:
 
     def __init__(self, entries: Iterable[str], *, loose: bool) -> None:
         as_listed = {}  # like the other forms below, it maps a spelling to its entry
+        pauses: dict[str, set[int]] = {}  # by spelling, the words that follow an entry's own comma or full stop
         for entry in entries:
             if spelling := spell(entry):
                 as_listed[spelling] = entry
+                pauses.setdefault(spelling, set()).update(pauses_in(split_words(entry)))
+        self._pauses = {entry: pauses[spelling] for spelling, entry in as_listed.items()}
         plurals = {}
         joined = {}
         if loose:
@@ -122,13 +118,18 @@ class Phrases:
                 phrase = words[index : index + length]
                 text = " ".join(word.text for word in phrase)
                 found = self._spellings.find(text)
-                if not found or any(word.after_pause for word in phrase[1:]):
+                if not found or not pauses_in(phrase) <= self._pauses[found.entry]:
                     continue
                 if not found.with_stand_ins:
                     rule = "plural" if text in self._plurals else "whole word"
                     yield Hit(first.start, phrase[-1].end, found.entry, rule)
                 elif any(map(str.isalpha, text)):  # 455 is a number
                     yield Hit(first.start, phrase[-1].end, found.entry, "stand-in letters")
+
+
+def pauses_in(phrase: list[FoldedWord]) -> set[int]:
+    """Return the places of the words that follow a pause inside a phrase: {1} for "Mr. Smith"."""
+    return {place for place, word in enumerate(phrase) if place and word.after_pause}
 
 
 def all_readings(text: str) -> list[list[FoldedWord]]:
@@ -155,28 +156,8 @@ def split_at_symbols(words: list[FoldedWord]) -> list[FoldedWord]:
     return pieces
 
 
-def spell(entry: str) -> str:
-    """Fold an entry into words with single spaces. It is empty if the entry's symbols matter, as in "18+"."""
-    words = split_words(entry)
-    if not words:
-        return ""
-    starts_with_symbol = words[0].start > 0
-    ends_with_symbol = words[-1].end < len(entry) and entry[-1].isascii()  # otherwise it may be an accent
-    if starts_with_symbol or ends_with_symbol:
-        return ""
-    return " ".join(word.text for word in words)
-
-
 def literal_pattern(entry: str) -> str:
     """Make a regular expression that matches the entry as it is written, but not inside a longer word."""
-    before = r"\b" if entry[0].isalnum() else ""
-    after = r"\b" if entry[-1].isalnum() else ""
-    return before + re.escape(entry) + after
-
-
-def plural(spelling: str) -> str:
-    if re.search("[^aeiou]y$", spelling):
-        return f"{spelling[:-1]}ies"
-    if spelling.endswith(("s", "x", "z", "ch", "sh")):
-        return f"{spelling}es"
-    return f"{spelling}s"
+    before = f"(?<!{LETTER})" if re.match(LETTER, entry[0]) else ""
+    after = f"(?!{LETTER})" if re.match(LETTER, entry[-1]) else ""
+    return before + r"\s+".join(map(re.escape, entry.split())) + after

@@ -58,8 +58,8 @@ class Policy:
             log.warning("The guardrail is off")
             return
         lists = self.guardrail._lists
-        networks = ", and NVIDIA's networks" if self.networks else ""
-        log.info("Guardrail: %d entries from the %s lists%s", lists.size, lists.name, networks)
+        networks = ". NVIDIA's networks run too" if self.networks else ""
+        log.info("Guardrail: %s%s", lists.describe(), networks)
         if lists.name == "default" and not self.networks and not toy_model:
             log.warning(
                 "This model can draw real people and harm, but only the small default word list guards it. "

@@ -3,7 +3,7 @@
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -47,11 +47,12 @@ LOOK_ALIKES = {
     for name, latin in letters.items()
 }
 # Latin accents and variation selectors. Other marks, such as voicing marks and Indic vowel signs, change the word.
-DECORATION = re.compile("[\u0300-\u036f\ufe00-\ufe0f]")
+DECORATION = re.compile("[\u0300-\u036f\ufe00-\ufe0f\U000e0100-\U000e01ef]")
 UNSPACED = "\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff"  # Thai, Lao, kana and Han: each character counts as a word
 LETTER = rf"[^\W_{UNSPACED}]"
 # @, $ and * may stand in for letters. Around a word, * is emphasis.
 WORD = re.compile(rf"[{UNSPACED}]|(?:{LETTER}|[@$])++(?:\*++(?:{LETTER}|[@$])++)*+")
+BLANKS = "\u115f\u1160\u3164\uffa0"  # Hangul fillers: they count as letters, and draw nothing
 PAUSE = re.compile(r"[.,;:!?]\s")
 
 
@@ -65,7 +66,7 @@ class FoldedWord(NamedTuple):
 
 
 def is_invisible(character: str) -> bool:
-    return unicodedata.category(character) in ("Cf", "Cc") and not character.isspace()
+    return character in BLANKS or (unicodedata.category(character) in ("Cf", "Cc") and not character.isspace())
 
 
 @lru_cache(maxsize=4096)
@@ -100,9 +101,36 @@ def split_words(text: str, *, invisible: str = "") -> list[FoldedWord]:
 
 def readings(text: str) -> list[list[FoldedWord]]:
     """Split the text into words, twice if it has an invisible character: that can split a word or glue two."""
-    if not text.isprintable() and any(map(is_invisible, text)):
+    if any(map(is_invisible, set(text))):
         return [split_words(text, invisible=""), split_words(text, invisible=" ")]
     return [split_words(text)]
+
+
+def spell(entry: str) -> str:
+    """Fold an entry into words with single spaces. It is empty if the entry's symbols matter, as in "18+"."""
+    words = split_words(entry)
+    if not words:
+        return ""
+    starts_with_symbol = words[0].start > 0
+    ends_with_symbol = words[-1].end < len(entry) and entry[-1].isascii()  # otherwise it may be an accent
+    if starts_with_symbol or ends_with_symbol:
+        return ""
+    return " ".join(word.text for word in words)
+
+
+def plural(spelling: str) -> str:
+    if re.search("[^aeiou]y$", spelling):
+        return f"{spelling[:-1]}ies"
+    if spelling.endswith(("s", "x", "z", "ch", "sh")):
+        return f"{spelling}es"
+    return f"{spelling}s"
+
+
+def allowed_spellings(entries: Iterable[str]) -> set[str]:
+    """Spell the whitelist's entries, and the plurals of those that are phrases."""
+    entries = list(entries)
+    plurals = [plural(entry) for entry in entries if " " in entry]
+    return set(map(spell, entries + plurals)) - {""}
 
 
 # Collapses the letters that any stand-in could confuse, so "gore" and "g0re" both have the skeleton "g*r*".

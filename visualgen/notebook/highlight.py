@@ -8,6 +8,7 @@ import ipywidgets
 
 from visualgen.errors import ConfigError
 from visualgen.guardrail import Guardrail
+from visualgen.guardrail.entries import NumberedLine, find_objections
 from visualgen.guardrail.findings import Field, Finding, describe, notes_of, split_fields
 from visualgen.guardrail.lists import Line, WordLists, gather, load_lists
 from visualgen.guardrail.matcher import Matcher
@@ -50,6 +51,9 @@ def typed_lists(words: str, *, exact: bool) -> WordLists:
     lines = [Line(entry.strip(), "my words") for entry in re.split(r"[,\n]", words) if entry.strip()]
     if not lines:
         raise ConfigError("type a word or phrase to block")
+    for objection in find_objections([NumberedLine(number, line.entry) for number, line in enumerate(lines, 1)]):
+        if objection.refuses:
+            raise ConfigError(objection.message)
     # The folder is where NVIDIA's matcher looks for WordNet, and this one has none.
     folder = Path(__file__).parent
     if exact:
