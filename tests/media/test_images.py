@@ -14,7 +14,15 @@ from PIL import Image, ImageCms, ImageFile, ImageOps
 
 import visualgen as vg
 from tests.helpers import file_bytes
-from visualgen.media.images import MAX_IMAGE_BYTES, is_video, load_image, open_image, portable_image
+from visualgen.media.images import (
+    MAX_IMAGE_BYTES,
+    is_video,
+    limit_pixels,
+    load_image,
+    open_image,
+    portable_image,
+    read_header,
+)
 
 COLOURS = np.array([[(255, 0, 0), (0, 255, 0)], [(0, 0, 255), (128, 128, 128)]], np.uint8)
 PICTURE = Image.fromarray(COLOURS.repeat(32, 0).repeat(48, 1))
@@ -88,8 +96,8 @@ def claiming(side):
         (b"", "not a recognized image"),
         (b"<html>", "not a recognized image"),
         (file_bytes(PICTURE)[:100], "could not be decoded"),
-        (claiming(9000), "64,000,000 pixels"),
-        (claiming(100_000), "64,000,000 pixels"),
+        (claiming(9000), "65,000,000 pixels"),
+        (claiming(100_000), "65,000,000 pixels"),
         (file_bytes(PICTURE, "GIF", save_all=True, append_images=[PICTURE.rotate(180)]), "several frames"),
         (file_bytes(GREY.astype(np.float32), "TIFF"), "32-bit"),
         (file_bytes(Image.new("RGB", (1, 60_000))), "too thin"),
@@ -101,12 +109,59 @@ def test_refusals(data, message):
         load_image(data, 96, 64)
 
 
+def jpeg_claiming(width, height, *, progressive=False):
+    """A tiny JPEG whose header claims a size."""
+    data = bytearray(file_bytes(PICTURE, "JPEG", progressive=progressive))
+    start = data.index(b"\xff\xc2" if progressive else b"\xff\xc0")
+    data[start + 5 : start + 9] = struct.pack(">HH", height, width)
+    return bytes(data)
+
+
+@pytest.mark.parametrize(
+    ("size", "decoded"),
+    [
+        ((9248, 6936), (9248, 6936)),
+        ((9280, 6944), (9280, 6944)),
+        ((12000, 9000), (6000, 4500)),
+        ((16384, 12288), (8192, 6144)),
+    ],
+)
+def test_a_phones_photo_is_admitted(size, decoded):
+    image = read_header(jpeg_claiming(*size))
+    limit_pixels(image)
+    assert image.size == decoded
+
+
+@pytest.mark.parametrize("data", [jpeg_claiming(15000, 15000), jpeg_claiming(12000, 9000, progressive=True)], ids="ab")
+def test_a_jpeg_past_the_limit_is_refused_by_its_header(data):
+    with pytest.raises(vg.RequestError, match="210,000,000 for a JPEG that is not progressive"):
+        open_image(data)
+
+
+def test_a_halved_jpeg_shows_the_same_upright_picture_and_says_so(monkeypatch):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    photo = file_bytes(Image.linear_gradient("L").resize((641, 481)), "JPEG", exif=exif)
+    whole = load_image(photo, 96, 64)
+    monkeypatch.setattr("visualgen.media.images.MAX_IMAGE_PIXELS", 100_000)
+    halved = load_image(photo, 96, 64)
+    assert halved.conversions == ("decoded at half of its 641x481 pixels", *whole.conversions)
+    assert np.abs(halved.pixels.astype(int) - whole.pixels).max() <= 2
+
+
+def test_the_client_sends_a_jpeg_where_a_png_would_be_too_large(monkeypatch):
+    assert portable_image(PICTURE).startswith(b"\x89PNG")
+    monkeypatch.setattr("visualgen.media.images.MAX_IMAGE_BYTES", 10)
+    sent = Image.open(io.BytesIO(portable_image(PICTURE)))
+    assert (sent.format, sent.size) == ("JPEG", PICTURE.size)
+
+
 @pytest.mark.parametrize("action", ["always", "error"])
 @pytest.mark.parametrize("side", [9000, 10_000, 100_000], ids=["ours", "Pillow's warning", "Pillow's error"])
 def test_our_limit_speaks_for_pillows_whatever_is_done_with_warnings(action, side):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter(action)
-        with pytest.raises(vg.RequestError, match="64,000,000 pixels"):
+        with pytest.raises(vg.RequestError, match="65,000,000 pixels"):
             open_image(claiming(side))
         for format in ("PNG", "JPEG", "WEBP", "TIFF", "BMP", "GIF", "AVIF"):
             assert open_image(file_bytes(PICTURE, format)).size == PICTURE.size

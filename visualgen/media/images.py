@@ -11,7 +11,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
-from PIL import ExifTags, Image, ImageCms, PngImagePlugin, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageCms, JpegImagePlugin, PngImagePlugin, UnidentifiedImageError
 
 from visualgen.errors import RequestError, quote
 
@@ -19,7 +19,9 @@ if TYPE_CHECKING:  # numpy is imported where it is used: it would be a fifth of 
     import numpy as np
 
 MAX_IMAGE_BYTES = 50 << 20
-MAX_IMAGE_PIXELS = 64_000_000  # stricter than Pillow's own limit
+MAX_IMAGE_PIXELS = 65_000_000  # what is decoded at most. A "64-megapixel" photo has up to 9280x6944, which is 64.4
+MAX_JPEG_PIXELS = 210_000_000  # a JPEG can be decoded at half its width and height. "200 megapixels" is 16320x12240
+FULL_SIZE = "visualgen_full_size"  # the key in an image's `info` for its size before it was halved
 FETCH_SECONDS = 30
 NOTE_KEY = "visualgen"  # the name of the PNG text chunk that carries a receipt
 READABLE = ("PNG", "JPEG", "WEBP", "TIFF", "BMP", "GIF", "AVIF")
@@ -99,14 +101,25 @@ def read_header(data: bytes) -> Image.Image:
     raise UnidentifiedImageError
 
 
+def limit_pixels(image: Image.Image) -> None:
+    """Have a JPEG that is past the limit decoded at half its size, and refuse any other such image."""
+    width, height = image.size
+    # The decoder holds all of a progressive JPEG in memory, at whatever size it is asked for.
+    can_be_halved = isinstance(image, JpegImagePlugin.JpegImageFile) and not image.info.get("progressive")
+    if can_be_halved and MAX_IMAGE_PIXELS < width * height <= MAX_JPEG_PIXELS:
+        image.draft(None, (width // 2, height // 2))
+        image.info[FULL_SIZE] = (width, height)
+    if image.width * image.height > MAX_IMAGE_PIXELS:
+        raise Image.DecompressionBombError
+
+
 def open_image(data: bytes) -> Image.Image:
     """Decode an image file. Its size is checked from its header first."""
     if len(data) > MAX_IMAGE_BYTES:
         raise RequestError(f"the image is larger than the limit of {MAX_IMAGE_BYTES >> 20} MiB")
     try:
         image = read_header(data)
-        if image.width * image.height > MAX_IMAGE_PIXELS:
-            raise Image.DecompressionBombError
+        limit_pixels(image)
         # A phone's JPEG may carry a depth map or a preview as a second frame.
         if image.format != "MPO" and getattr(image, "is_animated", False):
             raise ValueError("it has several frames; save the one to start from by itself")
@@ -115,7 +128,10 @@ def open_image(data: bytes) -> Image.Image:
     except UnidentifiedImageError:
         raise RequestError(f"the file is not a recognized image: send one of {', '.join(READABLE)}") from None
     except (Image.DecompressionBombError, Image.DecompressionBombWarning):
-        raise RequestError(f"the image has more than the limit of {MAX_IMAGE_PIXELS:,} pixels") from None
+        raise RequestError(
+            f"the image has more than the limit of {MAX_IMAGE_PIXELS:,} pixels, "
+            f"or {MAX_JPEG_PIXELS:,} for a JPEG that is not progressive: scale it down"
+        ) from None
     except Exception as error:  # decoders raise many kinds on broken files
         raise RequestError(f"the image could not be decoded: {error}") from None
     return image
@@ -124,6 +140,9 @@ def open_image(data: bytes) -> Image.Image:
 def to_rgb(image: Image.Image) -> tuple[Image.Image, list[str]]:
     """Convert to upright, 8-bit, opaque sRGB. Also returns a phrase for each step that this took."""
     steps = []
+    full_size = image.info.get(FULL_SIZE)
+    if isinstance(full_size, tuple):  # a PNG's text chunks are in `info` too, under any name
+        steps.append(f"decoded at half of its {full_size[0]}x{full_size[1]} pixels")
     profile = image.info.get("icc_profile")
     # Pillow's exif_transpose also rewrites the other tags, and fails on one that a camera mistyped.
     orientation = image.getexif().get(ExifTags.Base.Orientation)
@@ -147,7 +166,8 @@ def to_rgb(image: Image.Image) -> tuple[Image.Image, list[str]]:
         steps.append(f"converted from {image.mode} to RGB")
     if profile and image.mode in ("RGB", "CMYK", "LAB"):
         image = apply_profile(image, profile, steps)
-    image = image.convert("RGB")
+    if image.mode != "RGB":  # otherwise this would only copy it
+        image = image.convert("RGB")
     if alpha and alpha.getextrema() != (255, 255):
         image = Image.composite(image, Image.new("RGB", image.size, "white"), alpha)
         steps.append("transparent parts laid on white")
@@ -189,11 +209,15 @@ def plan_covering(size: tuple[int, int], width: int, height: int) -> Covering:
 
 def cover(pixels: np.ndarray, width: int, height: int) -> np.ndarray:
     """Scale uint8 RGB until it covers the output, and keep the centre, as upstream does. It is never stretched."""
-    import numpy as np
-
     if pixels.shape[:2] == (height, width):
         return pixels
-    image = Image.fromarray(pixels)
+    return cover_image(Image.fromarray(pixels), width, height)
+
+
+def cover_image(image: Image.Image, width: int, height: int) -> np.ndarray:
+    """Do as `cover` does, without the copies that an array of a large photo would take."""
+    import numpy as np
+
     covering = plan_covering(image.size, width, height)
     scaled = image.resize((covering.width, covering.height), Image.Resampling.LANCZOS)
     return np.array(scaled.crop(covering.box))
@@ -213,11 +237,9 @@ def cover_crop(size: tuple[int, int], width: int, height: int) -> tuple[int, int
 
 def load_image(data: bytes, width: int, height: int) -> InputImage:
     """Decode an image, and make it cover the output."""
-    import numpy as np
-
     image, steps = to_rgb(open_image(data))
     crop = cover_crop(image.size, width, height)
-    pixels = cover(np.array(image), width, height)
+    pixels = cover_image(image, width, height)
     return InputImage(pixels, hashlib.sha256(data).hexdigest(), image.size, crop, tuple(steps))
 
 
@@ -240,7 +262,10 @@ def encode_image(pixels: np.ndarray, format: str, quality: int = 95, note: str |
 
 
 def portable_image(image: bytes | Image.Image | np.ndarray) -> bytes:
-    """Return a PNG or a JPEG, the only kinds that trtllm-serve reads. Files of those kinds go as they are."""
+    """Return a PNG or a JPEG, the only kinds that trtllm-serve reads. Files of those kinds go as they are.
+
+    Any other image becomes a PNG, unless that would be past the limits: a large photo becomes a JPEG.
+    """
     import numpy as np
 
     if isinstance(image, bytes):
@@ -253,4 +278,9 @@ def portable_image(image: bytes | Image.Image | np.ndarray) -> bytes:
             raise RequestError(f"an image array must be uint8 (height, width, 3) (got {pixels.dtype} {pixels.shape})")
         image = Image.fromarray(pixels)
     rgb, _steps = to_rgb(image)
-    return encode_image(np.asarray(rgb), "png")
+    pixels = np.asarray(rgb)
+    if rgb.width * rgb.height <= MAX_IMAGE_PIXELS:
+        png = encode_image(pixels, "png")
+        if len(png) <= MAX_IMAGE_BYTES:
+            return png
+    return encode_image(pixels, "jpeg")
