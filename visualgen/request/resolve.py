@@ -4,7 +4,6 @@ What differs by mode is in setups/, the other reasons to refuse are in refusals.
 """
 
 import dataclasses
-import secrets
 from typing import NamedTuple
 
 from visualgen.checkpoint.profile import Defaults
@@ -16,7 +15,7 @@ from visualgen.request.cautions import find_warnings
 from visualgen.request.extras import Extras, find_problems, read_extras
 from visualgen.request.mode_keys import ModeKeys, read_mode_keys
 from visualgen.request.mode_prompts import action_text, transfer_text
-from visualgen.request.params import VisualGenParams, as_list, read_image_reference
+from visualgen.request.params import VisualGenParams, as_list, draw_seed, read_image_reference
 from visualgen.request.plan import Plan
 from visualgen.request.prompts import TEXT_RULE, Templates
 from visualgen.request.setups.choose import PLAIN_TASKS, find_task, mode_problems, set_up, wants_sound
@@ -110,7 +109,7 @@ def make_plan(prompt: str, request: StatedRequest, setup: Setup) -> Plan:
         guidance_scale_2=choose_second_guidance(extras, guidance, checkpoint),
         guidance_interval=setup.defaults.guidance_interval,
         flow_shift=choose_flow_shift(extras, setup, checkpoint),
-        seed=secrets.randbits(63) if params.seed is None else params.seed,
+        seed=draw_seed() if params.seed is None else params.seed,
         max_sequence_length=params.max_sequence_length or checkpoint.longest_prompt,
         use_duration_template=templates.duration,
         use_resolution_template=templates.resolution,
