@@ -259,5 +259,7 @@ def parse_yaml(text: str) -> Any:
         elif "\N{NO-BREAK SPACE}" in text:
             advice = "; the file holds no-break spaces"
         raise ValueError(f"{line}{context}: {excerpt(error.problem)}{advice}") from None
+    except ValueError as error:  # the loader's own, or Python's for a !!float on text, which repeats all of it
+        raise ValueError(excerpt(error)) from None
     except (yaml.YAMLError, LookupError, AttributeError) as error:  # the last two, from a !!tag on the wrong value
         raise ValueError(f"not valid YAML: {excerpt(error)}") from None

@@ -18,6 +18,7 @@ WRONG_USE = 2
 COULD_NOT_TELL = 3
 
 Kind = Literal["model", "layouts", "config", "prompt", "negative prompt", "image", "video"]
+MOST_SHOWN_FINDINGS = 100  # of one file
 
 
 class Facts(BaseModel):
@@ -145,7 +146,9 @@ class CheckResult(BaseModel):
         if self.execution:
             details += self.execution.describe()
         details += [f"note: {note}" for note in self.notes]
-        details += [f"finding: {finding.message}" for finding in self.findings]
+        details += [f"finding: {finding.message}" for finding in self.findings[:MOST_SHOWN_FINDINGS]]
+        if len(self.findings) > MOST_SHOWN_FINDINGS:
+            details.append(f"and {len(self.findings) - MOST_SHOWN_FINDINGS:,} more findings, which --json lists")
         details += [f"could not tell: {reason}" for reason in self.unknown]
         indented = [f"  {excerpt(line, LONGEST_LINE)}" for detail in details for line in detail.split("\n")]
         return [f"{excerpt(self.name)} ({self.kind}): {self.verdict}", *indented, *self.diff.splitlines()]

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from visualgen.errors import ConfigError, RequestError, quote, suggest
+from visualgen.errors import ConfigError, RequestError, excerpt, quote, suggest
 from visualgen.execution.dtypes import ITEMSIZES
 from visualgen.guardrail.policy import Policy
 from visualgen.request.params import VisualGenParams
@@ -61,9 +61,9 @@ def open_side_service(spec: SideSpec, model: str, device: str | None, dtype: str
     try:
         return open_service(model, spec.config, device, policy, dtype=spec.dtype or dtype, fast=spec.fast)
     except ConfigError as error:
-        if spec.config is None or str(error).startswith(f"{spec.config}: "):
+        if spec.config is None or str(error).startswith(f"{excerpt(spec.config)}: "):
             raise
-        raise ConfigError(f"{spec.name}: {error}") from None
+        raise ConfigError(f"{excerpt(spec.name)}: {error}") from None
 
 
 def admit_requests(

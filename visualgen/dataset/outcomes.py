@@ -12,7 +12,7 @@ from visualgen.dataset.manifest import Manifest, RowResult
 from visualgen.dataset.one_setup import SetupKeeper
 from visualgen.dataset.row import BatchRow
 from visualgen.dataset.setups import check_same_model, setup_of
-from visualgen.errors import GuardrailError, RequestError
+from visualgen.errors import GuardrailError, RequestError, shorten
 
 T = TypeVar("T")
 
@@ -65,7 +65,7 @@ class Outcomes:
             if self.stopped.is_set():
                 return
             self._say(f"Line {row.line} is {status}: {error}")
-            self._manifest.mark(row, status, str(error))
+            self._manifest.mark(row, status, shorten(str(error)))
             self._count_row()
 
     def close(self) -> None:

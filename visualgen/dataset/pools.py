@@ -65,7 +65,9 @@ class PoolSettings:
                 f"ray must be a running cluster's address, such as 'auto' or 'head:6379' (got {quote(self.ray)})"
             )
         if self.actors is not None and (self.ray is None or self.actors < 1):
-            raise RequestError(f"actors counts those on a Ray cluster: it needs ray, and 1 or more (got {self.actors})")
+            raise RequestError(
+                f"actors counts those on a Ray cluster: it needs ray, and 1 or more (got {quote(self.actors)})"
+            )
 
 
 @dataclass(frozen=True)

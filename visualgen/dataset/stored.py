@@ -8,7 +8,7 @@ import numpy as np
 
 from visualgen.client.results import Clip, LongRollout
 from visualgen.dataset.entries import InputFile, ManifestEntry, read_entries
-from visualgen.errors import RequestError, quote
+from visualgen.errors import RequestError, excerpt, quote
 from visualgen.media.formats import format_of
 from visualgen.request.receipt import blank_receipt
 
@@ -93,7 +93,7 @@ def progress_of(entry: ManifestEntry) -> tuple[int, bool]:
 
 def require_set(folder: Path) -> None:
     if not (folder / MANIFEST).is_file():
-        raise RequestError(f"{folder} is not a data set's folder: it has no {MANIFEST}")
+        raise RequestError(f"{excerpt(folder)} is not a data set's folder: it has no {MANIFEST}")
 
 
 def read_set(folder: Path) -> list[ManifestEntry]:

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from visualgen.dataset.quoting import split_rows
-from visualgen.errors import RequestError, quote
+from visualgen.errors import RequestError, excerpt, quote
 from visualgen.files import describe_invalid_utf8, detect_and_decode, parse_json, read_bytes
 
 MAX_TABLE_BYTES = 256 << 20
@@ -58,8 +58,10 @@ def read_table(path: Path, encoding: str | None = None) -> ParsedTable:
             text = re.sub(r"\r\r\n|\r\n?", "\n", text.removeprefix("\ufeff"))
             lines = (line[0] for line in re.finditer(r".*\n|.+", text))
             return ParsedTable(within_limit(read_records(path, lines)), warnings)
-    except (ValueError, LookupError) as error:  # the second, from an unknown encoding
-        raise RequestError(f"{path}: {error}") from None
+    except ValueError as error:
+        raise RequestError(f"{excerpt(path)}: {error}") from None
+    except LookupError as error:  # an unknown encoding, which it repeats
+        raise RequestError(f"{excerpt(path)}: {excerpt(error)}") from None
 
 
 def within_limit(unread: Iterator[Record]) -> list[Record]:

@@ -8,7 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
-from visualgen.errors import ConfigError, printable, quote
+from visualgen.errors import ConfigError, excerpt, printable, quote
 from visualgen.files import PathLike
 from visualgen.guardrail.entries import Objection, entry_of, find_objections
 from visualgen.guardrail.folders import find_root, list_files, read_lines, refusal, warn
@@ -147,7 +147,7 @@ def load_lists(folder: PathLike | None) -> WordLists:
     if root.is_file():
         raise refusal(root, " is a file: put it in a folder called custom, and pass the folder that holds that one")
     if not root.is_dir():
-        raise ConfigError(printable(f"blocklist: there is no folder {root}. {GATED}"))
+        raise ConfigError(f"blocklist: there is no folder {excerpt(root)}. {GATED}")
     try:
         root = find_root(root)
         whitelist = read_folder(root / "whitelist", allowed=None)

@@ -142,6 +142,8 @@ def read_clip_file(path: PathLike) -> bytes:
         raise RequestError(f"cannot read {excerpt(error.filename or path)}: {error.strerror}") from None
     except RequestError as error:
         raise RequestError(f"{excerpt(path)}: {error}", status=error.status) from None
+    except ValueError as error:  # a name that no file can have, as with a null character
+        raise RequestError(f"cannot read {excerpt(path)}: {error}") from None
 
 
 def array_as_clip(array: Any, frame_rate: float | None = None) -> bytes:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
-from visualgen.errors import RequestError, quote
+from visualgen.errors import RequestError, excerpt, quote
 from visualgen.files import decode, parse_json, read_bytes
 from visualgen.media.formats import ACTION_LABELS
 from visualgen.request.action_columns import EPISODE, TIME, bare, is_counter
@@ -48,7 +48,7 @@ def read_action_table(source: Any, name: str = "actions") -> ActionTable:
     """
     try:
         if isinstance(source, str | os.PathLike):
-            name = f"{name}: {Path(source).name}"
+            name = f"{name}: {excerpt(Path(source).name)}"
             source = read_action_file(Path(source))
         table = to_table(source)
         return replace(table, rows=check_rows(table.rows))

@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from visualgen.checkpoint.locate import download, is_hub_id
 from visualgen.device import choose_device
-from visualgen.errors import CheckpointError, quote
+from visualgen.errors import CheckpointError, excerpt, quote
 from visualgen.files import PathLike
 from visualgen.request.service import asked_device
 from visualgen.upsample.batch import DecodeRequest
@@ -110,7 +110,7 @@ def find_folder(model: PathLike) -> Path:
         return download(str(model), None, FILES)
     if not (folder / "config.json").is_file():
         raise CheckpointError(
-            f"{quote(str(model))} is not a language model: there is no {folder / 'config.json'}, "
+            f"{quote(str(model))} is not a language model: there is no {excerpt(folder / 'config.json')}, "
             "and it is not a Hub id (owner/name)"
         )
     return folder
