@@ -38,13 +38,14 @@ PLACES = {
 }
 
 
-def test_every_route_but_health_needs_the_key(tmp_path):
+def test_every_route_but_the_probes_and_the_pages_needs_the_key(tmp_path):
     with Process(tmp_path, "--api_key", "sesame") as server:
         paths = server.get("/openapi.json", headers=KEY).json()["paths"]
         routes = [(method, path) for path in paths for method in paths[path]] + [("get", "/docs"), ("get", "/nothing")]
         for headers in ({}, {"Authorization": "Bearer sesam\xe9"}, {"Authorization": "sesame"}):
             replies = {path: requests.request(method, server.url + path, headers=headers) for method, path in routes}
-            assert [path for path, reply in replies.items() if reply.status_code != 401] == ["/health"]
+            let_in = [path for path, reply in replies.items() if reply.status_code != 401]
+            assert let_in == ["/health", "/health/live", "/docs"]
         assert vg.Client(server.url, api_key="sesame").submit("a car", num_inference_steps=1).result()
         assert server.get("/version", headers=KEY | {"Host": "proxy.example"}).status_code == 200
     assert "sesame" not in server.logs and "Anyone who can reach" not in server.logs

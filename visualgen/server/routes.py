@@ -3,18 +3,18 @@
 import base64
 import json
 import time
-from collections.abc import Mapping
 from dataclasses import replace
 from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Query, Request, Response
-from pydantic import BaseModel
 
-from visualgen.errors import RequestError
+from visualgen.errors import RequestError, quote
 from visualgen.media.formats import CLIPS, STILLS, TENSORS
-from visualgen.request.modes import HINT_KINDS
+from visualgen.server.downloads import file_reply
 from visualgen.server.jobs import JobManager
+from visualgen.server.openapi import describe_body, describe_file
 from visualgen.server.outputs import warn_of_lost_actions
+from visualgen.server.proxies import public_url
 from visualgen.server.replies import (
     CheckResponse,
     DeleteResponse,
@@ -25,42 +25,14 @@ from visualgen.server.replies import (
     VideoPath,
     attachment_header,
     data_reply,
-    file_reply,
     json_reply,
     result_headers,
 )
 from visualgen.server.serving import Serving
 from visualgen.server.storage import new_id
-from visualgen.server.wire import JSON, MULTIPART, ImageBody, RequestBody, VideoBody
+from visualgen.server.wire import JSON, ImageBody, VideoBody
 
 JOBS_PER_QUERY = 100  # the database and the GIL are free between queries
-REF_TEMPLATE = "#/components/schemas/{model}"
-BINARY_SCHEMA = {"type": "string", "format": "binary"}
-
-
-def describe_body(kind: type[RequestBody]) -> dict[str, Any]:
-    """Describe a route's body for OpenAPI. FastAPI cannot, as the routes read their bodies themselves."""
-    schema = {"$ref": REF_TEMPLATE.format(model=kind.__name__)}
-    content: dict[str, Any] = {JSON: {"schema": schema, "example": {"prompt": "a red car", "seed": 0}}}
-    if MULTIPART in kind.CONTENT_TYPES:
-        form = kind.model_json_schema(ref_template=REF_TEMPLATE)
-        parts = form["properties"]
-        for name in parts:
-            if name.endswith("_reference"):
-                parts[name] = BINARY_SCHEMA
-        parts["control_reference"] = BINARY_SCHEMA
-        parts["control_type"] = {"type": "string", "enum": list(HINT_KINDS)}
-        content[MULTIPART] = {"schema": {"type": "object", "properties": parts, "required": form["required"]}}
-    return {"requestBody": {"required": True, "content": content}}
-
-
-def describe_file(media_types: Mapping[str, str], or_json: type[BaseModel] | None = None) -> dict[str, Any]:
-    """Return the decorator's arguments for a route that answers with a file."""
-    content = {media_type: {"schema": BINARY_SCHEMA} for media_type in media_types.values()}
-    return {
-        "response_class": Response,
-        "responses": {200: {"description": "The file", "content": content, "model": or_json}},
-    }
 
 
 def image_routes(serving: Serving) -> APIRouter:
@@ -87,15 +59,17 @@ def image_routes(serving: Serving) -> APIRouter:
                 elif body.response_format == "path":
                     item.path = str(path)
                 else:
-                    item.url = f"{request.base_url}v1/images/{image_id}/content?i={position}"
+                    item.url = f"{public_url(request)}/v1/images/{image_id}/content?i={position}"
                 items.append(item)
                 receipts.append(output.receipt)
         size = f"{first.plan.width}x{first.plan.height}"
         reply = ImageResponse(created=int(time.time()), data=items, output_format=first.format, size=size)
         return json_reply(reply, headers=result_headers(receipts, time.perf_counter() - started))
 
-    @router.get("/{image_id}/content", **describe_file(STILLS | TENSORS))
+    @router.head("/{image_id}/content", include_in_schema=False)
+    @router.get("/{image_id}/content", **describe_file(STILLS | TENSORS, has_ranges=True))
     def download_image(image_id: str, i: Annotated[int, Query(ge=0, le=2**31)] = 0) -> Response:
+        """Gives the image at a `url` of a reply. HEAD and Range work."""
         return file_reply(serving.storage.find_result("Image", image_id, i), as_attachment=False)
 
     @router.post("/edits", include_in_schema=False)
@@ -156,8 +130,10 @@ def job_routes(serving: Serving) -> APIRouter:
     def get_job(video_id: str) -> Response:
         return json_reply(jobs.get(video_id))
 
-    @router.get("/{video_id}/content", **describe_file(CLIPS | TENSORS, or_json=VideoPath))
+    @router.head("/{video_id}/content", include_in_schema=False)
+    @router.get("/{video_id}/content", **describe_file(CLIPS | TENSORS, or_json=VideoPath, has_ranges=True))
     def download_video(video_id: str, variant: Literal["video"] = "video") -> Response:
+        """Gives a completed job's clip. HEAD and Range work, so a player can seek and a download can be resumed."""
         job = jobs.get(video_id)
         if job.status != "completed":
             message = f"Video {job.id} is not ready (status: {job.status})"
@@ -227,17 +203,30 @@ def model_routes(serving: Serving) -> APIRouter:
     """Return the routes that name the model."""
     router = APIRouter(tags=["server"])
     started = int(time.time())
+    name = serving.service.checkpoint.name
 
-    @router.get("/v1/models")
-    async def models() -> Response:
-        model = {
-            "id": serving.service.checkpoint.name,
+    def describe_model() -> dict[str, Any]:
+        return {
+            "id": name,
             "object": "model",
             "created": started,
             "owned_by": "visualgen",
             "fingerprint": serving.supervisor.fingerprint,
             "runtime": serving.service.runtime(),
         }
-        return json_reply({"object": "list", "data": [model]})
+
+    @router.get("/v1/models/", include_in_schema=False)  # or the route below would take it for an empty name
+    @router.get("/v1/models")
+    async def models() -> Response:
+        """Lists the one model that this server runs."""
+        return json_reply({"object": "list", "data": [describe_model()]})
+
+    @router.get("/v1/models/{model:path}")
+    async def get_model(model: str) -> Response:
+        """Gives that model by its `id`, which may have slashes."""
+        # A folder's name starts with a slash, and proxies merge that with the one before it.
+        if model.lstrip("/") != name.lstrip("/"):
+            raise RequestError(f"Model {quote(model)} not found: this server runs {name}", status=404)
+        return json_reply(describe_model())
 
     return router

@@ -7,6 +7,7 @@ from urllib.parse import urlsplit
 
 from visualgen.client.transport import check_key
 from visualgen.errors import ServerError, quote
+from visualgen.server.prefixes import normalise_prefix
 
 DISALLOW_PATHS_VARIABLE = "TRTLLM_DISALLOW_LOCAL_MEDIA_PATH"
 
@@ -29,6 +30,10 @@ class Settings:
     def __post_init__(self) -> None:
         if self.api_key is not None:  # an unset shell variable must not leave the server open
             check_key(self.api_key)
+        try:
+            object.__setattr__(self, "root_path", normalise_prefix(self.root_path))  # the class is frozen
+        except ValueError as error:
+            raise ServerError(f"--root_path {error}") from None
         if not 0 < self.retention_hours <= 1e6:
             raise ServerError(f"--retention_hours must be above 0, and a million at most (got {self.retention_hours})")
         if not 0 <= self.drain_seconds <= 1e6:
