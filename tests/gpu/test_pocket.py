@@ -2,8 +2,11 @@
 
 import subprocess
 import sys
+import threading
+import time
 
 import pytest
+import requests
 import torch
 import yaml
 
@@ -151,6 +154,28 @@ def test_a_server_makes_a_job_and_a_still(device, score):
         assert score(torch.tensor(still.pixels)[None], STILL) > CLOSE
         assert score(torch.tensor(job.result().frames)[None], CLIP) > CLOSE
         assert (still.receipt["runtime"]["device"] == "cpu") == (device == "cpu")
+        memory = requests.get(f"{server.url}/metrics").json()["device_memory_bytes"]
+        assert 0 < memory["used"] < memory["total"]
+
+
+def test_the_watchdog_can_tell_a_gpu_that_works_from_one_that_is_waited_for(device, plain):
+    if device != "cuda":
+        pytest.skip("only a wait for a GPU keeps a core busy")
+    runner = plain._executor
+    looks = []
+
+    def look_for_two_seconds():
+        for _ in range(8):
+            time.sleep(0.25)
+            looks.append(runner.vitals())
+
+    looker = threading.Thread(target=look_for_two_seconds)
+    looker.start()
+    torch.cuda._sleep(8 * 10**9)  # clock cycles, so 3 to 6 s
+    torch.cuda.synchronize()
+    looker.join()
+    assert len({vitals.moves for vitals in looks[2:]}) == 1
+    assert runner.vitals().moves > looks[-1].moves
 
 
 BREAK_THE_DEVICE = """

@@ -1,5 +1,6 @@
 """Clips and rollouts of several chunks."""
 
+import os
 import shutil
 import tracemalloc
 from types import SimpleNamespace
@@ -153,6 +154,16 @@ def test_chunks_that_are_damaged_or_another_requests_are_made_again(to_file, tmp
         path = tmp_path / "used" / fault
         path.write_bytes(path.read_bytes()[:-1])
     assert to_file(keys, tmp_path / "used") == to_file(keys, tmp_path / "fresh")
+
+
+@pytest.mark.parametrize("lose", [shutil.rmtree, lambda folder: os.truncate(folder / "frames.bin", 9)])
+def test_chunks_that_are_lost_in_mid_run_are_an_error_and_not_black_frames(to_file, tmp_path, lose):
+    def on_step(step):
+        if step.chunk == 2 and (tmp_path / "chunks").exists():
+            lose(tmp_path / "chunks")
+
+    with pytest.raises(vg.GenerationError, match=r"finished chunks were removed or changed \(frames.bin\)"):
+        to_file(EXTEND, tmp_path / "chunks", on_step)
 
 
 def test_a_clip_that_the_disk_cannot_hold_is_refused_before_the_first_step(engine, monkeypatch):

@@ -161,6 +161,18 @@ def test_a_job_that_hangs_each_worker_fails_with_the_cause(impatient, denoising)
 
 
 @pytest.mark.slow
+def test_a_frozen_process_of_the_worker_s_is_killed_with_it(impatient, tmp_path):
+    with ThreadPoolExecutor() as pool:
+        running = pool.submit(impatient.post, SYNC, prompt=Gate("compile", tmp_path / "work").prompt)
+        wait_until(impatient.worker.children)
+        (compiler,) = impatient.worker.children()
+        compiler.suspend()
+    assert "made no progress" in running.result().json()["message"]
+    wait_until(lambda: not compiler.is_running() or compiler.status() == "zombie")
+    wait_until(impatient.client.health)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("work", ["compute", "compile"])
 def test_a_step_that_is_long_but_busy_is_left_alone(impatient, tmp_path, work):
     gate = Gate(work, tmp_path / "work")

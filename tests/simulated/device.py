@@ -280,7 +280,10 @@ def simulated_cuda(*, sm=90, memory_gb=1000, host_gb=1000, taken_gb=0, compiler=
         "torch.cuda.synchronize": lambda *device: None,
         "torch.cuda.get_device_name": lambda *device: f"simulated sm_{sm}",
         "torch.cuda.get_device_capability": lambda *device: divmod(sm, 10),
-        "torch.cuda.get_device_properties": lambda *device: SimpleNamespace(is_integrated=False),
+        "torch.cuda.get_device_properties": lambda *device: SimpleNamespace(
+            is_integrated=False, total_memory=gpu.memory
+        ),
+        "torch.cuda.memory_reserved": lambda *device: gpu.used,
         "torch.cuda.mem_get_info": lambda *device: (gpu.memory - gpu.used, memory_gb * 1e9),
         "torch.cuda.device_of": lambda tensor: ExitStack(),
         "torch.cuda.graph_pool_handle": object,

@@ -92,7 +92,9 @@ def test_a_servers_worker_warms_up_and_makes_it_in_78_gb(checkpoint_of):
     service = service_for(checkpoint_of(CLIPS, {"revision": "fp8"}), SUPER_FP8)
     plan = service.admit("red " * 4090, vg.VisualGenParams(image_reference=vg.MediaRef(FIRST_FRAME, "path")))
     with simulated_cuda(memory_gb=78) as gpu:
-        outputs, receipt = load_runner(service).generate(plan)
+        runner = load_runner(service)
+        outputs, receipt = runner.generate(plan)
+        assert runner.vitals() == (gpu.used, gpu.memory, True, 1)
     print(f"\nserve: {gpu.peak / 1e9:.1f} GB")
     assert outputs.video.shape == (189, 720, 1280, 3)
     assert receipt.kernels == {"attention": "sdpa", "linear": "torch-fp8"}

@@ -4,7 +4,6 @@ import atexit
 import logging
 import os
 import shutil
-import signal
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -96,9 +95,9 @@ def serve(
     policy = make_policy(guardrails, blocklist, networks)
     service = open_service(model, config, device, policy, emulate, dtype=dtype, fast=fast)
     if service.torchrun_rank not in (None, 0):  # rank 0 serves; this one only works for it
-        from visualgen.engine.start import start_rank
+        from visualgen.engine.start import follow_server
 
-        start_rank(service, warm_up=True, before_following=outlast_one_signal)
+        follow_server(service)
     try:
         run_server(service, settings, tied_to_stdin=tied_to_stdin)
     except VisualGenError as error:
@@ -106,14 +105,3 @@ def serve(
             raise
         logging.getLogger(__name__).error("%s", error)
         raise typer.Exit(1) from None
-
-
-def outlast_one_signal() -> None:
-    """Go on through one SIGTERM or Ctrl-C. torchrun signals every rank, and rank 0 needs the others while it drains."""
-
-    def end_at_the_next(*_: object) -> None:
-        for number in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(number, signal.SIG_DFL)
-
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, end_at_the_next)

@@ -102,8 +102,16 @@ class LongClip:
                 f"{self.folder.parent} has {free / 1e9:.1f} GB free: ask for less, or free some space"
             )
 
+    def check_whole(self) -> None:
+        """Raise if a file has lost earlier chunks. Mapping it would fill in their place with zeros."""
+        for name in self.progress.shapes:
+            path = self.path(name)
+            if not path.exists() or path.stat().st_size != self.recorded_bytes(self.progress, name):
+                raise DiskError(f"the clip's finished chunks were removed or changed ({path.name}): ask for it again")
+
     def add(self, chunk: Chunk, outputs: Outputs, receipt: Receipt) -> None:
         """Keep a finished chunk. Once this returns, it survives a crash."""
+        self.check_whole()
         progress = self.progress
         frames = outputs.video.numpy()
         if progress.receipt is None:
@@ -164,6 +172,7 @@ class LongClip:
         return torch.from_file(str(self.path(name)), shared=True, size=math.prod(shape), dtype=DTYPES[name]).view(shape)
 
     def outputs(self) -> Outputs:
+        self.check_whole()
         video = self.mapped("frames")
         sound = self.mapped("sound")
         assert video is not None

@@ -1,6 +1,7 @@
 """Raw frames and sound in a file, read a piece at a time. Each keeps its file open, and so outlives the file's name."""
 
 import math
+import weakref
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -10,11 +11,9 @@ import numpy as np
 class RawFile:
     def __init__(self, path: Path, shape: tuple[int, ...], dtype: type) -> None:
         self.file = path.open("rb")
+        weakref.finalize(self, self.file.close)
         self.shape = shape
         self.dtype: np.dtype = np.dtype(dtype)
-
-    def __del__(self) -> None:
-        self.file.close()
 
     def read(self, start: int, count: int) -> np.ndarray:
         self.file.seek(start * self.dtype.itemsize)

@@ -27,6 +27,7 @@ from visualgen.server.worker import (
 )
 
 POLL_SECONDS = 0.1
+TIDYING_SECONDS = 1
 MAX_DYING_SECONDS = 120  # a process with hundreds of gigabytes takes a while to give them back
 
 Task = Literal["loading", "generating", "encoding"]
@@ -96,10 +97,12 @@ class WorkerProcess:
             return []
 
     def kill_as_stalled(self, reason: str) -> None:
-        """Kill the worker, and any ranks too, as one that hangs would not notice that the worker has gone."""
-        processes = self.processes()
+        """Kill the worker. Ranks then tidy up and end by themselves, but for one that hangs, which is killed too."""
+        descendants = self.processes()[1:]
         self.stall = reason
-        for process in processes:
+        self.kill()
+        _, left = psutil.wait_procs(descendants, TIDYING_SECONDS)
+        for process in left:
             with contextlib.suppress(psutil.Error):
                 process.kill()
 
