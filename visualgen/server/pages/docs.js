@@ -1,6 +1,6 @@
 // Starts Swagger UI, and has it show the stills and clips in replies, which by itself it would only list.
 
-const SERVER = new URL(".", location.href).href;
+const SERVER = new URL(".", location.origin + location.pathname).href;
 const PLAYER = { controls: true, loop: true, autoPlay: true, muted: true };
 
 // Returns the blobs to show for a reply: the clip itself, or the stills that its JSON holds or names.
