@@ -1,6 +1,7 @@
 """The guardrail inside the engine and the server."""
 
 import sys
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -11,6 +12,8 @@ import visualgen as vg
 from tests.helpers import IMAGE, copy_model, run_cli, write_lists
 from visualgen.guardrail.matcher import Matcher
 from visualgen.guardrail.policy import SWITCH, make_policy
+from visualgen.request.prompts import default_negative_prompt
+from visualgen.request.service import open_service
 
 OFF = {"use_guardrails": False}
 
@@ -65,6 +68,18 @@ def test_a_request_cannot_opt_out_where_it_is_required():
         make_policy("required", None, False).applies(use_guardrails=False)
     with pytest.raises(vg.ConfigError, match="must be on, required or off"):
         make_policy("yes", None, False)
+
+
+def test_a_job_that_waited_through_a_restart_meets_the_new_lists(tmp_path):
+    before = open_service("pocket", None, "cpu", make_policy("on", None, False))
+    lists = write_lists(tmp_path, ["truck", "warped"])
+    after = open_service("pocket", None, "cpu", make_policy("on", lists, False))
+    for prompt, negative in (("a truck", None), ("a car", "warped")):
+        with pytest.raises(vg.GuardrailError, match="blocked prompt"):
+            after.screen_again(before.admit(prompt, vg.VisualGenParams(negative_prompt=negative)))
+    assert "warped" in default_negative_prompt()
+    harmless = replace(before.admit("a car", vg.VisualGenParams()), negative_prompt=default_negative_prompt())
+    assert after.screen_again(harmless).guardrail[0]["entries"] == 2
 
 
 def test_a_checker_that_raises_refuses_the_request(student, monkeypatch):

@@ -23,6 +23,7 @@ from visualgen.files import PathLike
 from visualgen.guardrail.policy import Policy
 from visualgen.request.params import VisualGenParams
 from visualgen.request.plan import Plan
+from visualgen.request.prompts import default_negative_prompt
 from visualgen.request.refusals import sparsity_problems
 from visualgen.request.resolve import resolve
 from visualgen.request.setups.common import refuse
@@ -88,6 +89,14 @@ class Service:
         if (params.extra_params or {}).get("use_guardrails"):
             warnings += ("use_guardrails has no effect, as the guardrail was turned off at start-up",)
         return dataclasses.replace(plan, use_guardrails=False, warnings=warnings)
+
+    def screen_again(self, plan: Plan) -> Plan:
+        """Pass a stored plan through the guardrail, whose lists or mode may have changed since it was admitted."""
+        if not self.policy.applies(plan.use_guardrails):
+            return plan
+        built_in = (default_negative_prompt(), self.checkpoint.family.default_negative_prompt)
+        users_negative = None if plan.negative_prompt in built_in else plan.negative_prompt
+        return dataclasses.replace(plan, guardrail=(self.policy.screen(plan.prompt, users_negative),))
 
 
 def asked_device(device: str | None) -> str | None:

@@ -73,7 +73,7 @@ class JobManager:
         self._storage = storage
         self._queue = supervisor.queue
         self._fingerprint = supervisor.fingerprint
-        self._policy = service.policy
+        self._service = service
         self._flags = service.flags
         self._settings = settings
         self._unsaved_failures: dict[str, dict[str, Any]] = {}  # columns for which the disk had no room, by job
@@ -247,7 +247,7 @@ class JobManager:
                 f"{row['fingerprint']}, and is {self._fingerprint}): send the request again"
             )
         plan = self._read_plan(job_id, row["plan"])
-        self._policy.applies(plan.use_guardrails)  # raises if guardrails have become required since
+        plan = self._service.screen_again(plan)
         folder = self._storage.chunk_folder(job_id) if plan.chunk_count > 1 else None
         return WorkerRequest(plan, row["format"], self._settings.embed_receipt, folder)
 
