@@ -14,7 +14,7 @@ from starlette.exceptions import HTTPException
 
 from visualgen import __version__
 from visualgen.checkpoint.reader import Checkpoint
-from visualgen.errors import DiskError, GuardrailError, OutOfMemoryError, RequestError, ServerError, shorten
+from visualgen.errors import DiskError, GuardrailError, OutOfMemoryError, RequestError, ServerError, excerpt, shorten
 from visualgen.media.formats import MEDIA_TYPES
 from visualgen.request.receipt import RECEIPT_HEADER, ReceiptJson
 from visualgen.request.setups.actions import fitting_domains
@@ -233,7 +233,7 @@ def error_reply(request: Request, error: Exception) -> Response:
         message = "; ".join(f"{problem['loc'][-1]}: {problem['msg']}" for problem in error.errors())
     elif isinstance(error, HTTPException):
         status = error.status_code
-        message = f"{error.detail}: {request.method} {request.scope['path']}"
+        message = f"{error.detail}: {request.method} {excerpt(request.scope['path'])}"
         headers.update(error.headers or {})
     elif isinstance(error, ServerError | OutOfMemoryError | DiskError):
         status = 503
