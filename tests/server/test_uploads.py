@@ -115,7 +115,7 @@ def test_a_long_text_part_is_refused(monkeypatch):
     body = io.BytesIO()
     body.write(form.body)
     with pytest.raises(vg.RequestError, match=r"'extra_params' is larger than .* control_reference"):
-        bodies.parse_multipart(body, form.headers["content-type"].partition("=")[2].encode())
+        bodies.split_multipart(body, form.headers["content-type"].partition("=")[2].encode()).parse()
 
 
 def test_open_requests_share_the_room_for_uploads(tmp_path, service):

@@ -10,6 +10,7 @@ from collections.abc import Collection
 
 from visualgen.errors import LONGEST_QUOTE
 
+BOTH_SIDES = ("size", "width")
 # Each group of names stands for the first of its fields that the request has.
 MEANINGS = {
     ("num_inference_steps",): "steps step num_steps n_steps inference_steps infer_steps sampling_steps sample_steps "
@@ -19,7 +20,7 @@ MEANINGS = {
     ("num_frames",): "frames frame_num frame_count n_frames video_frames video_length length",
     ("seconds", "num_frames"): "seconds duration duration_seconds",
     ("frame_rate",): "fps frames_per_second",
-    ("size", "width"): "size resolution image_size video_size dimensions aspect_ratio",
+    BOTH_SIDES: "size resolution image_size video_size dimensions aspect_ratio",
     ("width",): "w",
     ("height",): "h",
     ("seed",): "generator noise_seed base_seed random_seed manual_seed",
@@ -37,10 +38,7 @@ MEANINGS = {
     ("use_guardrails",): "guardrails safety_checker enable_safety_checker",
 }
 # These look like a slip for one of our names, but are settings of their own, which we lack.
-LOOK_ALIKES = (
-    "mode speed weight styles prompt_2 prompt_3 negative_prompt_2 negative_prompt_3 guidance_rescale guidance_scale_3 "
-    "mask_reference"
-)
+LOOK_ALIKES = "mode speed weight styles guidance_rescale guidance_scale_3 mask_reference"
 LEAST_LIKENESS = 0.75  # difflib's ratio for two letters of four swapped
 MOST_SLIPPED_LETTERS = 2
 
@@ -66,7 +64,11 @@ def find_meant(name: object, fields: Collection[str]) -> str | None:
         return next((field for field in _FIELDS_BY_NAME[sent] if field in fields), None)
     about_as_long = [spelling for spelling in by_spelling if abs(len(spelling) - len(sent)) <= MOST_SLIPPED_LETTERS]
     nearest = difflib.get_close_matches(sent, about_as_long, n=1, cutoff=LEAST_LIKENESS)
-    return by_spelling[nearest[0]] if nearest else None
+    if not nearest:
+        return None
+    field = by_spelling[nearest[0]]
+    has_another_word = name.startswith(f"{field}_") or name.endswith(f"_{field}")  # as `prompt_2` or `hr_prompt`
+    return None if has_another_word else field
 
 
 def suggest_field(name: object, fields: Collection[str], extras: Collection[str] = ()) -> str:
@@ -75,7 +77,7 @@ def suggest_field(name: object, fields: Collection[str], extras: Collection[str]
     meant = find_meant(name, [*fields, *(key for key in extras if key != "resolution")])
     if meant is None:
         return ""
-    if meant == "width" and bare(str(name)) in _FIELDS_BY_NAME and name != "w":
+    if meant == "width" and _FIELDS_BY_NAME.get(bare(str(name))) == BOTH_SIDES:
         return "; did you mean 'width' and 'height'?"
     if meant in fields:
         return f"; did you mean {meant!r}?"

@@ -6,8 +6,10 @@ import io
 import itertools
 import tempfile
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
-from typing import IO, Any, cast
+from typing import IO, Any, NamedTuple, cast
 
 from fastapi import Request
 from fastapi.concurrency import run_in_threadpool
@@ -31,6 +33,15 @@ BODY_LIMITS = {JSON: MAX_TEXT_BYTES, MULTIPART: MAX_FORM_BYTES}
 
 HoldBytes = Callable[[int], None]  # is told of the bytes that a request brings, and may refuse them
 
+# Bodies of very many values take turns on one thread. Side by side, each would take a share of the GIL from the rest.
+MANY_VALUES = 10_000
+_SLOW_PARSER = ThreadPoolExecutor(1, "slow-parser")
+
+
+class UnparsedBody(NamedTuple):
+    values: int  # as `count_values` counts them
+    parse: Callable[[], dict[str, Any]]
+
 
 async def read_fields(
     request: Request, content_types: tuple[str, ...], hold: HoldBytes, folder: Path
@@ -44,10 +55,14 @@ async def read_fields(
         with tempfile.SpooledTemporaryFile(MAX_BYTES_IN_MEMORY, dir=str(folder)) as body:
             await read_body(request, content_type, body, hold)
             if content_type == JSON:
-                return await run_in_threadpool(parse_json_body, body)
-            return await run_in_threadpool(parse_multipart, body, options.get(b"boundary", b""))
+                unparsed = await run_in_threadpool(load_json_body, body)
+            else:
+                unparsed = await run_in_threadpool(split_multipart, body, options.get(b"boundary", b""))
     except OSError as error:
         raise StorageError(f"the server's storage failed to take the upload: {error.strerror}") from None
+    if unparsed.values > MANY_VALUES:
+        return await asyncio.get_running_loop().run_in_executor(_SLOW_PARSER, unparsed.parse)
+    return await run_in_threadpool(unparsed.parse)
 
 
 async def read_body(request: Request, content_type: str, body: IO[bytes], hold: HoldBytes) -> None:
@@ -76,12 +91,13 @@ async def read_body(request: Request, content_type: str, body: IO[bytes], hold: 
         raise RequestError("the connection closed before the body was complete") from None
 
 
-def parse_json_body(body: IO[bytes]) -> dict[str, Any]:
+def load_json_body(body: IO[bytes]) -> UnparsedBody:
     body.seek(0)
     data = body.read()
     requirement = "the body must be a JSON object"
-    check_value_count(count_values(data), requirement)
-    return parse_json_object(data, requirement)
+    values = count_values(data)
+    check_value_count(values, requirement)
+    return UnparsedBody(values, partial(parse_json_object, data, requirement))
 
 
 def parse_json_object(data: bytes, requirement: str) -> dict[str, Any]:
@@ -115,13 +131,13 @@ def check_value_count(values: int, requirement: str) -> None:
         )
 
 
-def parse_multipart(body: IO[bytes], boundary: bytes) -> dict[str, Any]:
-    """Parse a form. An empty text part counts as absent, and a repeated part keeps its last value."""
+def split_multipart(body: IO[bytes], boundary: bytes) -> UnparsedBody:
+    """Split a form into its parts. An empty text part counts as absent, and a repeated part keeps its last value."""
     closing_line = b"--" + boundary + b"--"
     body.seek(max(body.tell() - PIECE_BYTES, 0))
     if not boundary or closing_line not in body.read():
         raise RequestError("the multipart body is cut short, or its boundary is not the one in the content type")
-    fields: dict[str, Any] = {}
+    parts: dict[str, bytes | MediaRef] = {}
     part_numbers = itertools.count(1)
     values = 0
 
@@ -138,14 +154,14 @@ def parse_multipart(body: IO[bytes], boundary: bytes) -> dict[str, Any]:
         if not name.endswith("prompt"):  # any other part may be read as JSON, and the limit is for all together
             values += count_values(part.value)
             check_value_count(values, f"with {quote(name)}, the form must be text")
-        fields[name] = parse_text_part(name, part.value)
+        parts[name] = part.value
 
     def on_file(part: File) -> None:
         name = name_next_part(part)
         if not name.endswith("_reference"):
             raise RequestError(f"{quote(name)} must be a text part, not a file (with curl, write < for @)", status=422)
         with cast(io.BytesIO, part.file_object) as file:
-            fields[name] = MediaRef(file.getvalue(), "bytes")  # which, unlike `read`, makes no copy
+            parts[name] = MediaRef(file.getvalue(), "bytes")  # which, unlike `read`, makes no copy
 
     try:
         parser = FormParser(
@@ -159,7 +175,11 @@ def parse_multipart(body: IO[bytes], boundary: bytes) -> dict[str, Any]:
         raise
     except ValueError as error:
         raise RequestError(f"the multipart body cannot be read: {excerpt(error)}") from None
-    return fields
+    return UnparsedBody(values, partial(parse_parts, parts))
+
+
+def parse_parts(parts: dict[str, bytes | MediaRef]) -> dict[str, Any]:
+    return {name: parse_text_part(name, part) if isinstance(part, bytes) else part for name, part in parts.items()}
 
 
 def parse_text_part(name: str, data: bytes) -> Any:

@@ -1,6 +1,8 @@
 """Puts the spellings of OpenAI, vLLM-Omni and SGLang into trtllm-serve's."""
 
+import itertools
 import re
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from visualgen.errors import RequestError, quote
@@ -13,6 +15,7 @@ FIELD_ALIASES = {"output_format": "format", "extra_args": "extra_params"}
 EXTRA_PARAM_ALIASES = {"guardrails": "use_guardrails", "generate_sound": "enable_audio"}
 TOP_LEVEL_EXTRA_PARAMS = {"flow_shift": "flow_shift", "generate_sound": "enable_audio"}
 REFERENCE_FIELDS = ("image_reference", "video_reference", "input_reference")
+MOST_READ_KEYS = 1000  # far more than all the fields and extra_params that there are, in every spelling
 LONGEST_SPELLED_VALUE = 200  # characters. A form's longer lists and objects were parsed as it was read
 
 
@@ -33,16 +36,22 @@ def translate_spellings(sent: dict[str, Any]) -> dict[str, Any]:
     """Return the fields as trtllm-serve names them, but for a hint's `control_path`, which becomes a reference."""
     fields: dict[str, Any] = {}
     extra_params: dict[str, Any] = {}
-    for name, value in sent.items():
+    for name, value in first_items(sent):
         if name in OPENAI_OPTIONS:
             check_openai_option(name, value)
             continue
         field, key = split_form_name(name)
+        if not key and name.startswith(("extra_params[", "extra_args[")):
+            raise RequestError(
+                f"{quote(name)} cannot be read, as a form's names go one level deep: send extra_params as one JSON "
+                'string. With the openai SDK, that is extra_body={"extra_params": json.dumps(...)}',
+                status=422,
+            )
         is_extra_params = field in ("extra_params", "extra_args")
         if is_extra_params and key:
             set_extra_param(extra_params, key, parse_form_value(value))
         elif is_extra_params and isinstance(value, dict):
-            for extra_name, extra_value in value.items():
+            for extra_name, extra_value in first_items(value):
                 set_extra_param(extra_params, extra_name, extra_value)
         elif name in TOP_LEVEL_EXTRA_PARAMS:
             set_once(extra_params, TOP_LEVEL_EXTRA_PARAMS[name], parse_form_value(value))
@@ -58,6 +67,11 @@ def translate_spellings(sent: dict[str, Any]) -> dict[str, Any]:
     if extra_params:
         set_once(fields, "extra_params", extra_params)
     return fields
+
+
+def first_items(mapping: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+    """Pass over the rest of a mapping that is so long that its start must hold unknown keys, and will be refused."""
+    return itertools.islice(mapping.items(), MOST_READ_KEYS)
 
 
 def check_openai_option(name: str, value: Any) -> None:
