@@ -26,7 +26,7 @@ INDEX = ROOT / "docs/README.md"
 MANUAL = sorted(set((ROOT / "docs").rglob("*.md")) - {INDEX})
 FIGURE = re.compile(r"(?<![\w.,])(\d[\d,]*(?:\.\d+)?)\s?(GB|MB|dB|ms|s|x|%)(?!\w)")
 EQUAL_BY_CHANCE = {"1.15 x"}  # different measurements that came out the same
-OTHERS_FLAGS = {"nproc_per_node", "nnodes", "node_rank", "rdzv_endpoint"}  # torchrun's
+OTHERS_FLAGS = {"shutdown_timeout", "nproc_per_node", "nnodes", "node_rank", "rdzv_endpoint"}  # torchrun's
 
 
 @cache

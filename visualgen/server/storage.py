@@ -174,6 +174,7 @@ class Storage:
             with self.transaction(durable=True) as connection:
                 try:
                     upgrade_from_format_1(connection, self.write_media)
+                    connection.execute(CREATE_KEYS_TABLE)
                 except (StorageError, sqlite3.Error):
                     self._remove_media_except(set())  # nothing is committed, so give a full disk its room back
                     raise
