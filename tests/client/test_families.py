@@ -6,6 +6,7 @@ from typer.testing import CliRunner
 import visualgen as vg
 from tests.client.stand_in import StandIn
 from visualgen.cli import app
+from visualgen.dataset.stored import read_set
 from visualgen.notebook.form_code import as_curl
 from visualgen.notebook.form_requests import FormRequest
 
@@ -61,9 +62,9 @@ def test_generate_and_a_batch_work_with_each_family(family, format, tmp_path):
     output = tmp_path / f"car.{format}"
     with StandIn(family=family) as server:
         result = CliRunner().invoke(app, ["generate", "a car", "--url", server.url, "-o", str(output)])
-        data = vg.batch([{"prompt": "a car", "format": format}], tmp_path / "set", url=server.url)
+        vg.batch([{"prompt": "a car", "format": format}], tmp_path / "set", url=server.url)
     assert result.exit_code == 0 and output.exists(), result.output
-    assert data.table().status.tolist() == ["done"]
+    assert [entry.status for entry in read_set(tmp_path / "set")] == ["done"]
 
 
 def test_the_playgrounds_curl_can_leave_it_out():
