@@ -38,7 +38,7 @@ def ending(server, route, timeout=120):
     return server.get(route).json()
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.parametrize("number", [None, signal.SIGKILL], ids=["stopped", "killed"])
 def test_finished_chunks_and_their_progress_outlive_the_server(server, denoising, encoding, number):
     route = submit(server, denoising.prompt)
     denoising.wait_until_reached()

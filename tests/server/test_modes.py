@@ -300,7 +300,13 @@ def test_a_missing_head_is_a_400(server, extras, words):
 
 
 def test_a_policy_checkpoint_says_so_and_refuses_mp4(tmp_path, omni, server):
-    plain = {"version": vg.__version__, "server": "visualgen", "features": ["chunked"], "policy": None}
+    plain = {
+        "idempotent_jobs": True,
+        "version": vg.__version__,
+        "server": "visualgen",
+        "features": ["chunked"],
+        "policy": None,
+    }
     assert server.get("/version").json() == plain | {"modes": [], "domains": [], "frame_rate": None}
     with Process(tmp_path, model=omni["policy"]) as robot:
         block = json.loads((omni["policy"] / "checkpoint.json").read_text())["policy"]

@@ -100,7 +100,7 @@ def test_a_worker_with_a_broken_device_still_delivers_the_file_before(server, en
     assert "will run again" not in server.new_logs
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.parametrize("number", [None, signal.SIGKILL], ids=["stopped", "killed"])
 def test_both_jobs_outlive_the_server_and_then_run_one_at_a_time(server, encoding, denoising, number):
     jobs = overlap(server, encoding, denoising)
     denoising.open()

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import requests
 
+from benchmarks.restarts import restart_under_load
 from tests.helpers import wait_until
 from tests.server.stub import Process, frames_for
 
@@ -104,3 +105,11 @@ def test_a_slow_download_outlasts_the_listener(server):
         server.process.wait(3)  # longer than uvicorn alone would wait
     assert reply.read() == data
     assert server.wait() == 0
+
+
+@pytest.mark.slow
+def test_restarts_under_load_fail_no_request_and_lose_no_job(tmp_path):
+    with Process(tmp_path) as server:
+        report = restart_under_load(server, signal.SIGTERM, restarts=2)
+    assert not any(report["faults"].values()), report
+    assert report["jobs"] and report["outcomes"]["made"] and report["outcomes"]["refused while draining"]
