@@ -19,6 +19,7 @@ from visualgen.cli import app
 
 CLI = typer.main.get_command(app)
 SYSTEM = {"cd", "export", "source", ".", "curl", "git", "make", "cp", "cat", "mkdir", "printf", "sleep", "nvidia-smi"}
+SYSTEM |= {"docker", "kubectl"}  # for deploying
 TRTLLM_FLAGS = {"--host", "--port", "--log_level", "--visual_gen_args", "--enable_visual_gen"}
 OUTPUT_FLAGS = {"-o", ">", "--output", "--out", "--report", "--receipt", "--storage", "--work", "--local-dir"}
 SUFFIX = r"\.(ya?ml|json|jsonl|txt|md|csv|png|jpg|gif|mp4|py|sh|ipynb|safetensors)$"
