@@ -2,13 +2,15 @@
 
 import json
 import logging
+import traceback
 from contextvars import ContextVar
 from datetime import datetime
 from typing import Literal, NamedTuple
 
-from visualgen.errors import shorten
+from visualgen.errors import cut_middle, shorten
 
 LogFormat = Literal["text", "json"]
+LONGEST_TRACEBACK = 100_000  # characters
 
 # The request or the job that this thread or task is working for. Every line that it logs names it.
 request_id: ContextVar[str | None] = ContextVar("request_id", default=None)
@@ -18,12 +20,19 @@ def timestamp(record: logging.LogRecord) -> str:
     return datetime.fromtimestamp(record.created).astimezone().isoformat(timespec="milliseconds")
 
 
+def describe_exception(record: logging.LogRecord) -> str:
+    """Write a traceback. Each line is cut by itself, as the first cause of a chain stands in the middle."""
+    assert record.exc_info
+    lines = cut_middle("".join(traceback.format_exception(record.exc_info[1])), LONGEST_TRACEBACK).splitlines()
+    return "\n".join(map(shorten, lines))
+
+
 class TextFormatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         """Write a record. Its further lines are indented, so that no user's text can pass for a record of its own."""
         message = shorten(record.getMessage())
         if record.exc_info:
-            message += f"\n{shorten(self.formatException(record.exc_info))}"
+            message += f"\n{describe_exception(record)}"
         if request_id.get():
             message = f"[{request_id.get()}] {message}"
         return f"{timestamp(record)} {record.levelname} {message}".replace("\n", "\n    ")
@@ -36,7 +45,7 @@ class JsonFormatter(logging.Formatter):
         if request_id.get():
             line["request_id"] = str(request_id.get())
         if record.exc_info:
-            line["traceback"] = shorten(self.formatException(record.exc_info))
+            line["traceback"] = describe_exception(record)
         return json.dumps(line | getattr(record, "fields", {}))
 
 

@@ -40,7 +40,8 @@ def test_head_and_ranges_agree_with_the_whole_file(server, url):
     beyond = requests.get(url, headers={"Range": f"bytes={size}-"})
     assert (beyond.status_code, beyond.headers["content-range"]) == (416, f"bytes */{size}")
     assert f"outside the file's {size} bytes" in beyond.json()["message"]
-    for asked in ("bytes=9-1", "bytes=a-b", "frames=1-2", "bytes=" + "9" * 5000 + "-"):
+    assert requests.get(url, headers={"Range": "frames=1-2"}).content == whole.content
+    for asked in ("bytes=9-1", "bytes=a-b", "bytes=" + "9" * 5000 + "-"):
         assert requests.get(url, headers={"Range": asked}).json()["message"].startswith("Range must look like")
     process = psutil.Process(server.process.pid)
     wait_until(lambda: not [file for file in process.open_files() if "/files/" in file.path], 10)

@@ -19,6 +19,15 @@ from PIL import Image
 import visualgen as vg
 from tests.helpers import FIRST_FRAME, copy_model, edit_json, wait_until
 from tests.server.stub import Process, first_image, frames_for
+from visualgen.guardrail.policy import make_policy
+from visualgen.request.service import open_service
+from visualgen.server.jobs import JobManager
+from visualgen.server.serving import summarize_job
+from visualgen.server.settings import Settings
+from visualgen.server.storage import Storage
+from visualgen.server.supervisor import Supervisor
+from visualgen.server.wire import VideoBody
+from visualgen.server.worker import WorkerRequest
 
 QUICK = {"num_inference_steps": 3, "num_frames": 5, "format": "safetensors"}
 
@@ -280,3 +289,19 @@ def test_after_20_kills_every_accepted_job_completes(tmp_path, monkeypatch):
             assert np.array_equal(jobs[id][1:], frames_for(seed, 5)[1:])
         wait_until(lambda: server.media() == [])
         assert server.files() == [f"{id}_0.safetensors" for id in jobs]
+
+
+def test_a_job_that_was_accepted_with_the_guardrail_off_meets_that_of_the_next_server(tmp_path):
+    def jobs_with(guardrails, storage):
+        service = open_service("pocket", None, None, make_policy(guardrails, None, False))
+        return service, JobManager(storage, Supervisor(service, None, None), service, Settings())
+
+    with contextlib.closing(Storage(tmp_path)) as storage:
+        service, jobs = jobs_with("off", storage)
+        plan = service.admit("a decapitated man", vg.VisualGenParams())
+        job = jobs.create(WorkerRequest(plan, "mp4", True), summarize_job(VideoBody(prompt=""), plan, "pocket")).job
+        assert not jobs.unfinished[job.id].prepare().plan.use_guardrails
+        _, guarded = jobs_with("on", storage)
+        guarded.resume()
+        with pytest.raises(vg.GuardrailError, match="decapitated"):
+            guarded.unfinished[job.id].prepare()

@@ -1,4 +1,5 @@
 import json
+import logging
 import re
 from datetime import UTC, datetime
 
@@ -7,6 +8,7 @@ import requests
 
 from tests.helpers import wait_until
 from tests.server.stub import Process
+from visualgen.logs import TextFormatter
 
 SYNC = "/v1/videos/sync"
 
@@ -53,3 +55,12 @@ def test_as_json_every_line_of_both_processes_parses(tmp_path):
     assert "ValueError: the encoder refused" in unexpected["traceback"]
     assert failed["level"] == "ERROR"
     assert (reply["method"], reply["path"], reply["status"]) == ("POST", SYNC, 500)
+
+
+def test_a_long_traceback_keeps_every_cause():
+    error = None
+    for number in range(99):
+        cause, error = error, RuntimeError(f"cause {number}")
+        error.__cause__ = cause
+    text = TextFormatter().format(logging.makeLogRecord({"exc_info": (RuntimeError, error, None)}))
+    assert re.findall(r"cause (\d+)", text) == [str(number) for number in range(99)]

@@ -61,7 +61,7 @@ def test_a_root_path_has_one_spelling(given, kept):
 
 @pytest.mark.parametrize(
     "given",
-    ["https://example.com/video", "//example.com", "/a//b", "/a/../b", "/a?b", "/a b", "/a\nb", "/a%2525", "/<"],
+    ["https://example.com/video", "//example.com", "/a//b", "/a/../b", "/a?b", "/a\nb", "/a%2525", "/<"],
 )
 def test_a_root_path_that_is_no_plain_path_is_refused(given):
     with pytest.raises(vg.ServerError, match="--root_path must be a path such as /video"):
@@ -90,6 +90,7 @@ def test_each_route_is_reached_with_or_without_the_prefix_and_keeps_its_need_for
         ({"Host": "localhost", "X-Forwarded-Port": "8080"}, "http://localhost:8080"),
         ({"X-Forwarded-Host": "[::1]:81"}, "http://[::1]:81"),
         ({"X-Forwarded-Host": "example.com, inner", "X-Forwarded-Proto": "HTTPS, http"}, "https://example.com"),
+        ({"X-Forwarded-Prefix": "/user/jo%20o%27brien"}, "http://127.0.0.1:8000/user/jo%20o%27brien"),
         ({"X-Forwarded-Prefix": "/a/, /vid%C3%A9o"}, "http://127.0.0.1:8000/a/vid%C3%A9o"),
         ({"Forwarded": 'for="[::1]:5";Host="example.com:81";proto=https, host=inner'}, "https://example.com:81"),
         (PUBLIC | {"Forwarded": "host=other;proto=http"}, "https://example.com"),

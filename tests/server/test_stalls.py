@@ -25,7 +25,11 @@ class Scene:
 
     def __init__(self, monkeypatch, tasks, on_gpu):
         commands = {"worker": ["python"], "rank": RANK, "compiler": ["ptxas"]}
-        processes = [SimpleNamespace(pid=name, cmdline=command.copy) for name, command in commands.items()]
+        processes = [
+            SimpleNamespace(pid=name, cmdline=command.copy, status=lambda name=name: self.status.get(name))
+            for name, command in commands.items()
+        ]
+        self.status = {}
         self.usage = dict.fromkeys(commands, watchdog.Usage(100, 1 << 30))
         monkeypatch.setattr(watchdog, "measure_usage", lambda process: self.usage[process.pid])
         self.shared = SharedState(on_gpu=on_gpu)
@@ -42,7 +46,7 @@ class Scene:
                     setattr(self.shared, action, getattr(self.shared, action) + 1)
                     continue
                 name, _, verb = action.partition(" ")
-                cpu_seconds, disk_bytes = {"computes": (1, 0), "polls": (0.01, 200), "reads": (0, 1 << 20)}[verb]
+                cpu_seconds, disk_bytes = {"computes": (1, 0), "polls": (0.04, 200), "reads": (0, 1 << 20)}[verb]
                 before = self.usage[name]
                 self.usage[name] = watchdog.Usage(before.cpu_seconds + cpu_seconds, before.disk_bytes + disk_bytes)
             self.watchdog.look(1)
@@ -83,6 +87,14 @@ def test_a_request_that_is_sent_to_a_frozen_worker_does_not_start_the_count_agai
     tasks.add("generating")
     scene.play(2, [])
     assert scene.kills == [f"the worker made no progress for {LIMIT} s while generating (--stall_seconds)"]
+
+
+def test_a_stopped_rank_is_found_though_the_worker_has_its_pulse(monkeypatch):
+    scene = Scene(monkeypatch, set(), on_gpu=True)
+    scene.status["rank"] = "stopped"
+    scene.play(LIMIT, ["pulses"])
+    assert scene.watchdog.is_frozen
+    assert len(scene.kills) == 1
 
 
 def test_only_a_thread_that_gets_to_another_call_has_moved(monkeypatch):

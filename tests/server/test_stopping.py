@@ -86,7 +86,7 @@ def test_what_is_left_at_the_limit_is_told_to_come_again(tmp_path, denoising):
 
 
 @pytest.mark.slow
-def test_a_slow_download_outlasts_the_listener(server):
+def test_a_slow_download_outlasts_the_listener_and_a_paused_one_is_cut_off(server):
     job = server.client.submit(
         "a car", **QUICK | {"num_frames": 1001, "num_inference_steps": 1}, extra_params={"chunked": True}
     )
@@ -94,6 +94,7 @@ def test_a_slow_download_outlasts_the_listener(server):
     download = http.client.HTTPConnection("127.0.0.1", server.port)
     download.request("GET", f"/v1/videos/{job.id}/content")
     reply = download.getresponse()
+    paused = requests.get(f"{server.url}/v1/videos/{job.id}/content", stream=True)
     server.process.terminate()
 
     def has_stopped_listening():
@@ -105,6 +106,9 @@ def test_a_slow_download_outlasts_the_listener(server):
         server.process.wait(3)  # longer than uvicorn alone would wait
     assert reply.read() == data
     assert server.wait() == 0
+    assert "Finishing 2 download(s)" in server.new_logs
+    assert "Traceback" not in server.new_logs
+    paused.close()
 
 
 @pytest.mark.slow

@@ -3,6 +3,7 @@
 import contextlib
 import shutil
 import signal
+import sqlite3
 import stat
 
 import numpy as np
@@ -15,6 +16,7 @@ from tests.server.stub import Process
 from visualgen.guardrail.policy import make_policy
 from visualgen.request.service import open_service
 from visualgen.server import database_file
+from visualgen.server import storage as storage_module
 from visualgen.server.serving import Serving, summarize_job
 from visualgen.server.settings import Settings
 from visualgen.server.storage import Storage
@@ -85,6 +87,28 @@ def test_a_folder_that_goes_while_a_job_is_written_still_gets_that_job(serving, 
     monkeypatch.setattr(serving.storage, "write_media", write_and_lose)
     job_id = accept(serving)
     assert found_after_a_kill(serving.storage.folder, tmp_path) == {job_id: True}
+
+
+@pytest.mark.parametrize("mishap", ["the folder goes again", "the copy cannot be opened"])
+def test_a_mishap_while_the_database_is_written_again_is_got_over(serving, tmp_path, monkeypatch, mishap):
+    folder = serving.storage.folder
+    before = accept(serving)
+    connect_alone = storage_module.connect_alone
+
+    def connect_with_mishap(database):
+        monkeypatch.undo()
+        if mishap == "the copy cannot be opened":
+            raise sqlite3.OperationalError("too many open files")
+        connection = connect_alone(database)
+        shutil.rmtree(folder)
+        return connection
+
+    monkeypatch.setattr(storage_module, "connect_alone", connect_with_mishap)
+    shutil.rmtree(folder)
+    with pytest.raises(StorageError, match="storage has gone"):
+        accept(serving)
+    after = accept(serving)
+    assert found_after_a_kill(folder, tmp_path) == {before: False, after: True}
 
 
 def test_a_database_that_has_taken_its_place_is_left_alone(serving):

@@ -13,11 +13,15 @@ from visualgen.request.service import Service
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
+def join_and_load(service: Service, warm_up: bool) -> ModelRunner:
+    mesh = join_ranks(service.args.parallel_config, choose_device(service.device))
+    return ModelRunner(service, warm_up=warm_up, mesh=mesh)
+
+
 def start_rank(service: Service, warm_up: bool) -> ModelRunner:
     """Join the other ranks and load the model. Only rank 0 returns: the others work for it, and then exit."""
-    mesh = join_ranks(service.args.parallel_config, choose_device(service.device))
-    runner = ModelRunner(service, warm_up=warm_up, mesh=mesh)
-    if mesh.rank > 0:
+    runner = join_and_load(service, warm_up)
+    if runner.mesh.rank > 0:
         runner.follow()
         raise SystemExit(0)
     return runner
@@ -25,8 +29,7 @@ def start_rank(service: Service, warm_up: bool) -> ModelRunner:
 
 def follow_server(service: Service) -> NoReturn:
     """Work for a server's rank 0 until it ends. torchrun signals every rank, and this one must outlast the drain."""
-    mesh = join_ranks(service.args.parallel_config, choose_device(service.device))
-    runner = ModelRunner(service, mesh=mesh)
+    runner = join_and_load(service, warm_up=True)
     is_draining = False
 
     def begin_drain(*_: object) -> None:

@@ -68,7 +68,7 @@ REFUSED = (
     rule(r"^(\(?\d{1,3}\\?[.):\u3001\uff0e](?!\d)|\(?([a-z]|[ivx]+)\)|\d+ [-\u2013]|[\u2460-\u249b]).*\w", NUMBERED),
     rule(r"^([-*+] )?\\?\[[ x]?\\?\] ", "has a check box: remove it"),
     rule(r"^[\[\]{}]|[\[\]{}]$|^[()]$", f"has brackets, as JSON or code has: {ONE_A_LINE}, with no brackets or quotes"),
-    rule(r"\t|\|", f"has several columns: keep one, and {ONE_A_LINE}"),
+    rule(r"\t|\|", f"has several columns: keep one, and {ONE_A_LINE}. {IF_MEANT}"),
     rule(rf"^[{QUOTES}].*[{QUOTES}]$|^\"[^\"]*$|^[^\"]*[^\"\d]\"$", f"is in quotes: remove them, and {ONE_A_LINE}"),
     rule(r"^['\u2018\u2019]", "starts with an apostrophe, as a spreadsheet marks text: remove it"),
     rule(rf"^([^\w\s]+\s+|[{BULLETS}])\W*\w", "starts with a bullet or a symbol: remove it"),

@@ -16,6 +16,9 @@ class FileId(NamedTuple):
     inode: int
 
 
+NO_SUCH_FILE = FileId(-1, -1)
+
+
 class DatabaseFiles(NamedTuple):
     """The files that a database's path leads to. None stands for a missing one."""
 

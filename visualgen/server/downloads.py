@@ -34,6 +34,8 @@ class OpenFileResponse(FileResponse):
                 raise self._refuse_range(message["status"], Headers(scope=scope)["range"])
             await send(message)
 
+        if not Headers(scope=scope).get("range", "bytes=").lower().startswith("bytes="):  # HTTP says to ignore it
+            scope = {**scope, "headers": [header for header in scope["headers"] if header[0] != b"range"]}
         with self._file:
             await super().__call__(scope, receive, send_or_raise)
 

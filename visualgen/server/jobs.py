@@ -75,6 +75,7 @@ class JobManager:
         self._fingerprint = supervisor.fingerprint
         self._service = service
         self._flags = service.flags
+        self._is_guarded = service.policy.guardrail is not None
         self._settings = settings
         self._unsaved_failures: dict[str, dict[str, Any]] = {}  # columns for which the disk had no room, by job
 
@@ -96,7 +97,7 @@ class JobManager:
         """Store a job and queue it. Once this returns, the job and its media are on disk."""
         job_id = new_id("video")
         now = time.time()
-        stored_plan, media = dump_plan(request.plan, self._flags)
+        stored_plan, media = dump_plan(request.plan, self._flags, server_unguarded=not self._is_guarded)
         self._storage.keep_in_place()
         try:
             self._storage.write_media(job_id, media)
@@ -263,6 +264,8 @@ class JobManager:
             plan = load_plan(stored, partial(self._storage.read_media, job_id))
         except ValueError as error:
             raise StorageError(f"the job's input is damaged, as {error}: send the request again") from None
+        if stored.server_unguarded and self._is_guarded:
+            plan = replace(plan, use_guardrails=True)
         if stored.server_flags == self._flags:
             return plan
         then, now = (flags or "neither --dtype nor --fast" for flags in (stored.server_flags, self._flags))

@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 SOUND_REQUEST_ID = re.compile(r"[A-Za-z0-9_.:=+/-]{1,128}")
 MAX_LOGGED_PATH = 200
 # Routes, by their functions' names, whose lines would drown out the rest of the log.
-PROBES = ("health", "liveness")
+UNCOUNTED = ("health", "liveness")
 POLLED = ("metrics", "get_job")
 
 
@@ -59,7 +59,7 @@ class ObserveRequests:
 
     def _record(self, scope: Scope, status: int, seconds: float) -> None:
         route = route_name(scope)
-        if route in PROBES:
+        if route in UNCOUNTED:
             return
         self._metrics.count_reply(status, scope.get(ERROR_TYPE_KEY))
         level = logging.DEBUG if route in POLLED and status == 200 else logging.INFO

@@ -7,7 +7,7 @@ from urllib.parse import unquote
 from visualgen.errors import quote
 
 MAX_PREFIX_LENGTH = 1024
-SEGMENT = re.compile(r"[\w.~@:+=-]+")
+SEGMENT = re.compile(r"[\w .~@:+=!$&'()*;-]+")
 
 
 def normalise_prefix(text: str) -> str:
@@ -21,7 +21,7 @@ def normalise_prefix(text: str) -> str:
     is_plain = all(SEGMENT.fullmatch(segment) and segment not in (".", "..") for segment in path.split("/"))
     if not is_plain or len(path) > MAX_PREFIX_LENGTH:
         raise ValueError(
-            f"must be a path such as /video, with no host, whose parts have only letters, digits and . _ - ~ @ : + = "
+            f"must be a path such as /video, with no host, and with only the letters and marks that a URL's path has "
             f"(got {quote(text)})"
         )
     return f"/{path}"

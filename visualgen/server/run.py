@@ -11,7 +11,9 @@ import sys
 import tempfile
 import threading
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import uvicorn
 
@@ -22,12 +24,14 @@ from visualgen.server.storage import Storage
 from visualgen.server.supervisor import Supervisor
 from visualgen.server.worker import EngineFactory, StorageError, load_runner
 
+if TYPE_CHECKING:
+    from visualgen.server.jobs import JobManager
+
 log = logging.getLogger(__name__)
 
 CLEAN_UP_INTERVAL_SECONDS = 60
 CLEAN_UP_PAUSE_SECONDS = 0.01  # between batches, so that requests get their turn at the database
 STORAGE_CHECK_SECONDS = 1
-LAST_REPLIES_SECONDS = 2
 KEEP_ALIVE_SECONDS = 75  # longer than proxies keep an idle connection, or they would send on one that is closing
 
 
@@ -53,7 +57,7 @@ def run_server(
             access_log=False,
             proxy_headers=False,  # the app runs uvicorn's code for them itself, in proxies.py
             timeout_keep_alive=KEEP_ALIVE_SECONDS,
-            timeout_graceful_shutdown=LAST_REPLIES_SECONDS,
+            timeout_graceful_shutdown=1,
         )
         server = DrainingServer(config, serving)
         for number in (signal.SIGINT, signal.SIGTERM):
@@ -75,7 +79,10 @@ def run_server(
             if tied_to_stdin:
                 threading.Thread(target=call_when_stdin_closes, args=(server.stop_now,), daemon=True).start()
             interval = min(CLEAN_UP_INTERVAL_SECONDS, settings.retention_seconds)
-            with cleaning_in_background(serving.jobs.clean_up, interval), watching_in_background(storage):
+            with (
+                repeating_in_background(partial(clean_up, serving.jobs), interval),
+                repeating_in_background(partial(check_storage, storage), STORAGE_CHECK_SECONDS),
+            ):
                 server.run([listener])
         finally:
             supervisor.stop()
@@ -118,33 +125,32 @@ def call_when_stdin_closes(stop: Callable[[], None]) -> None:
     stop()
 
 
-def watching_in_background(storage: Storage) -> contextlib.AbstractContextManager[None]:
-    """Keep the storage in place, so that waiting jobs are saved and /health knows, even while no request comes."""
-
-    def check() -> bool:
-        with contextlib.suppress(StorageError):  # it has been logged, once
-            storage.keep_in_place()
+def clean_up(jobs: "JobManager") -> bool:
+    """Remove some expired results, and return whether there may be more."""
+    try:
+        return jobs.clean_up()
+    except StorageError as error:
+        log.warning("Expired results were not removed: %s", error)
         return False
 
-    return cleaning_in_background(check, STORAGE_CHECK_SECONDS)
+
+def check_storage(storage: Storage) -> None:
+    """Keep the storage in place, so that waiting jobs are saved and /health knows, even while no request comes."""
+    with contextlib.suppress(StorageError):  # it has been logged, once
+        storage.keep_in_place()
 
 
 @contextlib.contextmanager
-def cleaning_in_background(clean_up: Callable[[], bool], interval: float) -> Iterator[None]:
-    """Call `clean_up` from a thread: at once for as long as it returns True, and otherwise every `interval` seconds."""
+def repeating_in_background(chore: Callable[[], bool | None], interval: float) -> Iterator[None]:
+    """Call `chore` from a thread: at once for as long as it returns True, and otherwise every `interval` seconds."""
     stopped = threading.Event()
 
-    def keep_cleaning() -> None:
+    def repeat() -> None:
         pause = CLEAN_UP_PAUSE_SECONDS
         while not stopped.wait(pause):
-            try:
-                has_more = clean_up()
-            except StorageError as error:
-                has_more = False
-                log.warning("Expired results were not removed: %s", error)
-            pause = CLEAN_UP_PAUSE_SECONDS if has_more else interval
+            pause = CLEAN_UP_PAUSE_SECONDS if chore() else interval
 
-    thread = threading.Thread(target=keep_cleaning, daemon=True)
+    thread = threading.Thread(target=repeat, daemon=True)
     thread.start()
     try:
         yield

@@ -9,6 +9,7 @@ import math
 import socket
 import time
 from types import FrameType
+from typing import NamedTuple
 
 import uvicorn
 
@@ -16,8 +17,14 @@ from visualgen.server.serving import Serving
 
 log = logging.getLogger(__name__)
 
-FETCH_SECONDS = 1  # after the last result, for its caller to fetch the receipt, the image or the job's clip
 POLL_SECONDS = 0.02
+LAST_REPLIES_SECONDS = 2  # for the 503s of requests that are cut off
+MAX_PAUSED_SECONDS = 10  # of a download, as when a video is paused. The port is closed meanwhile, and the storage held
+
+
+class Sending(NamedTuple):
+    unsent_bytes: int
+    since: float
 
 
 class DrainingServer(uvicorn.Server):
@@ -25,8 +32,6 @@ class DrainingServer(uvicorn.Server):
         super().__init__(config)
         self._serving = serving
         self._deadline = math.inf  # of the drain
-        self._last_work_at = -math.inf
-        self._last_result_count = 0
         self._has_announced = False
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
@@ -40,16 +45,12 @@ class DrainingServer(uvicorn.Server):
     def stop_now(self) -> None:
         """Stop the worker, so that waiting requests get a 503 at once. Jobs stay on disk. Any thread may call it."""
         self._serving.supervisor.queue.draining = True
-        self._deadline = -math.inf
+        self._deadline = min(self._deadline, time.monotonic())
         self._serving.supervisor.stop(wait=False)
         self.should_exit = True
 
     async def on_tick(self, counter: int) -> bool:
         """Return whether to stop listening. uvicorn asks ten times a second."""
-        result_count = self._serving.supervisor.generations["completed"]
-        if result_count != self._last_result_count or (self._serving.draining and self._serving.has_work()):
-            self._last_result_count = result_count
-            self._last_work_at = time.monotonic()
         if self._serving.draining and not self.should_exit:
             self._go_on_draining()
         return await super().on_tick(counter)
@@ -66,18 +67,34 @@ class DrainingServer(uvicorn.Server):
                 log.warning("The work in hand did not finish within %g s (--drain_seconds)", limit)
             self._serving.drain_has_expired = True
             self.stop_now()
-        elif not has_work and now - self._last_work_at >= FETCH_SECONDS:
+        elif not has_work and now >= self._serving.supervisor.fetches_expected_until:
             self.should_exit = True
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        """Stop listening, and give downloads the rest of the drain. uvicorn's own wait is the short one after that."""
+        """Stop listening, and give the replies that are under way the rest of the drain."""
         self._serving.supervisor.stop(wait=False)
         for listener in self.servers:
             listener.close()
-        while time.monotonic() < self._deadline:
-            for connection in list(self.server_state.connections):
-                connection.shutdown()  # one that is in use closes after its reply
-            await asyncio.sleep(POLL_SECONDS)
-            if not self.server_state.connections:
-                break
+        await self._close_connections()
         await super().shutdown(sockets)
+
+    async def _close_connections(self) -> None:
+        """Close each connection after its reply. One that has paused, or is left at the deadline, is cut off."""
+        started = time.monotonic()
+        sending: dict[object, Sending] = {}  # by connection
+        has_announced = False
+        await asyncio.sleep(POLL_SECONDS)  # one that was just accepted has not shown its request yet
+        while connections := list(self.server_state.connections):
+            now = time.monotonic()
+            if now - started > LAST_REPLIES_SECONDS and now < self._deadline and not has_announced:
+                has_announced = True
+                log.info("Finishing %d download(s). A second signal, or Ctrl-C, stops at once", len(connections))
+            for connection in connections:
+                connection.shutdown()
+                unsent_bytes = connection.transport.get_write_buffer_size()
+                if connection not in sending or sending[connection].unsent_bytes != unsent_bytes:
+                    sending[connection] = Sending(unsent_bytes, since=now)
+                has_paused = now - sending[connection].since > MAX_PAUSED_SECONDS
+                if has_paused or now > self._deadline + LAST_REPLIES_SECONDS:
+                    connection.transport.abort()
+            await asyncio.sleep(POLL_SECONDS)

@@ -24,7 +24,7 @@ import numpy as np
 from visualgen.errors import RequestError, quote
 from visualgen.files import remove_partial_files, write_atomically
 from visualgen.request.receipt import ReceiptJson
-from visualgen.server.database_file import find_files, write_again
+from visualgen.server.database_file import NO_SUCH_FILE, DatabaseFiles, find_files, write_again
 from visualgen.server.storage_format import CREATE_KEYS_TABLE, CREATE_TABLES, FORMAT, upgrade_from_format_1
 from visualgen.server.stored_modes import CLIP_SUFFIX, JobMedia
 from visualgen.server.worker import StorageError, WorkerOutput
@@ -134,10 +134,19 @@ class Storage:
 
     def _put_back(self) -> None:
         write_again(self._connection, self._database, self._opened_files)
-        deleted = self._connection
-        self._connection = connect_alone(self._database)
-        deleted.close()
-        self._opened_files = find_files(self._database)
+        # If what follows fails, the next try must know the copy for ours, and must not take it for the open database.
+        copy = find_files(self._database).main
+        self._opened_files = DatabaseFiles(copy or self._opened_files.main, journal=NO_SUCH_FILE)
+        connection = connect_alone(self._database)
+        files = find_files(self._database)
+        if copy is None or files.main != copy or files.journal is None:
+            connection.close()
+            if copy is None:  # SQLite has made an empty one
+                self._database.unlink(missing_ok=True)
+            raise StorageError("it is still being deleted")
+        self._connection.close()
+        self._connection = connection
+        self._opened_files = files
         self._make_folders()
         log.warning(
             "%s was deleted or moved, and has been written again. Files that went with it are lost", self._database

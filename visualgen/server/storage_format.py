@@ -142,9 +142,10 @@ class StoredPlan(StoredDocument):
     sound: bool = False
     karras_off: bool = False
     server_flags: str = ""  # not the plan's: `Service.flags` of the server that accepted the job
+    server_unguarded: bool = False  # that server's guardrail was off, so `use_guardrails` was not the caller's choice
 
 
-def dump_plan(plan: Plan, server_flags: str = "") -> tuple[StoredPlan, JobMedia]:
+def dump_plan(plan: Plan, server_flags: str = "", *, server_unguarded: bool = False) -> tuple[StoredPlan, JobMedia]:
     """Split a plan into its document and its media."""
     media: JobMedia = {}
     image = None
@@ -192,6 +193,7 @@ def dump_plan(plan: Plan, server_flags: str = "") -> tuple[StoredPlan, JobMedia]
         sound=plan.sound,
         karras_off=plan.karras_off,
         server_flags=server_flags,
+        server_unguarded=server_unguarded,
     )
     return stored, media
 

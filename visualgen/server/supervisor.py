@@ -26,6 +26,8 @@ from visualgen.server.worker_process import POLL_SECONDS, WorkerProcess
 log = logging.getLogger(__name__)
 
 MAX_LOAD_TRIES = 3
+FETCH_SECONDS = 1  # after a result, for its caller to fetch the receipt, the image or the job's clip
+MAX_POLL_SECONDS = 4
 
 
 @dataclass
@@ -60,6 +62,7 @@ class Supervisor:
         self.timings = Timings()
         self.generations = {"completed": 0, "failed": 0, "cancelled": 0}
         self.busy_seconds = 0.0
+        self.fetches_expected_until = 0.0  # by time.monotonic. A drain waits for them
         self._busy_until = 0.0
         self._stall_seconds = stall_seconds
         self._watchdog: Watchdog | None = None
@@ -208,5 +211,13 @@ class Supervisor:
         else:
             self.generations["failed"] += 1
             log.error("Generation failed: %s", outcome)
+        self._expect_fetch(request)  # before the request leaves the queue, or a drain could end between the two
         self.queue.finish(request, outcome)
+        self._expect_fetch(request)  # storing a job takes time
         request_id.set(None)
+
+    def _expect_fetch(self, request: QueuedRequest) -> None:
+        """Note until when the caller may come for a result. The longer a job has taken, the less often it is polled."""
+        now = time.monotonic()
+        next_poll = min((now - request.joined_at) / 10, MAX_POLL_SECONDS) if request.is_job else 0
+        self.fetches_expected_until = max(self.fetches_expected_until, now + next_poll + FETCH_SECONDS)

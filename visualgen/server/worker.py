@@ -184,7 +184,7 @@ def worker_main(
     log_setup: LogSetup,
 ) -> None:
     """Load the model, send its fingerprint, and answer requests until their pipe closes."""
-    for number in (signal.SIGINT, signal.SIGTERM):  # Ctrl-C and systemd reach the whole group; the server decides
+    for number in (signal.SIGINT, signal.SIGTERM):  # a signal may reach the whole group; the server decides
         signal.signal(number, signal.SIG_IGN)
     threading.Thread(target=exit_with_parent, daemon=True).start()
     log_to_stderr(*log_setup)
