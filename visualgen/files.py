@@ -52,6 +52,8 @@ def read_bytes(path: PathLike, limit: int) -> bytes:
         with path.open("rb") as file:
             data = file.read(limit + 1)
     except FileNotFoundError:
+        if path.is_symlink():
+            raise ValueError(f"there is no file {excerpt(path.absolute())}: it is a link that leads nowhere") from None
         neighbours = os.listdir(path.parent) if path.parent.is_dir() else []  # noqa: PTH208
         raise ValueError(f"there is no file {excerpt(path.absolute())}{suggest(path.name, neighbours)}") from None
     except OSError as error:

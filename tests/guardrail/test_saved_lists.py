@@ -62,6 +62,7 @@ REFUSED = [  # with the first line at fault
     *((each(form), 1) for form in ["{letter}. {}", "{letter}) {}", "[ ] {}", "- [x] {}", "☐ {}", "**{}**", "/{}/"]),
     *((each(form), 1) for form in ["{} # note", "{} // note", "{} ; note", "{} (note)", "{} - note", "{}: note"]),
     *((each(form), 1) for form in ["{}.", "{}*", "{}:", "{} -> x", "{} = 1", "{}=1", "{}    note", "\\b{}\\b", "^{}$"]),
+    *((each(form), 1) for form in ["{n}-{}", "{n}_{}", "o {}", "{}^M", "{}_x000D_"]),
     *((each(form), 1) for form in ["| {} |", "<li>{}</li>", "{}<br>", "{}&nbsp;", ",{}", "\x1b[1m{}"]),
     *((gap.join(WORDS), 1) for gap in (",", ", ", ";", "\t", "|", " / ", "/", "\uff0c", "\u3001", " • ", "\ufeff")),
     *((form, 1) for form in (json.dumps(WORDS), json.dumps(WORDS, indent=2), json.dumps({"words": WORDS}, indent=2))),

@@ -61,9 +61,18 @@ def test_a_killed_worker_fails_one_request_and_stopping_leaves_nothing():
 @pytest.mark.slow
 @linux_only
 def test_the_server_goes_when_its_owner_is_killed():
-    code = (
-        "import os, visualgen as vg; s = vg.serve('pocket-4step'); print(s.logs, flush=True); os.kill(os.getpid(), 9)"
-    )
+    code = """if True:
+        import os, visualgen as vg
+
+        server = vg.serve("pocket-4step")
+        print(server.logs, flush=True)
+        if os.fork():
+            os.kill(os.getpid(), 9)
+        os.closerange(1, 3)
+        while vg.Client(server.url).health():  # as a DataLoader's worker would, it holds the server's stdin open
+            pass
+        os._exit(0)
+    """
     logs = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=300).stdout
     wait_until(lambda: state_of(worker_of(logs)) == "Z")
     assert not vg.Client(re.search(r"http://\S+", logs)[0]).health()

@@ -1,10 +1,12 @@
 import http.client
+import re
 import signal
 import socket
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import psutil
 import pytest
 import requests
 
@@ -76,8 +78,13 @@ def test_what_is_left_at_the_limit_is_told_to_come_again(tmp_path, denoising):
         job = server.client.submit(denoising.prompt, seed=3, **QUICK)
         denoising.wait_until_reached()
         waiting = pool.submit(server.post, SYNC)
+        upload = http.client.HTTPConnection("127.0.0.1", server.port)
+        upload.request("POST", SYNC, b"{", {"content-type": "application/json", "content-length": "99"})
         wait_until(lambda: server.metrics()["waiting"] == 1)
         assert server.stop(signal.SIGTERM) == 0
+        assert "Traceback" not in server.logs
+        with pytest.raises(ConnectionError):
+            upload.getresponse()
         assert (waiting.result().status_code, waiting.result().headers["retry-after"]) == (503, "1")
         assert "did not finish within --drain_seconds" in waiting.result().text
         denoising.open()
@@ -109,6 +116,19 @@ def test_a_slow_download_outlasts_the_listener_and_a_paused_one_is_cut_off(serve
     assert "Finishing 2 download(s)" in server.new_logs
     assert "Traceback" not in server.new_logs
     paused.close()
+
+
+@pytest.mark.slow
+def test_a_worker_ignores_sigterm_from_its_start_and_ends_with_its_server_though_frozen(tmp_path):
+    server = Process(tmp_path).start(wait=False)
+    wait_until(lambda: "Starting worker" in server.logs)
+    worker = psutil.Process(int(re.search(r"Starting worker (\d+)", server.logs)[1]))
+    worker.terminate()
+    wait_until(lambda: "Ready (" in server.logs or server.process.poll() is not None)
+    assert server.worker == worker
+    worker.suspend()
+    server.stop(signal.SIGKILL)
+    wait_until(lambda: not worker.is_running() or worker.status() == "zombie", 10)
 
 
 @pytest.mark.slow

@@ -1,6 +1,7 @@
 """A job is accepted only if the next server will find it."""
 
 import contextlib
+import os
 import shutil
 import signal
 import sqlite3
@@ -105,7 +106,7 @@ def test_a_mishap_while_the_database_is_written_again_is_got_over(serving, tmp_p
 
     monkeypatch.setattr(storage_module, "connect_alone", connect_with_mishap)
     shutil.rmtree(folder)
-    with pytest.raises(StorageError, match="storage has gone"):
+    with pytest.raises(StorageError, match="storage cannot be used"):
         accept(serving)
     after = accept(serving)
     assert found_after_a_kill(folder, tmp_path) == {before: False, after: True}
@@ -118,8 +119,18 @@ def test_a_database_that_has_taken_its_place_is_left_alone(serving):
     theirs = (folder / "jobs.sqlite3").read_bytes()
     with pytest.raises(StorageError, match="another database has taken the place"):
         accept(serving)
-    assert "storage has gone" in serving.why_not_ready()
+    assert "storage cannot be used" in serving.why_not_ready()
     assert (folder / "jobs.sqlite3").read_bytes() == theirs
+
+
+def test_a_folder_that_cannot_be_written_to_is_refused_at_the_start_and_later(serving, tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "access", lambda path, mode: path.name != "files")  # root may write anywhere
+    with pytest.raises(StorageError, match="this user may not write to files/"):
+        accept(serving)
+    assert "may not write" in serving.why_not_ready()
+    (tmp_path / "other/files").mkdir(parents=True)
+    with pytest.raises(StorageError, match="this user may not write to files/"):
+        Storage(tmp_path / "other")
 
 
 def test_nothing_is_written_beneath_a_disk_that_is_no_longer_mounted(serving):
@@ -139,7 +150,7 @@ def test_a_server_refuses_jobs_and_says_so_until_its_folder_can_be_made_again(tm
         (tmp_path / "state").rename(tmp_path / "gone")
         (tmp_path / "file").rename(tmp_path / "state")
         wait_until(lambda: server.get("/health").status_code == 503)
-        assert "storage has gone" in server.get("/health/live").text
+        assert "storage cannot be used" in server.get("/health/live").text
         assert server.post("/v1/videos").status_code == 503
         assert server.post("/v1/videos/sync").status_code == 200
         assert server.metrics()["refusals_total"]["storage"] == 1

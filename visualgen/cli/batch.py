@@ -82,7 +82,9 @@ def batch(
     ray: Ray = None,
     actors: Actors = None,
     shard: ShardFlag = None,
-    patience: Annotated[float, typer.Option(min=1, help="Seconds to wait while every server is down.")] = 900,
+    patience: Annotated[
+        float, typer.Option(min=1, help="Seconds to wait if every server goes down after the start.")
+    ] = 900,
     timeout: Annotated[
         float | None, typer.Option(min=1, help="Seconds to wait for one row. Default: no limit.")
     ] = None,

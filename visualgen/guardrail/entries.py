@@ -38,7 +38,7 @@ HEADER = re.compile(
     re.IGNORECASE,
 )
 MONTHS = "jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec"
-MARKER = re.compile(r"(\d+|[a-z]|[ivx]+)\.?\s", re.IGNORECASE)
+MARKER = re.compile(r"(\d+|[a-z]|[ivx]+)\.?\s|(\d+)[-_]", re.IGNORECASE)
 FIRST_MARKERS = {("0", "1"), ("1", "2"), ("01", "02"), ("a", "b"), ("i", "ii")}
 
 ONE_A_LINE = "write one word or phrase a line"
@@ -61,6 +61,7 @@ def rule(pattern: str, says: str) -> Rule:
 REFUSED = (
     rule(r"[\x00-\x08\x0e-\x1f\x7f-\x9f]", f"holds a control character: {AS_PLAIN_TEXT}"),
     rule(r"\ufffd|\?\?", f"has lost letters to a wrong encoding: type them again, and {AS_PLAIN_TEXT}"),
+    rule(r"\^M$|_x00[01][0-9a-f]_", f"has a line break that was written out as text: remove it, and {ONE_A_LINE}"),
     rule(r"^\{\\rtf", f"is rich text: {AS_PLAIN_TEXT}"),
     rule(r"^<[a-z!?/]|</?[a-z][^<>]*>|&(amp|nbsp|quot|apos|lt|gt|#x?\d+)\b", f"is HTML or XML: {AS_PLAIN_TEXT}"),
     rule(r"^\"?sep=", "is a spreadsheet's note of its separator: remove the line, and keep one column"),
@@ -85,6 +86,7 @@ DOUBTFUL = (
     rule(r"\w\*$|^\*\w", "matches only with its *, which is no wildcard: list each form of the word"),
     rule(r"\w[.:]$", f"matches only with its last mark: remove that. {IF_MEANT}"),
     rule(r"^[-+_>~!\"\u201c\u2013\u2014]+[^\W\d]", "matches only with its first mark: remove that"),
+    rule(r"^(?-i:o) \w", "may start with a bullet, as Word's second level does: remove it"),
     rule(r"\w ?[(\[].*\w|\w\s[^\w\s&]+\s\w|\S\s{2,}\S", f"matches only as one whole phrase: {NO_NOTES}"),
     rule(
         r"\w ?[:\uff1a]\s|\w{3}[:\uff1a=]\w|[^\W\d]{3}[/#\u2014][^\W\d]{3}|\w\u2022\w",
@@ -208,5 +210,5 @@ def describe_damage(line: str) -> str | None:
 def counted_lines(lines: Sequence[NumberedLine]) -> list[NumberedLine]:
     """Return the lines that start with a number or a letter, if those count up, as in "1 zebra" and "2 walrus"."""
     marked = [line for line in lines if MARKER.match(line.text)]
-    markers = [line.text.split()[0].rstrip(".").lower() for line in marked]
+    markers = [re.split(r"[\s._-]", line.text)[0].lower() for line in marked]
     return marked if FIRST_MARKERS.intersection(pairwise(markers)) else []

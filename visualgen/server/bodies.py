@@ -28,6 +28,7 @@ MAX_PARTS = 100
 MAX_SILENCE_SECONDS = 60  # a stalled upload must not keep its place in the queue
 PIECE_BYTES = 1 << 20  # what is parsed at a time, so that other threads get their turn
 VALUE_MARKS = (b",", b"[", b"{")
+COMPRESSIONS = ("gzip", "deflate", "br", "zstd")
 UPLOAD_ADVICE = "send a large video as a file in a form, as video_reference or control_reference"
 BODY_LIMITS = {JSON: MAX_TEXT_BYTES, MULTIPART: MAX_FORM_BYTES}
 
@@ -51,6 +52,9 @@ async def read_fields(
     content_type = header.decode("latin-1").lower()
     if content_type not in content_types:
         raise RequestError(f"Unsupported content-type {quote(content_type)}: send {' or '.join(content_types)}")
+    encoding = request.headers.get("content-encoding", "")
+    if encoding.lower() in COMPRESSIONS:
+        raise RequestError(f"Content-Encoding {quote(encoding)} is not read: send the body uncompressed")
     try:
         with tempfile.SpooledTemporaryFile(MAX_BYTES_IN_MEMORY, dir=str(folder)) as body:
             await read_body(request, content_type, body, hold)

@@ -38,7 +38,8 @@ def digest_request(fields: dict[str, Any], accept: str) -> str:
         assert isinstance(upload.content, bytes)
         return hashlib.sha256(upload.content).hexdigest()
 
-    text = json.dumps([fields, accepts_only_mp4(accept)], sort_keys=True, default=digest_upload)
+    given = {name: value for name, value in fields.items() if value is not None}  # null means absent
+    text = json.dumps([given, accepts_only_mp4(accept)], sort_keys=True, default=digest_upload)
     return hashlib.sha256(text.encode()).hexdigest()
 
 

@@ -322,7 +322,7 @@ class JobManager:
 
     def _fail(self, job_id: str, error: VisualGenError) -> None:
         code = ERROR_CODES.get(type(error), "generation_failed")
-        log.warning("Job %s failed: %s", job_id, code)
+        log.warning("Job %s failed with %s: %s", job_id, code, error)
         done = self._count_chunks(job_id)
         self._storage.remove_chunks(job_id)  # first, as they may be what has filled the disk
         with contextlib.suppress(StorageError):

@@ -19,6 +19,7 @@ from visualgen.media.formats import MEDIA_TYPES
 from visualgen.request.receipt import RECEIPT_HEADER, ReceiptJson
 from visualgen.request.setups.actions import fitting_domains
 from visualgen.server.wire import JSON
+from visualgen.server.worker import StorageError
 
 log = logging.getLogger(__name__)
 
@@ -244,6 +245,8 @@ def error_reply(request: Request, error: Exception) -> Response:
     request.scope[ERROR_TYPE_KEY] = type(error)
     if isinstance(error, GuardrailError):  # upstream reports a block in its log, so people look there
         log.warning("%s", " ".join(message.split()))
+    if isinstance(error, StorageError):
+        log.warning("Refused, as %s", message)
     if isinstance(error, QueueFullError | DrainingError):
         headers["Retry-After"] = str(error.retry_after)
     if status == 401:

@@ -5,6 +5,7 @@ import errno
 import ipaddress
 import logging
 import os
+import select
 import signal
 import socket
 import sys
@@ -32,6 +33,7 @@ log = logging.getLogger(__name__)
 CLEAN_UP_INTERVAL_SECONDS = 60
 CLEAN_UP_PAUSE_SECONDS = 0.01  # between batches, so that requests get their turn at the database
 STORAGE_CHECK_SECONDS = 1
+OWNER_CHECK_SECONDS = 0.5
 KEEP_ALIVE_SECONDS = 75  # longer than proxies keep an idle connection, or they would send on one that is closing
 
 
@@ -77,7 +79,7 @@ def run_server(
         supervisor.start()
         try:
             if tied_to_stdin:
-                threading.Thread(target=call_when_stdin_closes, args=(server.stop_now,), daemon=True).start()
+                threading.Thread(target=call_when_owner_ends, args=(server.stop_now,), daemon=True).start()
             interval = min(CLEAN_UP_INTERVAL_SECONDS, settings.retention_seconds)
             with (
                 repeating_in_background(partial(clean_up, serving.jobs), interval),
@@ -118,10 +120,16 @@ def open_storage(settings: Settings) -> Iterator[Storage]:
         yield storage
 
 
-def call_when_stdin_closes(stop: Callable[[], None]) -> None:
-    """Stop the server at the end of its input. `vg.serve` holds the other end, so it goes when a kernel dies."""
-    while os.read(sys.stdin.fileno(), 4096):
-        pass
+def call_when_owner_ends(stop: Callable[[], None]) -> None:
+    """Stop the server at the end of its input, whose other end `vg.serve` holds, or when its parent has gone.
+
+    The first alone is not enough, as a fork of a dead kernel, such as a DataLoader's worker, holds that end too.
+    """
+    owner = os.getppid()
+    while os.getppid() == owner:
+        is_readable, _, _ = select.select([sys.stdin], [], [], OWNER_CHECK_SECONDS)
+        if is_readable and not os.read(sys.stdin.fileno(), 4096):
+            break
     stop()
 
 

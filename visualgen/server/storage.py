@@ -5,6 +5,7 @@ removes, but no job without its media.
 """
 
 import contextlib
+import errno
 import io
 import json
 import logging
@@ -50,7 +51,9 @@ def new_id(kind: str) -> str:
 
 
 def not_found(kind: str, id: str) -> RequestError:
-    return RequestError(f"{kind} {quote(id)} not found: it never existed, was deleted, or has expired", status=404)
+    return RequestError(
+        f"{kind} {quote(id)} not found: it was deleted, has expired, or was never on this server", status=404
+    )
 
 
 def sync_folder(folder: Path) -> None:
@@ -104,6 +107,7 @@ class Storage:
         with contextlib.ExitStack() as on_failure:
             try:
                 self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # prompts are private
+                self._check_folders()
                 self._connection = connect_alone(self._database)
                 on_failure.callback(self._connection.close)
                 self._open()
@@ -123,9 +127,10 @@ class Storage:
             try:
                 if find_files(self._database) != self._opened_files:
                     self._put_back()
+                self._check_folders()
             except (OSError, sqlite3.Error, StorageError) as error:
                 cause = error.strerror if isinstance(error, OSError) else error
-                problem = f"the server's storage has gone, and cannot be made again: {cause}"
+                problem = f"the server's storage cannot be used: {cause}"
                 if problem != self.problem:
                     log.error("No job is accepted, as %s (%s)", problem, self.folder)
                 self.problem = problem
@@ -151,6 +156,11 @@ class Storage:
         log.warning(
             "%s was deleted or moved, and has been written again. Files that went with it are lost", self._database
         )
+
+    def _check_folders(self) -> None:
+        for folder in (self.folder, self._files, self._media):
+            if folder.exists() and not os.access(folder, os.W_OK | os.X_OK):  # a missing one is made when it is needed
+                raise PermissionError(errno.EACCES, f"this user may not write to {folder.name}/")
 
     def _make_folders(self) -> None:
         self._files.mkdir(mode=0o700, exist_ok=True)

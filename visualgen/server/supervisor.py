@@ -111,6 +111,7 @@ class Supervisor:
     def _run_worker(self) -> None:
         """Start a worker, and give it requests until it dies or stalls, or the server stops."""
         worker = WorkerProcess(self._service, self._load, self.queue.shared, lambda: self._stopping)
+        log.info("Starting worker %d", worker.pid)
         self._watchdog = Watchdog(worker, self._stall_seconds, lambda: self._stopping)
         lost: list[RequestRun] = []
         try:
@@ -192,7 +193,7 @@ class Supervisor:
         first = lost[0]
         assert first.error
         if first.has_frames and not first.request.exclusive:
-            log.warning("While encoding, %s; %d request(s) will run again, one at a time", first.error, len(lost))
+            log.warning("%d request(s) will run again, one at a time, as %s", len(lost), first.error)
             self.queue.retry_one_by_one([run.request for run in lost])
         elif isinstance(first.error, OutOfMemoryError):
             # It has cost the ranks, but a job must not take it for a death, which would be tried again.

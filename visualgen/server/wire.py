@@ -281,7 +281,7 @@ def validate(kind: type[BodyT], sent: dict[str, Any]) -> BodyT:
         return kind.model_validate(with_few_unknown_keys(given, known))
     except ValidationError as error:
         problems = error.errors()[:MOST_NAMED]
-        message = "; ".join(describe_problem(problem, kind) for problem in problems)
+        message = "; ".join(describe_problem(problem, kind) for problem in problems).replace("?; ", "? ")
         if any(problem["type"] == "extra_forbidden" for problem in problems):
             message += " (model-specific settings go in extra_params)"
         raise RequestError(message, status=422) from None

@@ -12,6 +12,7 @@ import logging
 import multiprocessing
 import os
 import signal
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -20,6 +21,8 @@ from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO
+
+from tqdm import tqdm
 
 from visualgen.errors import (
     GenerationError,
@@ -42,6 +45,8 @@ if TYPE_CHECKING:  # the HTTP process imports this module too, and must not impo
 log = logging.getLogger(__name__)
 
 PULSE_SECONDS = 0.2
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+PR_SET_PDEATHSIG = 1  # of Linux's prctl
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
@@ -184,9 +189,13 @@ def worker_main(
     log_setup: LogSetup,
 ) -> None:
     """Load the model, send its fingerprint, and answer requests until their pipe closes."""
-    for number in (signal.SIGINT, signal.SIGTERM):  # a signal may reach the whole group; the server decides
+    for number in STOP_SIGNALS:  # a signal may reach the whole group; the server decides
         signal.signal(number, signal.SIG_IGN)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)  # they have been held back since this process started
+    if sys.platform == "linux":  # a frozen worker cannot notice by itself that the server has been killed
+        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
     threading.Thread(target=exit_with_parent, daemon=True).start()
+    tqdm.set_lock(threading.RLock())  # its own is a semaphore, which Python reports as leaked when a worker is killed
     log_to_stderr(*log_setup)
     try:
         engine = load(service)

@@ -6,6 +6,7 @@ import signal
 import threading
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from multiprocessing import resource_tracker
 from multiprocessing.connection import Connection
 from typing import Any, Literal
 
@@ -15,6 +16,7 @@ from visualgen.errors import ServerError, VisualGenError, WorkerLostError
 from visualgen.logs import LogSetup
 from visualgen.request.service import Service
 from visualgen.server.worker import (
+    STOP_SIGNALS,
     EngineFactory,
     OutputOnDisk,
     RequestCancelledError,
@@ -31,6 +33,17 @@ TIDYING_SECONDS = 1
 MAX_DYING_SECONDS = 120  # a process with hundreds of gigabytes takes a while to give them back
 
 Task = Literal["loading", "generating", "encoding"]
+
+
+@contextlib.contextmanager
+def stop_signals_blocked() -> Iterator[None]:
+    """Block SIGINT and SIGTERM in this thread, and so in a process that it starts."""
+    resource_tracker.ensure_running()  # starting that would unblock them
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 class WorkerProcess:
@@ -52,7 +65,8 @@ class WorkerProcess:
         self._outputs, child_outputs = context.Pipe(duplex=False)
         arguments = (child_requests, child_outputs, shared, load, service, LogSetup.of_this_process())
         self._process = context.Process(target=worker_main, args=arguments)
-        self._process.start()
+        with stop_signals_blocked():  # until the worker has got far enough to ignore them
+            self._process.start()
         self.pid = self._process.pid
         child_requests.close()
         child_outputs.close()
