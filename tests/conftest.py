@@ -1,4 +1,5 @@
 import atexit
+import gc
 import os
 import shutil
 import signal
@@ -33,6 +34,12 @@ if not HAS_GPU:  # beside a GPU, the interpreter would take Inductor's kernels t
     os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is first imported, which torch's compiler does
 
 collect_ignore = ["gpu"]  # `make test-gpu` names that folder
+
+
+def pytest_collection_finish():
+    """Hide the imported libraries from the garbage collector. Each load of a model runs it, and they make it slow."""
+    gc.collect()
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):
