@@ -88,9 +88,13 @@ def test_a_killed_rank_is_noticed_its_jobs_complete_and_stopping_leaves_none(tea
             and len(jobs[1].result(timeout=200).frames) == 5
         )
         second = ranks_under(os.getpid())
-        used = requests.get(f"{server.url}/metrics").json()["device_memory_bytes"]["used"]
         leader = next(rank for rank in second if rank.environ()["RANK"] == "0")
-        assert used == pytest.approx(leader.memory_info().rss, rel=0.2)
+
+        def reports_its_memory():
+            used = requests.get(f"{server.url}/metrics").json()["device_memory_bytes"]["used"]
+            return used == pytest.approx(leader.memory_info().rss, rel=0.05)
+
+        wait_until(reports_its_memory, 10)
         assert client.health() and len(second) == 2 and not any(rank.is_running() for rank in first)
     wait_until(lambda: not any(rank.is_running() and rank.status() != "zombie" for rank in second), 10)
 

@@ -7,6 +7,7 @@ import psutil
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from tests.helpers import wait_until
 from visualgen.guardrail.policy import make_policy
 from visualgen.request.service import open_service
 from visualgen.server.metrics import ServerMetrics
@@ -77,9 +78,11 @@ def test_the_histograms_agree_with_the_receipts_and_the_wait(server, denoising):
 
 
 def test_on_a_cpu_the_device_s_memory_is_the_worker_s(server):
-    memory = server.metrics()["device_memory_bytes"]
-    assert memory["used"] == pytest.approx(server.worker.memory_info().rss, rel=0.2)
-    assert memory["total"] == psutil.virtual_memory().total
+    def agrees():
+        memory = {"used": server.worker.memory_info().rss, "total": psutil.virtual_memory().total}
+        return server.metrics()["device_memory_bytes"] == pytest.approx(memory, rel=0.02)
+
+    wait_until(agrees, 10)  # the worker reports five times a second
 
 
 def test_refusals_are_counted_by_cause_and_failures_are_not(server):
