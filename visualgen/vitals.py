@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 import psutil
 
+RANK_MODULE = "visualgen.engine.rank"  # what the ranks run. The watchdog knows them by it
+
 
 class Vitals(NamedTuple):
     used_bytes: int  # of the device's memory

@@ -32,7 +32,7 @@ from visualgen.models.outputs import OnStep, Step
 from visualgen.request.chunk import Chunk
 from visualgen.request.plan import Plan
 from visualgen.request.service import Service
-from visualgen.vitals import Vitals
+from visualgen.vitals import RANK_MODULE, Vitals
 
 # Files in a folder that only this user can read.
 ARGUMENTS_FILE = "arguments.pickle"
@@ -87,7 +87,7 @@ class TorchrunExecutor(Executor):
         folder = Path(self.scratch.name)
         (folder / ARGUMENTS_FILE).write_bytes(pickle.dumps((self.service, self.warm_up, LogSetup.of_this_process())))
         with socket.create_server(str(folder / SOCKET_FILE), family=socket.AF_UNIX) as listener:
-            self.process = torchrun(self.service.args.parallel_config.ranks, folder, "visualgen.engine.rank")
+            self.process = torchrun(self.service.args.parallel_config.ranks, folder, RANK_MODULE)
             try:
                 self.accept_rank_0(listener)
                 self.fingerprint = self.exchange()

@@ -74,8 +74,6 @@ class JobManager:
         self._queue = supervisor.queue
         self._fingerprint = supervisor.fingerprint
         self._service = service
-        self._flags = service.flags
-        self._is_guarded = service.policy.guardrail is not None
         self._settings = settings
         self._unsaved_failures: dict[str, dict[str, Any]] = {}  # columns for which the disk had no room, by job
 
@@ -97,7 +95,8 @@ class JobManager:
         """Store a job and queue it. Once this returns, the job and its media are on disk."""
         job_id = new_id("video")
         now = time.time()
-        stored_plan, media = dump_plan(request.plan, self._flags, server_unguarded=not self._is_guarded)
+        is_unguarded = self._service.policy.guardrail is None
+        stored_plan, media = dump_plan(request.plan, self._service.flags, server_unguarded=is_unguarded)
         self._storage.keep_in_place()
         try:
             self._storage.write_media(job_id, media)
@@ -264,11 +263,11 @@ class JobManager:
             plan = load_plan(stored, partial(self._storage.read_media, job_id))
         except ValueError as error:
             raise StorageError(f"the job's input is damaged, as {error}: send the request again") from None
-        if stored.server_unguarded and self._is_guarded:
+        if stored.server_unguarded and self._service.policy.guardrail is not None:
             plan = replace(plan, use_guardrails=True)
-        if stored.server_flags == self._flags:
+        if stored.server_flags == self._service.flags:
             return plan
-        then, now = (flags or "neither --dtype nor --fast" for flags in (stored.server_flags, self._flags))
+        then, now = (flags or "neither --dtype nor --fast" for flags in (stored.server_flags, self._service.flags))
         warning = f"the server had {then} when it accepted this job, and has {now} now, so pixels may differ"
         return replace(plan, warnings=(*plan.warnings, warning))
 

@@ -23,7 +23,7 @@ from visualgen.request.service import Service
 from visualgen.server.settings import Settings
 from visualgen.server.storage import Storage
 from visualgen.server.supervisor import Supervisor
-from visualgen.server.worker import EngineFactory, StorageError, load_runner
+from visualgen.server.worker import STOP_SIGNALS, EngineFactory, StorageError, load_runner
 
 if TYPE_CHECKING:
     from visualgen.server.jobs import JobManager
@@ -62,7 +62,7 @@ def run_server(
             timeout_graceful_shutdown=1,
         )
         server = DrainingServer(config, serving)
-        for number in (signal.SIGINT, signal.SIGTERM):
+        for number in STOP_SIGNALS:
             signal.signal(number, server.handle_exit)
 
         logging.getLogger("uvicorn.error").setLevel(logging.WARNING)

@@ -18,6 +18,7 @@ from typing import NamedTuple, Self
 import psutil
 
 from visualgen.server.worker_process import WorkerProcess
+from visualgen.vitals import RANK_MODULE
 
 log = logging.getLogger(__name__)
 
@@ -27,7 +28,6 @@ MAX_FROZEN_SECONDS = 10  # after which the server is not ready, though the worke
 # Between two looks. A process that only polls, or writes a line to the log, stays below both.
 BUSY_SHARE_OF_A_CORE = 0.1
 BUSY_DISK_BYTES = 64 << 10
-RANK_MODULE = "visualgen.engine.rank"
 
 
 class Usage(NamedTuple):
